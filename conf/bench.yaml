@@ -1,0 +1,18 @@
+defaults:
+  - common
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+data: ../shared
+replicas: 256
+peer: null
+
+hydra:
+  help:
+    template: |
+      sched-jax bench: measure speed and memory against baselines, on one core
+
+      data=DIR      holds the benchmark's two traces; without them, jobs are generated
+      replicas=N    the batch, 256 by default
+      peer=COMMAND  runs the Pollux authors' simulator on workload 6 under Optimus

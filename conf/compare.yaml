@@ -1,0 +1,16 @@
+defaults:
+  - run
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+policies: [fifo, srtf, tiresias, optimus]
+knobs: {}
+
+hydra:
+  help:
+    header: |
+      sched-jax compare: run several policies on the same replicas
+
+      policies=[A,B,...]  the first is the baseline; default [fifo,srtf,tiresias,optimus]
+      knobs.A.KNOB=       a setting of policy A, such as knobs.srtf.placer=pack

@@ -1,0 +1,1 @@
+name: fifo_skip

@@ -1,0 +1,41 @@
+# The keys of `compare` and `simulate`. Null or empty: as the scenario has it.
+defaults:
+  - common
+  - _self_
+  - scenario: pollux
+  - physics: null
+
+trace: null
+load: null
+cluster: {}
+workload: {}
+knowledge: null
+replicas: null
+resample: true
+seed: 0
+trim: 0.0
+out: results/${now:%Y-%m-%d_%H-%M-%S}
+overwrite: false
+
+hydra:
+  help:
+    footer: |
+      scenario=NAME       a preset of cluster, workload, physics and knowledge
+      trace=FILE          jobs from our CSV, the Philly table or a Pollux workload
+      load=X              offered load, as a share of the GPUs; rescales a trace
+      replicas=N          clusters to simulate: 256, or 1 with a trace
+      resample=false      make every replica the trace itself
+      seed=N  trim=SHARE  out=DIR  overwrite=true
+      knowledge=oracle    what schedulers know of job sizes and speeds
+      physics=ideal       no network and no pauses
+      physics.KEY=        network contention pause round
+      cluster.KEY=        nodes gpus_per_node gpu_type cpus_per_node memory_gb nodes_per_rack
+                          inside_node_gbps nic_gbps uplink_gbps
+      workload.KEY=       jobs arrivals daily_swing burst_size sizes mean_duration sigma
+                          pareto_shape gpus gpu_shares model block
+
+      -m sweeps over values (load=0.5,0.7); --config-dir DIR adds your own YAML files.
+    template: |
+      ${hydra.help.header}
+      ${hydra.help.footer}
+      $APP_CONFIG_GROUPS

@@ -1,0 +1,78 @@
+"""From a Hydra config to a finished run: what `compare` and `simulate` share."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from sched_jax import InputError, Policy, Results, make_policy, make_scenario
+from sched_jax.comparison import Comparison
+from sched_jax.errors import check_choice, check_flag
+from sched_jax.results import check_out
+
+_SCENARIO_KEYS = ("trace", "load", "cluster", "workload", "physics", "knowledge", "resample")
+RUN_KEYS = ("scenario", *_SCENARIO_KEYS, "replicas", "seed", "trim", "out", "overwrite")
+
+
+def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
+    """Plain values. A key added with `+` would have no effect, so it is refused."""
+    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    for key in values:
+        check_choice("key", key, keys)
+    return {key: values.get(key) for key in keys}
+
+
+def policy_from(label: str, config: Mapping[str, Any]) -> Policy:
+    knobs = dict(config)
+    if "name" not in knobs:
+        raise InputError(
+            f"policy/{label}.yaml must give the built-in policy that it varies as name"
+        )
+    return make_policy(knobs.pop("name"), **knobs)
+
+
+def run_and_save(values: dict[str, Any], policies: Mapping[str, Policy]) -> Results:
+    if values["trace"] is not None and not (isinstance(values["trace"], str) and values["trace"]):
+        raise InputError(f"trace must be the path of a file, not {values['trace']!r}")
+    scenario = make_scenario(
+        values["scenario"]["name"], **{key: values[key] for key in _SCENARIO_KEYS}
+    )
+    options = {key: values[key] for key in ("replicas", "seed", "trim")}
+    comparison = Comparison(scenario, policies, **options)
+    out, overwrite = out_folder(values["out"]), check_flag("overwrite", values["overwrite"])
+    check_out(out, comparison.config, overwrite=overwrite)
+    if comparison.warning:
+        print(f"sched-jax: warning: {comparison.warning}", file=sys.stderr)
+    results = comparison.run(progress=True)
+    results.save(out, overwrite=overwrite)
+    show(f"{results}\nResults are in {out}")
+    return results
+
+
+def show(text: str) -> None:
+    """Prints even where the terminal's encoding lacks some of the characters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.replace("±", "+-").replace("─", "-")
+    print(text.encode(encoding, "replace").decode(encoding))
+
+
+def out_folder(out: object) -> Path:
+    """In a sweep, a folder inside `out` that is named after the run's overrides."""
+    if not out:
+        raise InputError("out must name a folder")
+    hydra = HydraConfig.get()
+    if hydra.mode != RunMode.MULTIRUN:
+        return Path(str(out)).expanduser()
+    overrides = sorted(override.lstrip("+") for override in hydra.overrides.task)
+    exact = ",".join(o for o in overrides if not o.startswith(("out=", "overwrite="))) or "default"
+    name = re.sub(r"[^\w=,.+-]+", "_", re.sub(r"=[^,]*/", "=", exact).replace("'", ""))[:120]
+    if name != exact:
+        name += "-" + hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:8]
+    return Path(hydra.sweep.dir).expanduser() / name

@@ -1,0 +1,48 @@
+"""`sched-jax compare`: several policies on the same replicas."""
+
+import json
+from contextlib import nullcontext
+from typing import Any
+
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from sched_jax import InputError
+from sched_jax.errors import as_tuple, check_choice
+from sched_jax.policies import POLICIES
+
+from .common import RUN_KEYS, policy_from, run_and_save, settings
+
+
+def run(config: DictConfig) -> None:
+    values = settings(config, ("policies", "knobs", *RUN_KEYS))
+    labels, knobs = [str(label) for label in as_tuple(values["policies"])], values["knobs"] or {}
+    for label in labels:
+        if labels.count(label) > 1:
+            raise InputError(f"policies lists {label} twice")
+    if not isinstance(knobs, dict) or not all(isinstance(k, dict) for k in knobs.values()):
+        raise InputError("write a knob as knobs.POLICY.KNOB=VALUE")
+    for label in knobs:
+        check_choice("policy under knobs", label, labels)
+    policies = {
+        label: policy_from(label, _policy_config(label) | knobs.get(label, {})) for label in labels
+    }
+    run_and_save(values, policies)
+
+
+def _policy_config(label: str) -> dict[str, Any]:
+    """What `policy=LABEL` would select under `simulate`, the user's own folders included."""
+    sources = HydraConfig.get().runtime.config_sources
+    folders = [f"file://{source.path}" for source in sources if source.schema == "file"]
+    if label in POLICIES and not folders:
+        return {"name": label}
+    # A launcher's worker process has no Hydra of its own.
+    started = GlobalHydra.instance().is_initialized()
+    with (
+        nullcontext() if started else initialize_config_module("sched_jax.conf", version_base="1.3")
+    ):
+        overrides = [f"hydra.searchpath={json.dumps(folders, ensure_ascii=False)}"]
+        config = compose("simulate", [*overrides, f"policy={json.dumps(label)}"])
+    return dict(settings(config, ("policy", *RUN_KEYS))["policy"] or {})

@@ -1,0 +1,1 @@
+"""Speed and memory, measured against baselines in one run."""

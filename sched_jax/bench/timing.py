@@ -1,0 +1,73 @@
+"""Timing on one core."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from ..comparison import Comparison
+from ..errors import InputError
+from ..results import Results
+
+
+@dataclass(frozen=True)
+class Timing:
+    results: Results
+    compile_seconds: float
+    seconds: float  # per replica, from drawing its jobs to its rows of results
+
+    @property
+    def seconds_per_decision(self) -> float:
+        return float(self.seconds / self.results.replicas["decisions"].mean())
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Pins every thread, and every child process, to one core where the system allows."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+
+    def pin(cores: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+
+    before = os.sched_getaffinity(0)
+    pin({min(before)})
+    try:
+        yield
+    finally:
+        pin(before)
+
+
+def time_comparison(comparison: Comparison) -> Timing:
+    results = comparison.run(cores=1)
+    seconds = results.run["run_seconds"] / comparison.replicas
+    return Timing(results, results.run["compile_seconds"], seconds)
+
+
+def time_command(command: str) -> float:
+    """Runs it without a shell."""
+    began = time.perf_counter()
+    try:
+        done = subprocess.run(
+            shlex.split(command), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+    except (OSError, ValueError, IndexError) as error:
+        raise InputError(f"peer={command}: cannot be run ({error})") from error
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise InputError(" ".join([f"peer={command}: exited with {done.returncode}", *last]))
+    return time.perf_counter() - began
+
+
+def peak_memory_gb() -> float:
+    import resource  # not on Windows, where the rest of the package still works
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

@@ -1,0 +1,109 @@
+"""The `sched-jax` command."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from .errors import InputError, PolicyError, check_choice
+
+COMMANDS = {
+    "compare": "run several policies on the same replicas",
+    "simulate": "run one policy: the unit of a sweep",
+    "bench": "measure speed and memory against baselines",
+    "fit": "fit model profiles to measurements",
+}
+# Their keys have defaults in the library, which also checks them, so Hydra need not know them.
+_OPEN_SECTIONS = ("cluster.", "workload.", "physics.", "policy.", "knobs.")
+_TEXT_KEYS = ("trace", "out", "data", "peer")
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: sched-jax COMMAND [-m] [key=value ...]\n")
+        print("\n".join(f"  {name:<12} {purpose}" for name, purpose in COMMANDS.items()))
+        print("\nsched-jax COMMAND --help lists the keys.")
+        return
+    # Hydra then raises its errors, where it would print them with advice to ask for a traceback.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    command = arguments[0]
+    with _errors_as_messages(command):
+        check_choice("command", command, COMMANDS)
+        sys.argv = [f"sched-jax {command}", *_for_hydra(arguments[1:])]
+        run = importlib.import_module(f"sched_jax.experiments.{command}").run
+
+        def task(config: DictConfig) -> object:
+            # Caught here too, before Hydra adds its own report or goes on with a sweep.
+            with _errors_as_messages(command):
+                return run(config)
+
+        hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
+
+
+@contextmanager
+def _errors_as_messages(command: str) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        _fail(_explain(error, command))
+    except (InputError, PolicyError, OSError, YAMLError) as error:
+        _fail(" ".join(str(error).split("\n")))
+    except KeyboardInterrupt:
+        print("sched-jax: interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"sched-jax: error: {message}", file=sys.stderr)
+    sys.exit(1)
+
+
+def _for_hydra(arguments: list[str]) -> list[str]:
+    """Puts the flags first, as Hydra needs, and spares the user its `+` and its quoting."""
+    is_sweep = "-m" in arguments or "--multirun" in arguments
+    flags, overrides = [], []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or key.startswith("-"):
+            flags.append(argument)
+        elif key.startswith(_OPEN_SECTIONS):
+            overrides.append(f"++{argument}")
+        elif key in _TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
+            swept = is_sweep and key == "trace" and not os.path.exists(value)
+            overrides.append(
+                f"{key}={','.join(map(_quoted, value.split(',') if swept else [value]))}"
+            )
+        else:
+            overrides.append(argument)
+    return flags + overrides
+
+
+def _quoted(text: str) -> str:
+    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return f"'{escaped}'"
+
+
+def _explain(error: Exception, command: str) -> str:
+    text = str(error)
+    if missing := re.search(r"Could not find '(\w+)/(.+)'\n\nAvailable options in", text):
+        options = re.findall(r"^\t(\S+)$", text.split("Config search path")[0], re.MULTILINE)
+        try:
+            check_choice(missing[1], missing[2], options)
+        except InputError as unknown:
+            return str(unknown)
+    if key := re.match(r"Could not override '([^']+)'", text):
+        return f"unknown key {key[1]!r}; sched-jax {command} --help lists the keys"
+    if override := getattr(error, "override", None):
+        return f"cannot read {override.lstrip('+')!r}: write key=value, or key=[a,b] for a list"
+    lines = text.split("\nSee https")[0].split("Config search path")[0].splitlines()
+    return " ".join(line.strip() for line in lines if line.strip()) or str(error.__cause__)

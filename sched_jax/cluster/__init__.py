@@ -1,0 +1,1 @@
+"""GPUs, nodes, racks and links."""

@@ -1,0 +1,70 @@
+"""The cluster and its network, as pytrees. Bandwidths are in bytes a second."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from ..ops.rows import gather
+
+NIC_LEVEL = 0
+RACK_LEVEL = 1
+
+
+class Topology(struct.PyTreeNode):
+    """A tree of full-duplex links. Nodes under one link are numbered consecutively."""
+
+    inside_node: Float[Array, " nodes"]  # NVLink or PCIe
+    link_above: Int[Array, "levels nodes"]  # each node's NIC, its rack's uplink, and so on up
+    capacity: Float[Array, " links"]
+    measured: Float[Array, "nodes nodes"] | None = None  # an entry caps its pair of nodes
+
+    @property
+    def bandwidth(self) -> Float[Array, "nodes nodes"]:
+        """The narrowest link between two nodes; on the diagonal, the bandwidth inside one."""
+        apart = self.link_above[:, :, None] != self.link_above[:, None, :]
+        above = gather(self.capacity, self.link_above)
+        narrower = jnp.minimum(above[:, :, None], above[:, None, :])
+        matrix = jnp.where(apart, narrower, jnp.inf).min(axis=0)
+        if self.measured is not None:
+            matrix = jnp.minimum(matrix, self.measured)
+        return jnp.where(apart[NIC_LEVEL], matrix, self.inside_node)
+
+
+class Cluster(struct.PyTreeNode):
+    """Nodes of GPUs. A GPU is addressed by its node and its bay in that node."""
+
+    has_gpu: Bool[Array, "nodes bays"]  # nodes with fewer GPUs leave their last bays empty
+    gpu_type: Int[Array, " nodes"]  # index into `gpu_types`
+    cpus: Float[Array, " nodes"]
+    memory_gb: Float[Array, " nodes"]
+    rack: Int[Array, " nodes"]
+    topology: Topology
+    fewest_nodes: Int[Array, " gpus_plus_one"]  # that can hold 0, 1, 2, ... GPUs
+    most_gpus_under_link: Int[Array, " levels"]
+    gpu_types: tuple[str, ...] = struct.field(pytree_node=False)
+    num_racks: int = struct.field(pytree_node=False)
+
+    @property
+    def num_nodes(self) -> int:
+        return self.has_gpu.shape[0]
+
+    @property
+    def num_gpus(self) -> int:
+        return len(self.fewest_nodes) - 1
+
+    def best_case(
+        self, gpus: Int[Array, "*shape"]
+    ) -> tuple[Int[Array, "*shape"], Float[Array, "*shape"]]:
+        """The fewest nodes and the widest bottleneck that a job of this size can hope for."""
+        topology = self.topology
+        nodes = gather(self.fewest_nodes, gpus)
+        bandwidth = jnp.full(gpus.shape, topology.inside_node.max())
+        for level, links in enumerate(topology.link_above):
+            widest = gather(topology.capacity, links).max()
+            must_cross = gpus > self.most_gpus_under_link[level]
+            bandwidth = jnp.minimum(bandwidth, jnp.where(must_cross, widest, jnp.inf))
+        if topology.measured is not None:
+            widest = jnp.where(jnp.eye(self.num_nodes, dtype=bool), 0, topology.measured).max()
+            bandwidth = jnp.minimum(bandwidth, jnp.where(nodes > 1, widest, jnp.inf))
+        return nodes, bandwidth

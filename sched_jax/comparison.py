@@ -1,0 +1,218 @@
+"""Runs policies on the same replicas of a scenario."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import platform
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from .errors import InputError, check_count, check_number
+from .policies import make_policy
+from .report.progress import progress_bars
+from .results import FORMAT_VERSION, Results
+from .scenario import Scenario, build, make_scenario
+from .sim.interface import Policy
+from .sim.metrics import Outcome
+from .sim.runner import Runner
+
+Policies = Sequence[str] | Mapping[str, str | Policy]
+
+DEFAULT_REPLICAS = 256
+MAX_REPLICAS = 1_000_000
+MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
+
+
+class OverloadWarning(UserWarning):
+    """The jobs ask for more GPU time than the cluster has."""
+
+
+def compare(
+    scenario: Scenario | str,
+    policies: Policies,
+    *,
+    replicas: int | None = None,
+    seed: int = 0,
+    trim: float = 0.0,
+    progress: bool = False,
+) -> Results:
+    """Simulates each policy on the same `replicas` workloads: 256 by default, 1 with a trace.
+
+    `policies` lists built-in names, or maps labels to names or `Policy` objects. The first is the
+    baseline. `trim` is the share of jobs that per-job metrics leave out at each end of a replica.
+    """
+    comparison = Comparison(scenario, policies, replicas=replicas, seed=seed, trim=trim)
+    if comparison.warning:
+        warnings.warn(comparison.warning, OverloadWarning, stacklevel=2)
+    return comparison.run(progress=progress)
+
+
+class Comparison:
+    """A run whose inputs have all been checked."""
+
+    def __init__(
+        self,
+        scenario: Scenario | str,
+        policies: Policies,
+        *,
+        replicas: int | None = None,
+        seed: int = 0,
+        trim: float = 0.0,
+    ) -> None:
+        self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+        self.policies = _resolve(policies)
+        if replicas is None:
+            replicas = DEFAULT_REPLICAS if self.scenario.trace is None else 1
+        self.replicas = check_count("replicas", replicas, 1, MAX_REPLICAS)
+        self.seed = check_count("seed", seed, 0, 2**32 - 1)
+        self.trim = check_number("trim", trim, 0, 0.49)
+        self.world, self.workload = build(self.scenario)
+        rows = len(self.policies) * self.replicas * self.workload.source.num_jobs
+        if rows > MAX_JOB_ROWS:
+            raise InputError(
+                f"policies times replicas times jobs is {rows:,}, past the limit of "
+                f"{MAX_JOB_ROWS:,}; lower replicas, or sweep over seed"
+            )
+
+    @property
+    def warning(self) -> str | None:
+        load = self.workload.offered_load
+        if not load > 1:
+            return None
+        return (
+            f"the offered load is {load:.2f} times the cluster's GPUs, so the queue grows for as "
+            "long as jobs arrive; lower it with load= or add nodes"
+        )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Everything that the results depend on, as plain JSON values."""
+        scenario, trace = self.scenario, self.scenario.trace
+        digest = None
+        if trace is not None:
+            rows = pd.util.hash_pandas_object(trace.jobs.drop(columns="line"))
+            digest = hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()
+        config = {
+            "scenario": scenario.name,
+            "trace": None if trace is None else str(trace.path),
+            "trace_digest": digest,
+            "load": scenario.load,
+            "resample": scenario.resample,
+            "cluster": dataclasses.asdict(scenario.cluster),
+            "workload": dataclasses.asdict(scenario.workload),
+            "physics": dataclasses.asdict(scenario.physics),
+            "knowledge": scenario.knowledge,
+            "policies": {label: _describe(policy) for label, policy in self.policies.items()},
+            "replicas": self.replicas,
+            "seed": self.seed,
+            "trim": self.trim,
+        }
+        return dict(json.loads(json.dumps(config, default=_plain)))
+
+    def run(self, *, progress: bool = False, **runner_options: Any) -> Results:
+        source, load = self.workload.source, self.workload.offered_load
+        began = time.perf_counter()
+        with progress_bars(self.policies, self.replicas * source.num_jobs, progress) as advance:
+            runner = Runner(
+                self.world, source, self.seed, self.trim, on_progress=advance, **runner_options
+            )
+            outcomes = runner.run(self.policies, self.replicas)
+        replicas, jobs = self._replica_table(outcomes), self._job_table(outcomes)
+        device = jax.devices()[0]
+        run = {
+            "format_version": FORMAT_VERSION,
+            "config": self.config,
+            "workload": {
+                "jobs": source.num_jobs,
+                "gpus": self.world.cluster.num_gpus,
+                "offered_load": None if math.isnan(load) else load,
+                "skipped": self.scenario.trace.skipped if self.scenario.trace else {},
+            },
+            "notes": self.workload.notes,
+            "versions": versions(),
+            "device": {"platform": device.platform, "kind": device.device_kind},
+            "compile_seconds": runner.compiler.seconds,
+            "run_seconds": time.perf_counter() - began - runner.compiler.seconds,
+        }
+        return Results(run, replicas, jobs)
+
+    def _replica_table(self, outcomes: dict[str, list[Outcome]]) -> pd.DataFrame:
+        chunks = [chunk.metrics for of_policy in outcomes.values() for chunk in of_policy]
+        labels = {
+            "policy": np.repeat(list(outcomes), self.replicas),
+            "replica": np.tile(np.arange(self.replicas), len(outcomes)),
+        }
+        return pd.DataFrame(labels | {m: np.concatenate([c[m] for c in chunks]) for m in chunks[0]})
+
+    def _job_table(self, outcomes: dict[str, list[Outcome]]) -> pd.DataFrame:
+        chunks = [chunk.jobs for of_policy in outcomes.values() for chunk in of_policy]
+        # Popping frees each column's chunks before the next is joined.
+        values = {
+            key: np.concatenate([chunk.pop(key).ravel() for chunk in chunks])
+            for key in list(chunks[0])
+        }
+        origin, trace = values.pop("origin"), self.scenario.trace
+        shape = (len(outcomes), self.replicas, self.workload.source.num_jobs)
+        policy, replica, position = (
+            np.broadcast_to(axis, shape).ravel() for axis in np.indices(shape, np.int32, True)
+        )
+        numbers = pd.Index(np.arange(shape[2]).astype(str))
+        job_id = pd.Categorical.from_codes(position, numbers)
+        if trace is not None:
+            # A resampled replica can hold one job of the trace twice, so its jobs go by number.
+            names = pd.Index(trace.jobs["job_id"])
+            both = names.append(numbers).unique()
+            is_trace = (replica == 0) | (not self.scenario.resample)
+            codes = np.where(is_trace, position, both.get_indexer(numbers)[position])
+            job_id = pd.Categorical.from_codes(codes, both)
+            values["trace_job_id"] = pd.Categorical.from_codes(origin, names)
+        labels = {"policy": pd.Categorical.from_codes(policy, list(outcomes)), "replica": replica}
+        return pd.DataFrame(labels | {"job_id": job_id} | values, copy=False)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("sched_jax", "jax", "jaxlib", "numpy"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = "unknown"
+    return found
+
+
+def _resolve(policies: Policies) -> dict[str, Policy]:
+    if not isinstance(policies, Mapping):
+        names = [policies] if isinstance(policies, str | Policy) else list(policies)
+        for name in names:
+            if isinstance(name, Policy):
+                raise InputError("a Policy object needs a label: pass {'label': policy, ...}")
+            if names.count(name) > 1:
+                raise InputError(f"policies lists {name} twice")
+        policies = {str(name): name for name in names}
+    if not policies:
+        raise InputError("policies is empty")
+    return {
+        str(label): policy if isinstance(policy, Policy) else make_policy(policy)
+        for label, policy in policies.items()
+    }
+
+
+def _describe(policy: Policy) -> dict[str, Any]:
+    values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
+    return {"class": type(policy).__name__, **values}
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    if hasattr(value, "shape"):
+        return value.tolist() if value.size <= 64 else f"array{value.shape}"
+    return type(value).__name__

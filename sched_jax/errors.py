@@ -1,0 +1,49 @@
+"""Errors whose message is meant for the user, and checks that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """A file, key or value that cannot be used. The message names it."""
+
+
+class PolicyError(RuntimeError):
+    """A policy made an infeasible decision, or left jobs waiting for ever."""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    close = difflib.get_close_matches(str(value), list(choices), n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    raise InputError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
+
+
+def check_number(key: str, value: object, low: float, high: float = 1e9) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputError(f"{key} must be a number, not {value!r}")
+    if math.isnan(value) or not low <= float(value) <= high:
+        raise InputError(f"{key} must be between {low:g} and {high:g}, not {value}")
+    return float(value)
+
+
+def check_count(key: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{key} must be a whole number, not {value!r}")
+    if not low <= int(value) <= high:
+        raise InputError(f"{key} must be between {low:,} and {high:,}, not {value}")
+    return int(value)
+
+
+def check_flag(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{key} must be true or false, not {value!r}")
+    return value
+
+
+def as_tuple(value: object) -> tuple[object, ...]:
+    """Lets a key that takes a list take a single value too."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)

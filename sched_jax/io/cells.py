@@ -1,0 +1,77 @@
+"""Numbers and dates as spreadsheets and logs spell them. A cell that is neither gives NaN."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+_GROUPING = "[ '\u00a0\u202f\u2019]"
+_CLOCK = r"^(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)$"
+_DAY_AND_MONTH = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})\b"
+
+
+def _grouped(mark: str) -> str:
+    return rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})"
+
+
+def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
+    """Point or comma, if the table has a number that can be read only one way."""
+    for mark, other in (".,", ",."):
+        for text in columns:
+            decimal = text.str.fullmatch(rf"[-+]?(?:\d[\d {other}]*)?[{mark}]\d+(?:[eE][-+]?\d+)?")
+            if (decimal & ~text.str.fullmatch(_grouped(mark))).any():
+                return mark
+            if text.str.fullmatch(_grouped(other) + "{2,}").any():
+                return mark
+    return None
+
+
+def ambiguous_numbers(text: pd.Series, delimiter: str) -> pd.Series:
+    """Such as 1,234; and 1.234 where semicolons hint that the point may group thousands."""
+    return text.str.fullmatch(_grouped(",." if delimiter == ";" else ","))
+
+
+def numbers(text: pd.Series, mark: str) -> np.ndarray:
+    thousands = (",", ".")[mark == ","] + _GROUPING[1:-1]
+    grouped = text.str.fullmatch(_grouped(thousands) + rf"+(?:[{mark}]\d*)?")
+    text = text.where(~grouped, text.str.replace(f"[{thousands}]", "", regex=True))
+    if mark == ",":
+        text = text.str.replace(",", ".")
+    valid = text.str.fullmatch(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+    return np.asarray(text.where(valid, "nan").to_numpy(object), np.float64)
+
+
+def clock_times(text: pd.Series) -> np.ndarray:
+    """Seconds from `02:03:04` or `1-02:03:04`."""
+    if not text.str.contains(":", regex=False).any():
+        return np.full(len(text), np.nan)
+    parts = text.str.extract(_CLOCK).astype(float).fillna({0: 0})
+    return np.asarray(parts.to_numpy() @ [86400.0, 3600, 60, 1])
+
+
+def are_dates(text: pd.Series) -> bool:
+    dated = text.str.match(r"\d{4}[-/]\d{1,2}[-/]\d") | text.str.match(_DAY_AND_MONTH)
+    return bool(dated.mean() >= 0.5)
+
+
+def dates(text: pd.Series) -> list[np.ndarray]:
+    """Seconds since 1970 under each order of day and month, the one that reads most rows first.
+
+    Times without a zone are taken as UTC.
+    """
+    text = text.str.replace(r"\s*UTC$", "Z", regex=True)
+    spellings = [text]
+    if text.str.match(_DAY_AND_MONTH).any():
+        text = text.str.replace(r"^(\d\d?[./-]\d\d?[./-])(\d\d)\b", r"\g<1>20\2", regex=True)
+        orders = (r"\3-\2-\1", r"\3-\1-\2")
+        spellings = [text.str.replace(_DAY_AND_MONTH, order, regex=True) for order in orders]
+    return sorted(map(_year_first, spellings), key=lambda seconds: int(np.isnan(seconds).sum()))
+
+
+def _year_first(text: pd.Series) -> np.ndarray:
+    half = text.str.extract(r"(?i) (\d\d?):[\d:.]+\s*([ap])m$")
+    hours = 12 * (half[1].str.lower() == "p").astype(int) - 12 * (half[0] == "12").astype(int)
+    text = text.str.replace(r"(?i)\s*[ap]m$", "", regex=True)
+    parsed = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    seconds = (parsed - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds()
+    return np.asarray(seconds + 3600 * hours, np.float64)

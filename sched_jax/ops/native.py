@@ -1,0 +1,65 @@
+"""Compiles a whole function, loops and all, into one CPU kernel.
+
+XLA's CPU runtime dispatches each operation of a loop body on its own, which costs more than
+the arithmetic of a simulation step. It has an attribute for calls that are emitted as a single
+kernel instead. Some releases cannot emit scatters, sorts or matrix products there, so functions
+that use anything outside a known list are compiled the ordinary way, with the same results.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
+
+_EMITTABLE = re.compile(
+    "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
+    "convert|cosine|divide|dynamic_slice|dynamic_update_slice|exponential|exponential_minus_one|"
+    "floor|gather|iota|is_finite|log|log_plus_one|logistic|maximum|minimum|multiply|negate|not|"
+    "optimization_barrier|or|pad|power|reduce|reduce_window|remainder|reshape|reverse|"
+    "round_nearest_afz|round_nearest_even|rsqrt|select|shift_left|shift_right_arithmetic|"
+    "shift_right_logical|sign|sine|slice|sqrt|subtract|tanh|transpose|while|xor"
+)
+_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,  # compiles a fifth faster, and runs as fast
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the loop's state
+}
+# XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
+_TRIED_UP_TO = (0, 12)
+
+
+def is_enabled() -> bool:
+    """`SCHED_JAX_ONE_KERNEL=0` or `=1` overrides the choice by JAX's version."""
+    choice = os.environ.get("SCHED_JAX_ONE_KERNEL")
+    return choice == "1" if choice else jax.__version_info__[:2] <= _TRIED_UP_TO
+
+
+def fits_one_kernel(lowered: jax.stages.Lowered) -> bool:
+    operations = set(re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', lowered.as_text()))
+    return all(_EMITTABLE.fullmatch(operation) for operation in operations)
+
+
+def compile_for_cpu(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """All arguments must be pytrees of numbers."""
+
+    @jax.jit
+    def using_every_argument(*arguments: Any) -> tuple[Any, jax.Array]:
+        # JAX 0.10 cannot emit a kernel with a parameter that nothing reads.
+        firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
+        return function(*arguments), jnp.concatenate(firsts)
+
+    def one_kernel(*arguments: Any) -> Any:
+        results = using_every_argument(*arguments)
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+    lowered = jax.jit(one_kernel).lower(*arguments) if is_enabled() else None
+    if lowered is None or not fits_one_kernel(lowered):
+        lowered = using_every_argument.lower(*arguments)
+    try:
+        program = lowered.compile(_OPTIONS)
+    except jax.errors.JaxRuntimeError:  # XLA renames and drops options between releases
+        program = lowered.compile()
+    return lambda *arguments: program(*arguments)[0]

@@ -1,0 +1,58 @@
+"""Reading and writing one row of a pytree of arrays.
+
+These lower to dynamic slices, which `native` can compile into one kernel; `x.at[i].set`
+lowers to a scatter, which it cannot.
+"""
+
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Int
+
+Tree = TypeVar("Tree")
+
+
+def _unsigned(index: Int[Array, ""]) -> Array:
+    """Spares the checks for negative indices; one out of range reads or writes the last row."""
+    return lax.convert_element_type(index, jnp.uint32)
+
+
+def get_row(tree: Tree, index: Int[Array, ""]) -> Tree:
+    def get(array: Array) -> Array:
+        return cast(Array, lax.dynamic_index_in_dim(array, _unsigned(index), 0, keepdims=False))
+
+    return cast(Tree, jax.tree.map(get, tree))
+
+
+def set_row(tree: Tree, index: Int[Array, ""], row: object) -> Tree:
+    def put(array: Array, value: Array) -> Array:
+        value = jnp.asarray(value, array.dtype)
+        return cast(Array, lax.dynamic_update_index_in_dim(array, value, _unsigned(index), 0))
+
+    return cast(Tree, jax.tree.map(put, tree, row))
+
+
+def gather(tree: Tree, indices: Int[Array, "*shape"]) -> Tree:
+    """`array[indices]` for every array; indices out of range read the nearest row."""
+    return cast(Tree, jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), tree))
+
+
+def select(condition: Bool[Array, "*shape"], chosen: Tree, other: Tree) -> Tree:
+    return cast(Tree, jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other))
+
+
+def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
+    """The first index at which `mask` holds, or its length. Faster than `argmax` on a CPU."""
+    return jnp.min(jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), len(mask)))
+
+
+def narrow(mask: Bool[Array, " n"], *scores: Array) -> Bool[Array, " n"]:
+    """Keeps the entries of `mask` with the highest score; later scores break ties."""
+    for score in scores:
+        floating = jnp.issubdtype(score.dtype, jnp.floating)
+        lowest = -jnp.inf if floating else np.iinfo(score.dtype).min
+        mask &= score == jnp.max(jnp.where(mask, score, lowest))
+    return mask

@@ -1,0 +1,90 @@
+"""Rules that choose a job's next node, and how many GPUs to take there."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Int
+
+from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..ops.rows import first_true, gather, get_row, narrow
+from ..ops.segments import segment_reduce
+from ..sim.interface import Observation
+
+
+class Need(struct.PyTreeNode):
+    """A job in the course of being placed."""
+
+    slot: Int[Array, ""]
+    gpus: Int[Array, ""]  # still to be found
+    taken: Int[Array, " nodes"]  # by this job so far
+    free: Int[Array, " nodes"]
+
+
+# Returns a node that has a free GPU, and the most GPUs to take from it.
+Placer = Callable[[Observation, Need], tuple[Int[Array, ""], Int[Array, ""]]]
+
+
+def _best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
+    """Scores highest the fullest that has room for all, or else the emptiest."""
+    return jnp.where(free >= gpus, 2**20 - free, free)
+
+
+def pack(observation: Observation, need: Need) -> tuple[Array, Array]:
+    """The fullest node that holds the rest of the job, or else the emptiest."""
+    return first_true(narrow(need.free > 0, _best_fit(need.free, need.gpus))), need.gpus
+
+
+def emptiest(observation: Observation, need: Need) -> tuple[Array, Array]:
+    """As many GPUs as possible from the node with the most free."""
+    return first_true(narrow(need.free > 0, need.free)), need.gpus
+
+
+def spread(observation: Observation, need: Need) -> tuple[Array, Array]:
+    """One GPU from the node on which the job has the fewest; then the emptiest."""
+    return first_true(narrow(need.free > 0, -need.taken, need.free)), jnp.int32(1)
+
+
+def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
+    """Packs into one node if it can, else into few racks, over wide and quiet links."""
+    cluster = observation.cluster
+    links = cluster.topology
+
+    def by_rack(gpus: Array) -> Array:
+        return gather(segment_reduce("add", gpus, cluster.rack, cluster.num_racks), cluster.rack)
+
+    def spare(level: int) -> Array:
+        return gather(links.capacity / (1 + observation.link_load), links.link_above[level])
+
+    held = need.taken > 0
+    fits_alone = (need.free >= need.gpus) & ~held.any()
+    candidates = narrow(need.free > 0, fits_alone.astype(jnp.int32))
+    if len(cluster.gpu_types) > 1:
+        candidates = _of_best_type(observation, need, candidates)
+    rack_score = _best_fit(by_rack(need.free), need.gpus) + 2**21 * (by_rack(need.taken) > 0)
+    scores = [jnp.where(fits_alone, 0, rack_score), _best_fit(need.free, need.gpus)]
+    if links.measured is not None:
+        scores.append(jnp.where(held[:, None], links.measured, jnp.inf).min(axis=0))
+    scores += [spare(NIC_LEVEL), spare(RACK_LEVEL)]
+    return first_true(narrow(candidates, *scores)), need.gpus
+
+
+def _of_best_type(
+    observation: Observation, need: Need, candidates: Bool[Array, " nodes"]
+) -> Bool[Array, " nodes"]:
+    """The slowest GPU sets a job's pace, so prefer the fastest type that can hold all of it."""
+    kind, num_types = observation.cluster.gpu_type, len(observation.cluster.gpu_types)
+    free, taken = (segment_reduce("add", n, kind, num_types) for n in (need.free, need.taken))
+    score = 2 * (taken > 0) + (free >= need.gpus)
+    return narrow(
+        candidates, gather(score, kind), gather(get_row(observation.gpu_speed, need.slot), kind)
+    )
+
+
+PLACERS: dict[str, Placer] = {
+    "pack": pack,
+    "spread": spread,
+    "emptiest": emptiest,
+    "topology": topology,
+}

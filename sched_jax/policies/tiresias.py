@@ -1,0 +1,54 @@
+"""Tiresias (Gu et al., NSDI 2019): discretised least attained service."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Int, PRNGKeyArray
+
+from ..placement.place import place
+from ..sim.engine import INSTANT
+from ..sim.interface import Decision, Observation, Policy
+from .queue import Queue
+
+
+class Levels(struct.PyTreeNode):
+    queue: Queue
+    level: Int[Array, " slots"]
+
+
+class Tiresias(Policy):
+    """A job drops a level each time its service reaches a threshold. It needs no job sizes."""
+
+    thresholds: tuple[float, ...] = (3250.0, 7200.0)
+    # Whether service is counted in GPU-seconds or in seconds.
+    count_gpus: bool = struct.field(pytree_node=False, default=True)
+    # Whether a demotion waits for the first whole second of run time that reaches the threshold.
+    whole_seconds: bool = struct.field(pytree_node=False, default=False)
+    # Whether running jobs move ahead of waiting ones in their level, or keep their order of entry.
+    running_first: bool = struct.field(pytree_node=False, default=True)
+    placer: str = struct.field(pytree_node=False, default="topology")
+
+    def init(self, observation: Observation) -> Levels:
+        return Levels(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
+
+    def decide(
+        self, memory: Levels, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Levels, Decision]:
+        weight = observation.request.gpus if self.count_gpus else jnp.ones_like(observation.gpus)
+        level = jnp.zeros_like(memory.level)
+        to_demotion = jnp.full_like(observation.run_time, jnp.inf)
+        for threshold in self.thresholds:
+            due = threshold / weight
+            left = (jnp.ceil(due - INSTANT) if self.whole_seconds else due) - observation.run_time
+            level += left <= INSTANT
+            to_demotion = jnp.minimum(to_demotion, jnp.where(left > INSTANT, left, jnp.inf))
+
+        joins = observation.is_new | (level != memory.level)
+        waits = (observation.gpus == 0) & self.running_first
+        rank = 3 * level + jnp.where(joins, 2, waits)
+        tie = jnp.where(joins, observation.arrival_rank, 0)
+        queue = memory.queue.sorted(observation.present, rank, tie)
+        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
+        wake_after = jnp.where(gpus > 0, to_demotion, jnp.inf).min()
+        decision = Decision(place(observation, gpus, self.placer), wake_after=wake_after)
+        return Levels(queue, level), decision

@@ -1,0 +1,21 @@
+"""Progress bars, on standard error."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+
+@contextmanager
+def progress_bars(
+    labels: Iterable[str], total: int, shown: bool
+) -> Iterator[Callable[[str, int], None]]:
+    """Yields a function that advances the bar of a label. Logs and pipes get no bars."""
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    hidden = not (shown and (console.is_terminal or console.is_jupyter))
+    columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bars:
+        tasks = {name: bars.add_task(name, total=total) for name in labels}
+        yield lambda name, count: bars.advance(tasks[name], count)

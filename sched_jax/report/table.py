@@ -1,0 +1,95 @@
+"""The table of results, for a terminal."""
+
+import io
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def _number(value: float) -> str:
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:,.{min(max(2 - math.floor(math.log10(abs(value))), 0), 4)}f}"
+
+
+def _scaled(unit: float) -> Callable[[float], str]:
+    return lambda value: _number(value / unit)
+
+
+_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "mean_jct": ("mean JCT (s)", _number),
+    "p99_jct": ("p99 JCT (s)", _number),
+    "mean_wait": ("wait (s)", _number),
+    "makespan": ("makespan (s)", _number),
+    "gpu_utilization": ("GPU use (%)", _scaled(0.01)),
+    "restarts": ("restarts/job", _number),
+    "utility": ("utility", _number),
+    "cross_rack_bytes": ("cross-rack TB", _scaled(1e12)),
+}
+_GROUPS = (
+    ("p99_jct", "mean_wait", "makespan"),
+    ("utility", "gpu_utilization", "restarts", "cross_rack_bytes"),
+)
+
+
+def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Columns of plain text; nothing in them is read as markup, wrapped or cut."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, title in enumerate(header):
+        table.add_column(Text(title), justify="right" if position else "left")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    stream = io.StringIO()
+    Console(file=stream, width=10_000, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
+
+
+def with_interval(row: Any, show: Callable[[float], str] = _number) -> str:
+    half = row["ci_high"] - row["mean"]
+    return show(row["mean"]) + ("" if math.isnan(half) else f" ± {show(half)}")
+
+
+def change(row: Any) -> str:
+    if math.isnan(row["change_low"]):
+        return f"{row['change']:+.1%}"
+    return f"{row['change']:+.1%} [{row['change_low']:+.1%}, {row['change_high']:+.1%}]"
+
+
+def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) -> str:
+    config, facts = run["config"], run["workload"]
+    policies = list(config["policies"])
+    means, changes = (table.set_index(["policy", "metric"]) for table in (summary, paired))
+
+    def cell(policy: str, metric: str) -> str:
+        return with_interval(means.loc[policy, metric], _METRICS[metric][1])
+
+    header = ["policy", _METRICS["mean_jct"][0]]
+    rows = [[policy, cell(policy, "mean_jct")] for policy in policies]
+    if len(policies) > 1:
+        header.append(f"against {policies[0]}, paired")
+        for row in rows:
+            row.append("" if row[0] == policies[0] else change(changes.loc[row[0], "mean_jct"]))
+    tables = [grid(header, rows)]
+    for metrics in _GROUPS:
+        rows = [[policy, *(cell(policy, metric) for metric in metrics)] for policy in policies]
+        tables.append(grid(["policy", *(_METRICS[metric][0] for metric in metrics)], rows))
+
+    load = "" if facts["offered_load"] is None else f", offered load {facts['offered_load']:.2f}"
+    replicas = f"{config['replicas']:,} replica{'s' * (config['replicas'] > 1)}"
+    title = (
+        f"{config['trace'] or config['scenario']}: {replicas} of {facts['jobs']:,} jobs on "
+        f"{facts['gpus']:,} GPUs{load}, knowledge={config['knowledge']}"
+    )
+    footer = "Means over replicas, with 95% intervals."
+    if config["replicas"] == 1:
+        footer = "One replica gives no intervals; set replicas=N for them."
+    elif config["trace"] and not config["resample"]:
+        footer = "Every replica is the same trace, so the intervals say nothing about other jobs."
+    timing = f"Compiled in {run['compile_seconds']:.1f} s, ran in {run['run_seconds']:.1f} s."
+    return "\n\n".join([title, *tables, "\n".join([*run["notes"], footer, timing])])

@@ -1,0 +1,121 @@
+"""The results of a run, and their files."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .errors import InputError
+from .io.folders import check_writable, staged
+from .report import stats, table
+from .report.plots import plot_jct
+
+FORMAT_VERSION = 1
+_FILES = ("run.json", "summary.csv", "paired.csv", "replicas.parquet", "jobs.parquet", "jct.png")
+_ROWS_PER_WRITE = 1_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Results:
+    """Prints as a table. Each attribute is also a file of `save`."""
+
+    run: dict[str, Any]  # the settings, versions, device and timings
+    replicas: pd.DataFrame  # a row for each policy and replica, a column for each metric
+    jobs: pd.DataFrame  # a row for each policy, replica and job
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """The mean of each metric under each policy, with its 95% interval."""
+        return stats.summarise(self.replicas)
+
+    @property
+    def paired(self) -> pd.DataFrame:
+        """Each policy's difference from the first, with paired 95% intervals."""
+        return stats.pair_with_first(self.replicas)
+
+    def __repr__(self) -> str:
+        return table.render(self.run, self.summary, self.paired)
+
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes all the files or none. Other results in `out` are replaced only if asked."""
+        folder, config = Path(out).expanduser(), self.run["config"]
+        check_out(folder, config, overwrite=overwrite)
+        is_rerun = not overwrite and (folder / "run.json").exists()
+        if is_rerun and not load_results(folder).replicas.equals(self.replicas):
+            raise _occupied(folder)
+        with staged(folder, marker="run.json") as scratch:
+            text = json.dumps(self.run, indent=2, ensure_ascii=False)
+            (scratch / "run.json").write_text(text + "\n", encoding="utf-8")
+            _write_csv(self.summary, scratch / "summary.csv")
+            _write_csv(self.paired, scratch / "paired.csv")
+            _write_parquet(self.replicas, scratch / "replicas.parquet")
+            _write_parquet(self.jobs, scratch / "jobs.parquet")
+            source = Path(config["trace"]).name if config["trace"] else config["scenario"]
+            title = f"{source}, replicas={config['replicas']}, knowledge={config['knowledge']}"
+            plot_jct(self.summary, self.jobs, title, scratch / "jct.png")
+
+
+def load_results(out: str | os.PathLike[str]) -> Results:
+    """Opens a folder that `Results.save` or a command wrote."""
+    folder = Path(out).expanduser()
+    run = _read_run(folder)
+    try:
+        tables = [pd.read_parquet(folder / f"{name}.parquet") for name in ("replicas", "jobs")]
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{folder}: a Parquet file is missing or damaged ({error})") from error
+    return Results(run, *tables)
+
+
+def check_out(folder: Path, config: dict[str, Any], *, overwrite: bool) -> None:
+    """Refuses a folder that cannot be written, or that holds the results of other settings."""
+    check_writable(folder)
+    if overwrite or not any(os.path.lexists(folder / name) for name in _FILES):
+        return
+    try:
+        same = _read_run(folder).get("config") == config
+    except InputError:
+        same = False
+    if not same:
+        raise _occupied(folder)
+
+
+def _occupied(folder: Path) -> InputError:
+    return InputError(f"{folder} holds other results; choose another out, or set overwrite=true")
+
+
+def _read_run(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    try:
+        run: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        version = run["format_version"]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: damaged, or not written by sched_jax") from error
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path}: format version {version} needs a newer sched_jax")
+    return run
+
+
+def _write_csv(rows: pd.DataFrame, path: Path) -> None:
+    # A leading apostrophe keeps a spreadsheet from running a policy's name as a formula.
+    names = rows.columns.intersection(["policy", "baseline"])
+    safe = {name: rows[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True) for name in names}
+    rows.assign(**safe).to_csv(path, index=False)
+
+
+def _write_parquet(rows: pd.DataFrame, path: Path) -> None:
+    """Categories are written as plain text, a slice at a time to keep memory flat."""
+    fields = pa.Schema.from_pandas(rows.iloc[:1], preserve_index=False)
+    schema = pa.schema(
+        [(f.name, pa.string() if pa.types.is_dictionary(f.type) else f.type) for f in fields]
+    )
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        for first in range(0, len(rows), _ROWS_PER_WRITE):
+            part = rows.iloc[first : first + _ROWS_PER_WRITE]
+            writer.write_table(pa.Table.from_pandas(part, preserve_index=False).cast(schema))

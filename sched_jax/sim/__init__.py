@@ -1,0 +1,1 @@
+"""The engine: state, network, one step, metrics and the batched runner."""

@@ -1,0 +1,84 @@
+"""What a policy sees, what it answers, and its base class."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from ..cluster.cluster import Cluster
+from ..workload.jobs import Request
+
+IDLE = -1  # in place of a slot: nobody holds this GPU
+
+
+class Observation(struct.PyTreeNode):
+    """One cluster at the moment of a decision. Times are in seconds.
+
+    A job keeps one slot from its arrival to its end, after which another job may take it.
+    Values in slots that are not `present` mean nothing.
+    """
+
+    cluster: Cluster
+    now: Float[Array, ""]
+    gpu_job: Int[Array, "nodes bays"]  # the slot that holds each GPU, or -1
+    link_load: Float[Array, " links"]  # sum over its jobs of the share of a step spent sending
+
+    present: Bool[Array, " slots"]
+    is_new: Bool[Array, " slots"]  # arrived since the last decision
+    arrival_rank: Int[Array, " slots"]  # 0 for the replica's first job
+    request: Request
+    age: Float[Array, " slots"]
+    gpus: Int[Array, " slots"]  # held now
+    batch_size: Float[Array, " slots"]
+    speed: Float[Array, " slots"]  # now; 1 is the speed on the requested GPUs, ideally placed
+    pause_left: Float[Array, " slots"]
+    restarts: Int[Array, " slots"]
+    run_time: Float[Array, " slots"]  # for which it has held GPUs
+    gpu_time: Float[Array, " slots"]  # GPU-seconds held
+
+    # What the run's `knowledge` lets a scheduler know.
+    remaining: Float[Array, " slots"]  # at speed 1
+    scaling: Float[Array, "slots sizes"]  # speed on `min_gpus`, one more, ..., ideally placed
+    gpu_speed: Float[Array, "slots types"]  # of its compute, on each GPU type
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.present)
+
+    @property
+    def free_gpus(self) -> Int[Array, " nodes"]:
+        return jnp.sum(self.cluster.has_gpu & (self.gpu_job == IDLE), axis=1, dtype=jnp.int32)
+
+
+class Decision(struct.PyTreeNode):
+    """The whole allocation from now on. A job whose GPUs stay the same is not disturbed.
+
+    It names a job for each GPU, so its size is that of the cluster and no GPU can be given twice.
+    """
+
+    gpu_job: Int[Array, "nodes bays"]  # the slot that gets each GPU, or -1
+    batch_size: Float[Array, " slots"] | None = None  # None: unchanged
+    wake_after: Float[Array, ""] | float = math.inf  # decide again by then, event or not
+    # The roles other than data-parallel worker, for jobs that have them.
+    gpu_stage: Int[Array, "nodes bays"] | None = None  # the pipeline stage on each GPU
+    server_job: Int[Array, "nodes seats"] | None = None  # the slot of each parameter server, or -1
+
+
+class Policy(struct.PyTreeNode):
+    """A scheduler: two pure functions of one cluster. Its fields are its knobs."""
+
+    def init(self, observation: Observation) -> Any:
+        """The memory of an empty cluster: any pytree of arrays.
+
+        When the window grows, the engine calls this again and copies the old memory over the
+        leading entries of the new.
+        """
+        return ()
+
+    def decide(
+        self, memory: Any, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Any, Decision]:
+        raise NotImplementedError(f"{type(self).__name__} must define decide()")

@@ -1,0 +1,106 @@
+"""From a placement to speeds: rings, bottlenecks and contention.
+
+A job's GPUs form a ring in the order of the cluster's GPUs. The ring enters each node and each
+rack that the job uses once, so one pass over the GPUs finds every link that every job loads.
+"""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..ops.rows import gather
+from ..ops.segments import ring_predecessor, segment_reduce
+from .state import Rates, Slots, World
+
+# Loads are summed in fixed point, so that the order of addition cannot matter.
+_LOAD_UNITS = 2.0**18
+_ROUNDING = 2e-6
+
+
+class Rings(struct.PyTreeNode):
+    """The ring edge that leads into each GPU."""
+
+    job: Int[Array, " gpus"]
+    link: Int[Array, "levels gpus"]
+    capacity: Float[Array, "levels gpus"]
+    crosses: Bool[Array, "levels gpus"]
+    ceiling: Float[Array, " gpus"]  # bandwidth limits that jobs do not share
+    num_slots: int = struct.field(pytree_node=False)
+    num_links: int = struct.field(pytree_node=False)
+
+    def count(self, level: int) -> Int[Array, " slots"]:
+        """How many of each job's edges cross this level."""
+        crossing = self.crosses[level].astype(jnp.int32)
+        return segment_reduce("add", crossing, self.job, self.num_slots)
+
+    def least(self, by_gpu: Float[Array, " gpus"]) -> Float[Array, " slots"]:
+        return segment_reduce("min", by_gpu, self.job, self.num_slots, 1e30)
+
+    def least_on_links(self, by_edge: Float[Array, "levels gpus"]) -> Float[Array, " gpus"]:
+        return jnp.where(self.crosses, by_edge, jnp.inf).min(axis=0)
+
+    def load(
+        self, by_edge: Float[Array, "#levels gpus"]
+    ) -> tuple[Float[Array, " links"], Float[Array, "levels gpus"]]:
+        """Sums over the edges on each link; also returns each edge's own rounded part."""
+        units = jnp.where(self.crosses, by_edge * _LOAD_UNITS + 0.5, 0).astype(jnp.int32)
+        total = segment_reduce("add", units.ravel(), self.link.ravel(), self.num_links)
+        return total / _LOAD_UNITS, units / _LOAD_UNITS
+
+
+def trace_rings(world: World, gpu_job: Int[Array, "nodes bays"], num_slots: int) -> Rings:
+    topology = world.cluster.topology
+    bays = gpu_job.shape[1]
+    job = gpu_job.ravel()
+    previous = ring_predecessor(job, num_slots)
+    link = jnp.repeat(topology.link_above, bays, axis=1)
+    crosses = jnp.stack([(job >= 0) & (level != gather(level, previous)) for level in link])
+    ceiling = jnp.repeat(topology.inside_node, bays)
+    if topology.measured is not None:
+        node = jnp.arange(len(job)) // bays
+        pair = gather(topology.measured.ravel(), previous // bays * len(gpu_job) + node)
+        ceiling = jnp.minimum(ceiling, jnp.where(crosses[NIC_LEVEL], pair, jnp.inf))
+    capacity = jnp.repeat(gather(topology.capacity, topology.link_above), bays, axis=1)
+    return Rings(job, link, capacity, crosses, ceiling, num_slots, len(topology.capacity))
+
+
+def placed_rates(world: World, slots: Slots, gpu_job: Int[Array, "nodes bays"]) -> Rates:
+    cluster, profile, contention = world.cluster, slots.facts.profile, world.physics.contention
+    rings = trace_rings(world, gpu_job, len(slots.present))
+    node_edges, rack_edges = rings.count(NIC_LEVEL), rings.count(RACK_LEVEL)
+    slowest_gpu = profile.gpu_speed[:, 0]
+    if len(cluster.gpu_types) > 1:
+        cell = rings.job * len(cluster.gpu_types) + jnp.repeat(cluster.gpu_type, gpu_job.shape[1])
+        slowest_gpu = rings.least(gather(profile.gpu_speed.ravel(), cell))
+    step = profile.step(slots.batch_size, slots.gpus, node_edges, slowest_gpu)
+
+    def bottleneck(share: Float[Array, "levels gpus"]) -> Float[Array, " slots"]:
+        return rings.least(jnp.minimum(rings.ceiling, rings.least_on_links(share)))
+
+    alone = bottleneck(rings.capacity)
+    sending = step.edge_bytes / alone / step.seconds(alone)
+    link_load, own = rings.load(gather(sending, rings.job))
+    others = gather(link_load, rings.link) - own
+    seconds = step.seconds(bottleneck(rings.capacity / (1 + contention * others)))
+
+    # Those shares can add up to more than a link carries; its jobs then slow down alike.
+    usage, _ = rings.load(gather(step.edge_bytes / seconds, rings.job) / rings.capacity)
+    overload = -rings.least(rings.least_on_links(-gather(usage, rings.link)))
+    seconds *= 1 + jnp.minimum(contention, 1) * jnp.maximum(overload - 1, 0)
+
+    running = slots.gpus > 0
+    speed = slots.facts.ideal_run_time / (profile.steps(slots.batch_size) * seconds)
+    edge_rate = jnp.where(running, step.edge_bytes / seconds, 0)
+    return Rates(
+        speed=jnp.where(running, snap_to_one(speed), 0),
+        node_bytes=edge_rate * node_edges,
+        rack_bytes=edge_rate * rack_edges,
+        link_load=link_load,
+    )
+
+
+def snap_to_one(speed: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """An ideally placed job must take exactly its duration, however the formula rounds."""
+    return jnp.where(jnp.abs(speed - 1) < _ROUNDING, 1, speed)

@@ -1,0 +1,29 @@
+"""Which effects the engine models."""
+
+import dataclasses
+
+from flax import struct
+
+from ..errors import check_flag, check_number
+
+
+class Physics(struct.PyTreeNode):
+    """The numbers are traced, so changing one compiles nothing."""
+
+    # Whether speed follows from placement. If not, every job runs as if ideally placed.
+    network: bool = struct.field(pytree_node=False, default=True)
+    contention: float = 1.0  # scales how much jobs on one link slow each other
+    pause: float = 30.0  # seconds without progress after a start, resize or move
+    round: float | None = None  # if set, the policy decides only at multiples of it
+
+    def checked(self) -> "Physics":
+        return dataclasses.replace(
+            self,
+            network=check_flag("physics.network", self.network),
+            contention=check_number("physics.contention", self.contention, 0, 1e3),
+            pause=check_number("physics.pause", self.pause, 0, 1e6),
+            round=None if self.round is None else check_number("physics.round", self.round, 0.01),
+        )
+
+
+PHYSICS = {"full": Physics(), "ideal": Physics(network=False, contention=0.0, pause=0.0)}

@@ -1,0 +1,143 @@
+"""Runs many replicas from the host: in chunks, in segments, in a window that grows as needed."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..errors import PolicyError
+from ..workload.jobs import Jobs
+from ..workload.sources import Source
+from . import programs
+from .interface import Policy
+from .metrics import Outcome, measure
+from .state import Fault, State, World
+
+_FIRST_WINDOW = 256
+_WINDOW_GROWTH = 4  # each size is another compilation, which costs more than spare slots do
+_SLOT_STEPS_PER_SEGMENT = 2**23  # keeps the progress bar and Ctrl-C responsive
+
+_FAULTS = {
+    Fault.ABSENT_JOB: "gave a GPU to a slot that holds no job",
+    Fault.ABSENT_GPU: "used a GPU that the node does not have",
+    Fault.OVERCOMMITTED: "handed out more GPUs than the cluster has",
+    Fault.GPU_COUNT: "gave job number {job} a GPU count outside its range",
+    Fault.BATCH_SIZE: "gave job number {job} a batch size outside its model's range",
+    Fault.NOT_A_NUMBER: "computed NaN as a priority or wake-up time",
+    Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
+}
+
+
+def _on_cpu() -> bool:
+    return bool(jax.default_backend() == "cpu")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass
+class Runner:
+    """No result depends on the window, the chunk, `vectorised` or the number of cores."""
+
+    world: World
+    source: Source
+    seed: int
+    trim: float = 0.0
+    first_window: int = _FIRST_WINDOW
+    # Accelerators step a chunk's replicas side by side. A CPU core is much faster taking them one
+    # after another, since it can then skip whatever a replica does not need.
+    vectorised: bool = field(default_factory=lambda: not _on_cpu())
+    cores: int = field(default_factory=_usable_cores)
+    on_progress: Callable[[str, int], None] = lambda policy, jobs_ended: None
+    compiler: programs.Compiler = field(default_factory=programs.Compiler)
+
+    def run(self, policies: Mapping[str, Policy], replicas: int) -> dict[str, list[Outcome]]:
+        """The outcomes of replicas 0, 1, ... under each policy, a chunk at a time."""
+        if self.vectorised:
+            size = min(replicas, max(2**23 // self.source.num_jobs, 1), 2**15)
+        else:  # the same for any number of replicas, so that one compilation serves them all
+            size = min(max(4096 // self.source.num_jobs, 1), 32)
+        padded = np.arange(-(-replicas // size) * size, dtype=np.int32)
+        chunks = np.where(padded < replicas, padded, -1).reshape(-1, size)
+        stop = threading.Event()
+        with ThreadPoolExecutor(1 if self.vectorised else self.cores) as pool:
+            try:
+                # Policies take turns, so that cores compile different ones at the same time.
+                tasks = [
+                    (name, pool.submit(self._run_chunk, name, policy, chunk, stop))
+                    for chunk in chunks
+                    for name, policy in policies.items()
+                ]
+                ended, _ = wait([task for _, task in tasks], return_when=FIRST_EXCEPTION)
+                for task in ended:
+                    task.result()
+            finally:
+                stop.set()
+                pool.shutdown(cancel_futures=True)
+        return {name: [task.result() for of, task in tasks if of == name] for name in policies}
+
+    def _run_chunk(
+        self, name: str, policy: Policy, replicas: np.ndarray, stop: threading.Event
+    ) -> Outcome:
+        jobs = self.compiler.call(programs.draw, self.source, np.uint32(self.seed), replicas)
+        try:
+            state = self._finish(name, policy, jobs, replicas, stop)
+        except PolicyError as error:
+            raise PolicyError(f"policy {name} {error}") from None
+        count = int((replicas >= 0).sum())
+        wanted = (jobs, state.replace(slots=None, rates=None, memory=None))
+        jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
+        return measure(jobs, state, self.world.cluster.num_gpus, self.trim)
+
+    def _finish(
+        self, name: str, policy: Policy, jobs: Jobs, replicas: np.ndarray, stop: threading.Event
+    ) -> State:
+        num_jobs = self.source.num_jobs
+        enough = -(-num_jobs // 32) * 32
+
+        def start(num_slots: int) -> State:
+            arguments = (self.world, policy, jobs, np.uint32(self.seed), replicas)
+            state: State = self.compiler.call(programs.start, *arguments, num_slots=num_slots)
+            return state
+
+        window = min(self.first_window, enough)
+        state: State = start(window)
+        reported = 0
+        while not stop.is_set():
+            steps = np.int32(max(_SLOT_STEPS_PER_SEGMENT // max(window, 512), 1))
+            state, full = self.compiler.call(
+                programs.advance, self.world, policy, jobs, state, steps, vectorised=self.vectorised
+            )
+            _raise_fault(state, replicas)
+            ended = np.asarray(state.ended)[replicas >= 0]
+            self.on_progress(name, int(ended.sum()) - reported)
+            reported = int(ended.sum())
+            if (ended == num_jobs).all():
+                return state
+            if np.asarray(full).any():
+                window = min(window * _WINDOW_GROWTH, enough)
+                state = jax.tree.map(_overlay, state, start(window))
+        raise CancelledError
+
+
+def _overlay(old: Any, fresh: Any) -> Any:
+    """Copies an array over the leading entries of its twin from a larger window."""
+    if old.shape == fresh.shape:
+        return old
+    grown = np.array(fresh)
+    grown[tuple(map(slice, old.shape))] = old
+    return jax.device_put(grown)
+
+
+def _raise_fault(state: State, replicas: np.ndarray) -> None:
+    faults = np.asarray(state.fault)
+    for i in np.flatnonzero(faults):
+        present = np.asarray(state.arrived)[i] - np.asarray(state.ended)[i]
+        what = _FAULTS[Fault(faults[i])].format(job=np.asarray(state.culprit)[i], present=present)
+        raise PolicyError(f"{what} (replica {replicas[i]}, at {state.now.to_float64()[i]:,.0f} s)")

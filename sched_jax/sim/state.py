@@ -1,0 +1,105 @@
+"""The state of one simulated cluster."""
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int, UInt32
+
+from ..cluster.cluster import Cluster
+from ..ops.split import Split
+from ..workload.jobs import Request
+from ..workload.profile import Profile
+from .physics import Physics
+
+
+class World(struct.PyTreeNode):
+    """What all replicas share."""
+
+    cluster: Cluster
+    profiles: Profile  # by model
+    physics: Physics
+    num_sizes: int = struct.field(pytree_node=False)  # GPU counts in the widest elastic range
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    ABSENT_JOB = 1
+    ABSENT_GPU = 2
+    OVERCOMMITTED = 3
+    GPU_COUNT = 4
+    BATCH_SIZE = 5
+    NOT_A_NUMBER = 6
+    STALLED = 7
+
+
+class Rates(struct.PyTreeNode):
+    """What holds from one change of allocation to the next."""
+
+    speed: Float[Array, " slots"]  # seconds of `duration` done each second
+    node_bytes: Float[Array, " slots"]  # sent across nodes each second
+    rack_bytes: Float[Array, " slots"]
+    link_load: Float[Array, " links"]
+
+
+class Account(struct.PyTreeNode):
+    """What has happened to a job; final once it has ended."""
+
+    start: Split
+    run_time: Split  # seconds for which it held GPUs
+    starts: Int[Array, "*jobs"]  # the first start, and each resumption, resize or move
+    gpu_time: Float[Array, "*jobs"]
+    node_bytes: Float[Array, "*jobs"]
+    rack_bytes: Float[Array, "*jobs"]
+
+
+class Facts(struct.PyTreeNode):
+    """What is fixed about a job when it arrives."""
+
+    index: Int[Array, "*slots"]  # in the job table
+    submit: Split
+    request: Request
+    profile: Profile
+    ideal_run_time: Float[Array, "*slots"]  # by the profile; speeds are relative to it
+    scaling: Float[Array, "*slots sizes"]
+
+
+class Slots(struct.PyTreeNode):
+    """The window: the jobs that have arrived and not ended."""
+
+    present: Bool[Array, " slots"]
+    is_new: Bool[Array, " slots"]
+    facts: Facts
+    remaining: Split
+    gpus: Int[Array, " slots"]
+    batch_size: Float[Array, " slots"]
+    pause_left: Float[Array, " slots"]
+    account: Account
+
+
+class State(struct.PyTreeNode):
+    now: Split
+    next_round: Split
+    wake_after: Float[Array, ""]
+    arrived: Int[Array, ""]
+    ended: Int[Array, ""]
+    slots: Slots
+    gpu_job: Int[Array, "nodes bays"]
+    rates: Rates
+    rates_stale: Bool[Array, ""]
+    memory: Any  # the policy's
+    key_data: UInt32[Array, " words"]
+    decisions: Int[Array, ""]
+    impatience: Int[Array, ""]  # grows with every step in which no job arrives or ends
+    fault: Int[Array, ""]
+    culprit: Int[Array, ""]  # the job that the fault concerns
+    stranded_gpu_time: Split  # integral of the GPUs that are free on partly used nodes
+    end: Split  # by job
+    accounts: Account  # by job
+
+
+def empty_account(shape: tuple[int, ...]) -> Account:
+    zero = jnp.zeros(shape, jnp.float32)
+    return Account(Split.of(zero), Split.of(zero), jnp.zeros(shape, jnp.int32), zero, zero, zero)

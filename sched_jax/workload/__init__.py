@@ -1,0 +1,1 @@
+"""Jobs, model profiles, generators and resampling."""

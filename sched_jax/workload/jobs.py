@@ -1,0 +1,35 @@
+"""The job table that the engine streams through."""
+
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int
+
+from ..ops.split import Split
+
+MAX_JOBS = 5_000_000
+MAX_SECONDS = 1e9  # of a duration, and from the first submission to the last: 31 years
+MIN_SECONDS = 1e-3  # of a duration
+TARGET_PER_DURATION = 2.0
+
+
+class Request(struct.PyTreeNode):
+    """What a job's owner tells the scheduler."""
+
+    gpus: Int[Array, "*jobs"]
+    min_gpus: Int[Array, "*jobs"]
+    max_gpus: Int[Array, "*jobs"]  # equal to `min_gpus` for a rigid job
+    model: Int[Array, "*jobs"]  # index into the scenario's models
+    batch_size: Float[Array, "*jobs"]
+    priority: Float[Array, "*jobs"]
+    target: Float[Array, "*jobs"]  # the JCT at which half of the utility is lost
+    user: Int[Array, "*jobs"]
+    group: Int[Array, "*jobs"]  # recurring jobs share one
+
+
+class Jobs(struct.PyTreeNode):
+    """One replica's jobs, in order of submission."""
+
+    submit: Split  # seconds from the first submission
+    duration: Float[Array, "*jobs"]  # seconds on the requested GPUs, ideally placed
+    request: Request
+    origin: Int[Array, "*jobs"]  # the row of the trace, or of the job mix, that it was drawn from

@@ -1,0 +1,48 @@
+"""A workload as a user describes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import InputError, as_tuple, check_choice, check_count, check_number
+from .generate import ARRIVALS, DURATIONS
+from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSpec:
+    """How jobs are generated; with a trace, only `model` and `block` apply."""
+
+    jobs: int = 160
+    arrivals: str = "poisson"
+    daily_swing: float = 0.6  # the rate moves this share above and below its mean
+    burst_size: float = 8.0  # mean jobs in a burst
+    sizes: str = "pollux"  # the mix of measured models, or a law for rigid jobs' durations
+    mean_duration: float = 3600.0
+    sigma: float = 1.5  # of the lognormal
+    pareto_shape: float = 1.5
+    gpus: int | Sequence[int] = (1, 2, 4, 8)
+    gpu_shares: float | Sequence[float] | None = None  # None: in inverse proportion to size
+    model: str = "imagenet"  # how a job known only by its duration communicates
+    block: int | None = None  # consecutive jobs resampled together; None: the root of their count
+
+    def check(self) -> None:
+        check_count("workload.jobs", self.jobs, 1, MAX_JOBS)
+        check_choice("workload.arrivals", self.arrivals, ARRIVALS)
+        check_number("workload.daily_swing", self.daily_swing, 0, 0.9)
+        check_number("workload.burst_size", self.burst_size, 1, 1e4)
+        check_choice("workload.sizes", self.sizes, ("pollux", *DURATIONS))
+        check_number("workload.mean_duration", self.mean_duration, MIN_SECONDS, MAX_SECONDS)
+        check_number("workload.sigma", self.sigma, 0, 4)
+        check_number("workload.pareto_shape", self.pareto_shape, 1.05, 100)
+        self.shares_by_gpus()
+        if self.block is not None:
+            check_count("workload.block", self.block, 1, MAX_JOBS)
+
+    def shares_by_gpus(self) -> list[tuple[int, float]]:
+        gpus = [check_count("workload.gpus", count, 1, 10**9) for count in as_tuple(self.gpus)]
+        shares = [1 / count for count in gpus]
+        if self.gpu_shares is not None:
+            shares = [check_number("workload.gpu_shares", s, 0) for s in as_tuple(self.gpu_shares)]
+        if len(shares) != len(gpus) or not sum(shares):
+            raise InputError("workload.gpu_shares must give a share for each of workload.gpus")
+        return list(zip(gpus, shares, strict=True))

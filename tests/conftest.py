@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compilation_cache(tmp_path_factory):
+    """Workers and subprocesses share one; set JAX_COMPILATION_CACHE_DIR to keep it."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the measurements and reference schedules in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def trace_file(tmp_path_factory):
+    """Writes rows under a header, to a new file each time."""
+
+    def write(rows, header="job_id,submit_time,num_gpus,duration"):
+        path = tmp_path_factory.mktemp("trace") / "jobs.csv"
+        lines = [header, *(",".join(map(str, row)) for row in rows)]
+        path.write_text("\n".join(lines) + "\n")
+        return path
+
+    return write

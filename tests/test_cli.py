@@ -1,0 +1,130 @@
+import json
+import sys
+
+import pandas as pd
+import pytest
+from hydra.core.global_hydra import GlobalHydra
+
+from sched_jax import cli
+
+ROWS = [("007", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("cpu", 3, 0, 5)]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `sched-jax` in an empty folder, and gives its exit status and output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sched-jax", *arguments])
+        GlobalHydra.instance().clear()
+        try:
+            cli.main()
+            status = 0
+        except SystemExit as stopped:
+            status = stopped.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def small(trace_file):
+    return [f"trace={trace_file(ROWS)}", "physics=ideal"]
+
+
+def test_compare_writes_the_result_files(command, small, tmp_path):
+    status, out, err = command("compare", *small, "policies=[fifo,srtf]", "replicas=3", "out=r")
+    assert status == 0
+    assert "against fifo, paired" in out and "knowledge=oracle" in out and "1 with no GPUs" in out
+    assert "warning: the offered load is" in err
+    assert [path.name for path in tmp_path.iterdir()] == ["r"]
+    assert (tmp_path / "r/jct.png").read_bytes().startswith(b"\x89PNG")
+    run = json.loads((tmp_path / "r/run.json").read_text())
+    assert {"format_version", "config", "versions", "device", "run_seconds"} <= set(run)
+    summary = pd.read_csv(tmp_path / "r/summary.csv")
+    assert list(summary) == ["policy", "metric", "mean", "ci_low", "ci_high"]
+    assert len(pd.read_parquet(tmp_path / "r/replicas.parquet")) == 6
+    jobs = pd.read_parquet(tmp_path / "r/jobs.parquet")
+    assert not jobs.duplicated(["policy", "replica", "job_id"]).any()
+    first = jobs[jobs.replica == 0]
+    assert list(first.job_id) == ["007", "b", "c"] * 2
+    assert list(first.end_time) == [100, 110, 115, 115, 16, 7]
+
+
+def test_a_sweep_gives_each_run_a_folder(command, small, tmp_path):
+    assert command("simulate", *small, "-m", "policy=fifo,srtf", "seed=0,1")[0] == 0
+    (sweep,) = (tmp_path / "results").iterdir()
+    runs = [json.loads(path.read_text())["config"] for path in sweep.glob("*/run.json")]
+    assert sorted((*run["policies"], run["seed"]) for run in runs) == [
+        ("fifo", 0),
+        ("fifo", 1),
+        ("srtf", 0),
+        ("srtf", 1),
+    ]
+
+
+def test_knobs_and_named_variants(command, small, tmp_path):
+    (tmp_path / "mine/policy").mkdir(parents=True)
+    (tmp_path / "mine/policy/eager.yaml").write_text("name: srtf\npreemptive: false\n")
+    both = ["policies=[fifo,eager]", "knobs.fifo.placer=pack", "out=a"]
+    assert command("compare", *small, *both, "--config-dir", "mine")[0] == 0
+    policies = json.loads((tmp_path / "a/run.json").read_text())["config"]["policies"]
+    assert policies["fifo"]["placer"] == "pack" and policies["eager"]["preemptive"] is False
+    assert command("simulate", *small, "policy=fifo", "policy.placer=pack", "out=b")[0] == 0
+    run = json.loads((tmp_path / "b/run.json").read_text())
+    assert run["config"]["policies"] == {"fifo": policies["fifo"]}
+
+
+def test_awkward_paths_and_overwriting(command, trace_file, tmp_path):
+    trace = trace_file(ROWS).rename(tmp_path / "Zoë's jobs, [v2] (a=b).csv")
+    run = ["simulate", f"trace={trace.name}", "physics=ideal", "out=2024"]
+    assert command(*run)[0] == command(*run)[0] == 0
+    status, _, err = command(*run, "seed=1")
+    assert status == 1 and "overwrite=true" in err
+    assert command(*run, "seed=1", "overwrite=true")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("compair", "did you mean 'compare'"),
+        ("compare policies=[fifo,strf]", "unknown policy 'strf'"),
+        ("simulate policy=strf", "unknown policy 'strf'"),
+        ("compare scenario=moon", "unknown scenario 'moon'"),
+        ("compare physics=magic", "unknown physics 'magic'"),
+        ("compare replica=4", "unknown key 'replica'"),
+        ("compare +replica=4", "unknown key 'replica'"),
+        ("compare cluster.node=4", "did you mean 'nodes'"),
+        ("compare cluster=4", "cluster"),
+        ("compare knobs.sjf.placer=pack", "unknown policy under knobs 'sjf'"),
+        ("compare knobs.fifo=pack", "knobs.POLICY.KNOB"),
+        ("simulate policy.speed=9", "unknown knob of fifo 'speed'"),
+        ("compare replicas=many", "replicas must be a whole number"),
+        ("compare load=-1", "load must be between"),
+        ("compare load=0.5,0.7", "load"),
+        ("compare policies=[fifo", "cannot read 'policies=[fifo'"),
+        ("compare trace=missing.csv", "missing.csv: No such file"),
+        ("compare trace=.", "Is a directory"),
+        ("compare out=/dev/null/x", "is not a folder"),
+        ("bench data=nowhere peer=true", "peer= needs data"),
+        ("fit data=nowhere", "No such file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(command, tmp_path, arguments, message):
+    status, _, err = command(*arguments.split())
+    assert status == 1
+    assert err.startswith("sched-jax: error: ") and err.count("\n") == 1
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_help(command, name):
+    status, out, _ = command(name, "--help")
+    assert status == 0 and out.startswith(f"sched-jax {name}:")
+
+
+def test_bench_runs_without_outside_data(command):
+    status, out, _ = command("bench", "data=nowhere", "replicas=2")
+    assert status == 0 and "plain loop" in out and "The jobs are generated" in out

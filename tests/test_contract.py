@@ -1,0 +1,152 @@
+"""What holds for every policy, on seeded random workloads and an uneven cluster."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sched_jax as sj
+from sched_jax.policies import POLICIES
+from sched_jax.scenario import build
+from sched_jax.sim import programs
+from sched_jax.sim.runner import Runner
+
+JOBS = 32
+CLUSTER = {
+    "nodes": 8,
+    "gpus_per_node": [4, 2, 4, 3],
+    "gpu_type": ["t4", "v100"],
+    "nodes_per_rack": 3,
+    "uplink_gbps": 3,
+}
+
+
+class Recorded(sj.Policy):
+    """Keeps the allocation of the step, which the state forgets for jobs that end in it."""
+
+    inner: sj.Policy
+
+    def init(self, observation):
+        return self.inner.init(observation), observation.gpu_job, observation.arrival_rank
+
+    def decide(self, memory, observation, key):
+        memory, decision = self.inner.decide(memory[0], observation, key)
+        ranks = jnp.where(observation.present, observation.arrival_rank, -1)
+        return (memory, decision.gpu_job, ranks), decision
+
+
+def runner(seed=0, load=3.0, pause=30.0, **options):
+    scenario = sj.make_scenario(
+        cluster=CLUSTER,
+        workload={"jobs": JOBS, "arrivals": "bursty"},
+        physics={"pause": pause},
+        load=load,
+    )
+    world, workload = build(scenario)
+    return Runner(world, workload.source, seed, **options)
+
+
+def outcome(policy, replicas, **options):
+    chunks = runner(**options).run({"it": Recorded(policy)}, replicas)["it"]
+    tables = [chunk.metrics | chunk.jobs for chunk in chunks]
+    return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
+
+
+def steps_of(run, policy, replica):
+    """One replica's jobs, and its state after each step."""
+    chunk = np.array([replica] + [-1] * 31, np.int32)
+    call, seed = run.compiler.call, np.uint32(run.seed)
+    first = functools.partial(jax.tree.map, lambda array: np.asarray(array)[0])
+    jobs = call(programs.draw, run.source, seed, chunk)
+    state = call(programs.start, run.world, policy, jobs, seed, chunk, num_slots=JOBS)
+    states = []
+    while not states or states[-1].ended < JOBS:
+        state, _ = call(
+            programs.advance, run.world, policy, jobs, state, np.int32(1), vectorised=False
+        )
+        states.append(first(state))
+        assert states[-1].fault == 0
+    return first(jobs), states
+
+
+def link_traffic(cluster, gpu_job, node_bytes):
+    traffic, link_above = np.zeros(len(cluster.topology.capacity)), cluster.topology.link_above
+    for slot in np.unique(gpu_job[gpu_job >= 0]):
+        nodes = np.flatnonzero((gpu_job == slot).any(axis=1))
+        for links in map(np.unique, np.asarray(link_above)[:, nodes]):
+            traffic[links] += (len(links) > 1) * node_bytes[slot] / len(nodes)
+    return traffic
+
+
+@pytest.mark.parametrize("name", POLICIES)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32 - 1), load=st.floats(0.5, 8), pause=st.sampled_from([0, 30]))
+def test_invariants(name, seed, load, pause):
+    run = runner(seed, load, pause)
+    cluster = run.world.cluster
+    jobs, states = steps_of(run, Recorded(POLICIES[name]), replica=3)
+    work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
+    held = np.full(cluster.has_gpu.shape, -1)
+    for before, state in itertools.pairwise(states):
+        began, ended = before.now.to_float64(), state.now.to_float64()
+        _, gpu_job, ranks = state.memory
+        was_held, held = held, np.where(gpu_job >= 0, ranks[gpu_job], -1)
+        assert ended >= began
+        assert (gpu_job[~np.asarray(cluster.has_gpu)] == -1).all()
+        traffic = link_traffic(cluster, gpu_job, state.rates.node_bytes)
+        assert (traffic <= np.asarray(cluster.topology.capacity) * (1 + 1e-4)).all()
+        for slot in np.unique(gpu_job[gpu_job >= 0]):
+            job = ranks[slot]
+            assert job >= 0 and not ends[job] and jobs.submit.to_float64()[job] <= began + 1e-6
+            assert jobs.request.min_gpus[job] <= (held == job).sum() <= jobs.request.max_gpus[job]
+            if ((held == job) != (was_held == job)).any():
+                resumes[job] = began + pause
+            work[job] += state.rates.speed[slot] * max(ended - max(began, resumes[job]), 0)
+        still_here = state.slots.facts.index[state.slots.present]
+        ends[np.setdiff1d(ranks[ranks >= 0], still_here)] += 1
+    assert (ends == 1).all()
+    np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name):
+    batch = outcome(POLICIES[name], 40)
+    np.testing.assert_equal(outcome(POLICIES[name], 40, cores=1), batch)
+    np.testing.assert_equal(outcome(POLICIES[name], 1), {k: v[:1] for k, v in batch.items()})
+    _, states = steps_of(runner(), Recorded(POLICIES[name]), replica=37)
+    np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
+    assert len(set(batch["mean_jct"])) == 40
+
+
+@pytest.mark.parametrize("name", ["tiresias", "optimus"])
+def test_no_result_depends_on_the_window(name):
+    np.testing.assert_equal(
+        outcome(POLICIES[name], 32, first_window=8), outcome(POLICIES[name], 32)
+    )
+
+
+@pytest.mark.parametrize("name", ["srtf", "optimus"])
+def test_vmap_agrees_with_one_replica_after_another(name):
+    together, in_turn = outcome(POLICIES[name], 4, vectorised=True), outcome(POLICIES[name], 4)
+    for key in together:
+        np.testing.assert_allclose(together[key], in_turn[key], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_lowers_for_cuda_and_tpu(name):
+    run, replicas = runner(), np.arange(8, dtype=np.int32)
+
+    def simulate(world, policy, source):
+        jobs = programs.draw(source, 0, replicas)
+        state = programs.start(world, policy, jobs, 0, replicas, num_slots=JOBS)
+        return programs.advance(world, policy, jobs, state, 10**6, vectorised=True)[0].end.high
+
+    export = jax.export.export(jax.jit(simulate), platforms=["cuda", "tpu"])
+    module = export(run.world, POLICIES[name], run.source).mlir_module()
+    assert "stablehlo.while" in module
+    assert "f64" not in module and "callback" not in module

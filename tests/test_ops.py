@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sched_jax as sj
+from sched_jax.ops import native, segments
+from sched_jax.policies import POLICIES
+from sched_jax.policies.queue import Queue
+from sched_jax.scenario import build
+from sched_jax.sim import programs
+
+
+def twelve(low, high):
+    return st.lists(st.integers(low, high), min_size=12, max_size=12).map(
+        lambda values: np.array(values, np.int32)
+    )
+
+
+@pytest.mark.parametrize("method", [segments.reduce_by_loop, segments.reduce_by_scatter])
+@given(ids=twelve(0, 4), values=twelve(-9, 9), how=st.sampled_from(["add", "min", "max"]))
+def test_segment_reductions(method, ids, values, how):
+    reduce = {"add": sum, "min": min, "max": max}[how]
+    got = jax.jit(method, static_argnums=0)(how, jnp.zeros(5, jnp.int32), ids, values)
+    assert got.tolist() == [reduce([0, *values[ids == i]]) for i in range(5)]
+
+
+@pytest.mark.parametrize("method", [segments.previous_by_loop, segments.previous_by_sort])
+@given(ids=twelve(0, 4))
+def test_ring_predecessor(method, ids):
+    expected, last = np.zeros(12, int), np.zeros(5, np.int32)
+    for i in set(ids):
+        members = np.flatnonzero(ids == i)
+        expected[members], last[i] = np.roll(members, 1), members[-1]
+    assert jax.jit(method)(ids, last).tolist() == expected.tolist()
+
+
+@given(order=st.permutations(range(12)), members=twelve(0, 1), key=twelve(0, 2), tie=twelve(0, 1))
+def test_the_queue_sorts_stably_from_any_order(order, members, key, tie):
+    key = np.where(key == 2, np.inf, key)
+    queue = jax.jit(Queue.sorted)(Queue(jnp.array(order), 0), members > 0, key, tie)
+    expected = sorted((slot for slot in order if members[slot]), key=lambda s: (key[s], tie[s]))
+    assert queue.order.tolist()[: queue.length] == expected
+    assert sorted(queue.order.tolist()) == list(range(12))
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_built_in_policies_compile_to_one_kernel(name):
+    """A scatter or a sort in the loop would make a CPU several times slower, silently."""
+    world, workload = build(sj.make_scenario(physics={"round": 60}))
+    replicas, policy = np.arange(2, dtype=np.int32), POLICIES[name]
+    jobs = jax.eval_shape(programs.draw, workload.source, 0, replicas)
+    state = jax.eval_shape(
+        lambda j: programs.start(world, policy, j, 0, replicas, num_slots=32), jobs
+    )
+    advance = jax.jit(programs.advance, static_argnames="vectorised")
+    traced = advance.trace(world, policy, jobs, state, 10, vectorised=False)
+    assert native.fits_one_kernel(traced.lower(lowering_platforms=("cpu",)))
+
+
+def test_other_functions_are_compiled_the_ordinary_way():
+    values = jnp.array([3.0, 1, 2])
+    assert not native.fits_one_kernel(jax.jit(jnp.sort).lower(values))
+    assert native.compile_for_cpu(jnp.sort, values)(values).tolist() == [1, 2, 3]
