@@ -14,6 +14,7 @@ import sched_jax as sj
 from sched_jax.policies import POLICIES
 from sched_jax.scenario import build
 from sched_jax.sim import programs
+from sched_jax.sim import runner as runner_module
 from sched_jax.sim.runner import Runner
 
 JOBS = 32
@@ -124,10 +125,17 @@ def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name):
 
 
 @pytest.mark.parametrize("name", ["tiresias", "optimus"])
-def test_no_result_depends_on_the_window(name):
-    np.testing.assert_equal(
-        outcome(POLICIES[name], 32, first_window=8), outcome(POLICIES[name], 32)
-    )
+def test_no_result_depends_on_the_window(name, monkeypatch):
+    sizes, overlay = set(), runner_module._overlay
+
+    def spy(old, fresh):
+        sizes.add((old.shape, fresh.shape))
+        return overlay(old, fresh)
+
+    monkeypatch.setattr(runner_module, "_overlay", spy)
+    run = functools.partial(outcome, POLICIES[name], 3, load=0.4)
+    np.testing.assert_equal(run(first_window=8, slot_steps_per_segment=512), run())
+    assert {((32, 8), (32, 32)), ((32, 32), (32, 8))} <= sizes
 
 
 @pytest.mark.parametrize("name", ["srtf", "optimus"])

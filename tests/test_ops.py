@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,10 +42,10 @@ def test_ring_predecessor(method, ids):
 @given(order=st.permutations(range(12)), members=twelve(0, 1), key=twelve(0, 2), tie=twelve(0, 1))
 def test_the_queue_sorts_stably_from_any_order(order, members, key, tie):
     key = np.where(key == 2, np.inf, key)
-    queue = jax.jit(Queue.sorted)(Queue(jnp.array(order), 0), members > 0, key, tie)
-    expected = sorted((slot for slot in order if members[slot]), key=lambda s: (key[s], tie[s]))
-    assert queue.order.tolist()[: queue.length] == expected
-    assert sorted(queue.order.tolist()) == list(range(12))
+    before = Queue(jnp.array(order), 8, jnp.isin(jnp.arange(12), jnp.array(order[:8])))
+    queue = jax.jit(Queue.sorted)(before, members > 0, key, tie)
+    so_far = [slot for slot in order[:8] + sorted(order[8:]) if members[slot]]
+    assert queue.order.tolist()[: queue.length] == sorted(so_far, key=lambda s: (key[s], tie[s]))
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -64,3 +66,10 @@ def test_other_functions_are_compiled_the_ordinary_way():
     values = jnp.array([3.0, 1, 2])
     assert not native.fits_one_kernel(jax.jit(jnp.sort).lower(values))
     assert native.compile_for_cpu(jnp.sort, values)(values).tolist() == [1, 2, 3]
+
+
+def test_large_reductions_fit_in_the_kernel(monkeypatch):
+    """The fallback must not hide a kernel that XLA refuses."""
+    monkeypatch.setattr(native, "suppress", lambda _: contextlib.nullcontext())
+    values = jnp.arange(2.0**20)
+    assert native.compile_for_cpu(lambda x: (x * 2).max(), values)(values) == 2**21 - 2

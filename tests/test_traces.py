@@ -39,6 +39,7 @@ FORMS = {
     "headers": CLEAN.replace(HEADER, "Job ID,SubmitTime,Num GPUs,DURATION\n"),
     "title and blanks": 'My "jobs, 2024\n\n' + CLEAN.replace("b,", "# note\n,,,\n\nb,") + "\n\n",
     "trailing commas": CLEAN.replace("\n", ",\n"),
+    "totals": CLEAN + "Total,86490,7,4953.5\n",
     "joined": CLEAN.replace("b,", HEADER + "b,"),
     "unsorted": HEADER + "é,86400,4,30\n007,0,1,1200.5\nb,90,2.0,3723",
     "clock": CLEAN.replace("3723", "0-01:02:03"),

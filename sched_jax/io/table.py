@@ -137,7 +137,7 @@ def _rows(
     try:
         for raw in reader:
             row = [cell.strip() for cell in raw]
-            is_comment = bool(row) and row[0].startswith("#") and not any(row[named - 1 :])
+            is_comment = bool(row) and row[0].startswith(("#", "```")) and not any(row[named - 1 :])
             if any(row) and not is_comment and not _repeats(row, names):
                 if len(row) < named or any(row[len(names) :]):
                     raise InputError(

@@ -1,6 +1,7 @@
 """Reads job traces, recognising the format by its columns."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,14 @@ _OPTIONAL_NUMBERS = {
 }
 _OPTIONAL_TEXT = ("model", "user", "group")
 _PHILLY_UNUSED = ("gpu_time", "cluster")
+_REASONS_TO_SKIP: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
+    "a spreadsheet's totals": lambda jobs: (
+        jobs["job_id"].str.fullmatch("(?i)(grand )?(total|sum)s?:?")
+        & (2 * jobs["num_gpus"] == jobs["num_gpus"].sum())
+    ),
+    "no GPUs": lambda jobs: jobs["num_gpus"] == 0,
+    "zero duration": lambda jobs: jobs["duration"] == 0,
+}
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
@@ -41,10 +50,10 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
     names = {key: key for key in (*_OPTIONAL_NUMBERS, *_OPTIONAL_TEXT)} | _COLUMNS[table.layout]
     jobs = _read_jobs(table, names)
 
-    no_gpus = jobs["num_gpus"] == 0
-    reasons = {"no GPUs": no_gpus, "zero duration": ~no_gpus & (jobs["duration"] == 0)}
-    skipped = {reason: int(rows.sum()) for reason, rows in reasons.items() if rows.any()}
-    jobs = jobs[~no_gpus & (jobs["duration"] != 0)]
+    skipped = {}
+    for reason, applies in _REASONS_TO_SKIP.items():
+        if (rows := applies(jobs)).any():
+            skipped[reason], jobs = int(rows.sum()), jobs[~rows]
     if jobs.empty:
         raise InputError(f"{table.path}: every row has no GPUs or zero duration")
     jobs = jobs.sort_values("submit_time", kind="stable", ignore_index=True)

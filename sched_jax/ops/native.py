@@ -9,6 +9,7 @@ that use anything outside a known list are compiled the ordinary way, with the s
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ _EMITTABLE = re.compile(
 _OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,  # compiles a fifth faster, and runs as fast
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the loop's state
+    "xla_cpu_experimental_ynn_fusion_type": "",  # a kernel cannot call that library for large sums
 }
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
 _TRIED_UP_TO = (0, 12)
@@ -55,11 +57,9 @@ def compile_for_cpu(function: Callable[..., Any], *arguments: Any) -> Callable[.
         results = using_every_argument(*arguments)
         return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
-    lowered = jax.jit(one_kernel).lower(*arguments) if is_enabled() else None
-    if lowered is None or not fits_one_kernel(lowered):
-        lowered = using_every_argument.lower(*arguments)
-    try:
-        program = lowered.compile(_OPTIONS)
-    except jax.errors.JaxRuntimeError:  # XLA renames and drops options between releases
-        program = lowered.compile()
-    return lambda *arguments: program(*arguments)[0]
+    program = None
+    if is_enabled() and fits_one_kernel(lowered := jax.jit(one_kernel).lower(*arguments)):
+        with suppress(jax.errors.JaxRuntimeError):  # a release may lack one of the options
+            program = lowered.compile(_OPTIONS)
+    compiled = program or using_every_argument.lower(*arguments).compile()
+    return lambda *arguments: compiled(*arguments)[0]

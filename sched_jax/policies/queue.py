@@ -1,51 +1,61 @@
 """A queue of slots that is kept in order from one decision to the next, and filled greedily."""
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import get_row, set_row
-
-_LARGEST = float(np.finfo(np.float32).max)
+from ..ops.rows import first_true, get_row, set_row
 
 
 class Queue(struct.PyTreeNode):
-    order: Int[Array, " slots"]  # every slot once, the queue's members first
+    order: Int[Array, " slots"]  # the members' slots; entries past `length` mean nothing
     length: Int[Array, ""]
+    members: Bool[Array, " slots"]
 
     @staticmethod
     def empty(num_slots: int) -> "Queue":
-        return Queue(jnp.arange(num_slots, dtype=jnp.int32), jnp.int32(0))
+        return Queue(jnp.zeros(num_slots, jnp.int32), jnp.int32(0), jnp.zeros(num_slots, bool))
 
     def sorted(
         self, members: Bool[Array, " slots"], key: Float[Array, " slots"], tie: Int[Array, " slots"]
     ) -> "Queue":
-        """Least key first, then least tie, then the order so far.
+        """Least key first, then least tie, then the order so far, with newcomers last.
 
         An insertion sort: linear when few jobs have overtaken others, as between two events.
         """
-        key = jnp.where(members, jnp.clip(key.astype(jnp.float32), -_LARGEST, _LARGEST), jnp.inf)
-        tie = jnp.where(members, tie, 0)
-        length = jnp.sum(members, dtype=jnp.int32)
+        key = key.astype(jnp.float32)
+        Listed = tuple[Array, Array]
 
-        def precedes(slot: Array, other: Array) -> Array:
-            (key_a, tie_a), (key_b, tie_b) = get_row((key, tie), slot), get_row((key, tie), other)
-            return (key_a < key_b) | ((key_a == key_b) & (tie_a < tie_b))
+        def insert(slot: Array, length: Array, order: Array) -> Listed:
+            own_key, own_tie = get_row((key, tie), slot)
 
-        def insert(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            position, placed, order = carry
-            slot = get_row(order, position)
-            gap, order = lax.while_loop(
-                lambda c: (c[0] > 0) & precedes(slot, get_row(c[1], c[0] - 1)),
-                lambda c: (c[0] - 1, set_row(c[1], c[0], get_row(c[1], c[0] - 1))),
-                (position, order),
-            )
-            return position + 1, placed + get_row(members, slot), set_row(order, gap, slot)
+            def overtakes(carry: Listed) -> Array:
+                gap, order = carry
+                other_key, other_tie = get_row((key, tie), get_row(order, gap - 1))
+                ahead = (own_key < other_key) | ((own_key == other_key) & (own_tie < other_tie))
+                return (gap > 0) & get_row(members, slot) & ahead
 
-        start = (jnp.int32(0), jnp.int32(0), self.order)
-        return Queue(lax.while_loop(lambda c: c[1] < length, insert, start)[2], length)
+            def move_up(carry: Listed) -> Listed:
+                gap, order = carry
+                return gap - 1, set_row(order, gap, get_row(order, gap - 1))
+
+            gap, order = lax.while_loop(overtakes, move_up, (length, order))
+            # A slot that has left is written past the end, and so dropped.
+            return length + get_row(members, slot), set_row(order, gap, slot)
+
+        def insert_member(position: Array, listed: Listed) -> Listed:
+            return insert(get_row(self.order, position), *listed)
+
+        def insert_newcomer(carry: tuple[Array, Listed]) -> tuple[Array, Listed]:
+            slot, listed = carry
+            return first_true(joining & (jnp.arange(len(key)) > slot)), insert(slot, *listed)
+
+        joining = members & ~self.members
+        listed = lax.fori_loop(0, self.length, insert_member, (jnp.int32(0), self.order))
+        start = (first_true(joining), listed)
+        _, (length, order) = lax.while_loop(lambda c: c[0] < len(key), insert_newcomer, start)
+        return Queue(order, length, members)
 
     def fill(
         self, wanted: Int[Array, " slots"], free: Int[Array, ""] | int, *, blocking: bool = False

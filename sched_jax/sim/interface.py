@@ -73,8 +73,8 @@ class Policy(struct.PyTreeNode):
     def init(self, observation: Observation) -> Any:
         """The memory of an empty cluster: any pytree of arrays.
 
-        When the window grows, the engine calls this again and copies the old memory over the
-        leading entries of the new.
+        To resize the window, the engine calls this again and copies the leading entries of each
+        array of the old memory into the new. It drops only slots that hold no job.
         """
         return ()
 

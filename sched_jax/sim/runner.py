@@ -1,11 +1,11 @@
-"""Runs many replicas from the host: in chunks, in segments, in a window that grows as needed."""
+"""Runs many replicas from the host: in chunks, in segments, in a window that sizes itself."""
 
 import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,9 +18,7 @@ from .interface import Policy
 from .metrics import Outcome, measure
 from .state import Fault, State, World
 
-_FIRST_WINDOW = 256
 _WINDOW_GROWTH = 4  # each size is another compilation, which costs more than spare slots do
-_SLOT_STEPS_PER_SEGMENT = 2**23  # keeps the progress bar and Ctrl-C responsive
 
 _FAULTS = {
     Fault.ABSENT_JOB: "gave a GPU to a slot that holds no job",
@@ -49,7 +47,8 @@ class Runner:
     source: Source
     seed: int
     trim: float = 0.0
-    first_window: int = _FIRST_WINDOW
+    first_window: int = 256
+    slot_steps_per_segment: int = 2**22  # keeps the progress bar and Ctrl-C responsive
     # Accelerators step a chunk's replicas side by side. A CPU core is much faster taking them one
     # after another, since it can then skip whatever a replica does not need.
     vectorised: bool = field(default_factory=lambda: not _on_cpu())
@@ -99,21 +98,20 @@ class Runner:
         self, name: str, policy: Policy, jobs: Jobs, replicas: np.ndarray, stop: threading.Event
     ) -> State:
         num_jobs = self.source.num_jobs
-        enough = -(-num_jobs // 32) * 32
+        windows = [min(self.first_window, -(-num_jobs // 32) * 32)]
 
-        def start(num_slots: int) -> State:
+        def fresh() -> Any:
             arguments = (self.world, policy, jobs, np.uint32(self.seed), replicas)
-            state: State = self.compiler.call(programs.start, *arguments, num_slots=num_slots)
-            return state
+            return self.compiler.call(programs.start, *arguments, num_slots=windows[-1])
 
-        window = min(self.first_window, enough)
-        state: State = start(window)
+        state: State = fresh()
         reported = 0
         while not stop.is_set():
-            steps = np.int32(max(_SLOT_STEPS_PER_SEGMENT // max(window, 512), 1))
-            state, full = self.compiler.call(
+            steps = np.int32(max(self.slot_steps_per_segment // max(windows[-1], 512), 1))
+            advanced, full = self.compiler.call(
                 programs.advance, self.world, policy, jobs, state, steps, vectorised=self.vectorised
             )
+            state = cast(State, advanced)
             _raise_fault(state, replicas)
             ended = np.asarray(state.ended)[replicas >= 0]
             self.on_progress(name, int(ended.sum()) - reported)
@@ -121,18 +119,23 @@ class Runner:
             if (ended == num_jobs).all():
                 return state
             if np.asarray(full).any():
-                window = min(window * _WINDOW_GROWTH, enough)
-                state = jax.tree.map(_overlay, state, start(window))
+                windows.append(min(windows[-1] * _WINDOW_GROWTH, -(-num_jobs // 32) * 32))
+            elif len(windows) > 1 and not np.asarray(state.slots.present)[:, windows[-2] :].any():
+                windows.pop()
+            else:
+                continue
+            state = jax.tree.map(_overlay, state, fresh())
         raise CancelledError
 
 
 def _overlay(old: Any, fresh: Any) -> Any:
-    """Copies an array over the leading entries of its twin from a larger window."""
+    """Copies the leading entries of an array into its twin from a window of another size."""
     if old.shape == fresh.shape:
         return old
-    grown = np.array(fresh)
-    grown[tuple(map(slice, old.shape))] = old
-    return jax.device_put(grown)
+    common = tuple(map(slice, map(min, old.shape, fresh.shape)))
+    resized = np.array(fresh)
+    resized[common] = np.asarray(old)[common]
+    return jax.device_put(resized)
 
 
 def _raise_fault(state: State, replicas: np.ndarray) -> None:
