@@ -7,6 +7,7 @@ defaults:
 data: ../shared
 replicas: 256
 peer: null
+policies: null
 
 hydra:
   help:
@@ -16,3 +17,4 @@ hydra:
       data=DIR      holds the benchmark's two traces; without them, jobs are generated
       replicas=N    the batch, 256 by default
       peer=COMMAND  runs the Pollux authors' simulator on workload 6 under Optimus
+      policies=[A]  those whose decisions are timed against Optimus's; all by default

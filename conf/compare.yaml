@@ -4,7 +4,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-policies: [fifo, srtf, tiresias, optimus]
+policies: null
 knobs: {}
 
 hydra:

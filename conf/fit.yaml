@@ -4,6 +4,11 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+steps: null
+name: null
+gpu_type: t4
+inside_node_gbps: 16
+nic_gbps: 4.5
 data: null
 out: results/profiles
 overwrite: false
@@ -13,5 +18,9 @@ hydra:
     template: |
       sched-jax fit: fit model profiles to measurements
 
-      data=DIR      holds pollux/ and sia/, as their authors published them
+      steps=FILE    your own model: a CSV of gpus,nodes,local_batch,step_time
+      name=NAME     what traces will call it; by default the file's name
+      gpu_type=t4  inside_node_gbps=16  nic_gbps=4.5
+                    the hardware that it was measured on
+      data=DIR      refits the built-in models from the published measurements
       out=DIR       receives profiles.json; overwrite=true replaces one

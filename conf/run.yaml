@@ -10,6 +10,7 @@ load: null
 cluster: {}
 workload: {}
 knowledge: null
+estimator: {}
 replicas: null
 resample: true
 seed: 0
@@ -26,13 +27,14 @@ hydra:
       replicas=N          clusters to simulate: 256, or 1 with a trace
       resample=false      make every replica the trace itself
       seed=N  trim=SHARE  out=DIR  overwrite=true
-      knowledge=oracle    what schedulers know of job sizes and speeds
+      knowledge=NAME      oracle, or online: estimates of job sizes and speeds
+      estimator.KEY=      size_error speed_error loss_fit speed_fit
       physics=ideal       no network and no pauses
       physics.KEY=        network contention pause round
       cluster.KEY=        nodes gpus_per_node gpu_type cpus_per_node memory_gb nodes_per_rack
                           inside_node_gbps nic_gbps uplink_gbps
       workload.KEY=       jobs arrivals daily_swing burst_size sizes mean_duration sigma
-                          pareto_shape gpus gpu_shares model block
+                          pareto_shape gpus gpu_shares model profiles block
 
       -m sweeps over values (load=0.5,0.7); --config-dir DIR adds your own YAML files.
     template: |

@@ -11,13 +11,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from sched_jax import InputError, Policy, Results, make_policy, make_scenario
+from sched_jax import InputError, Policy, Results, Scenario, make_policy, make_scenario
 from sched_jax.comparison import Comparison
 from sched_jax.errors import check_choice, check_flag
+from sched_jax.io.folders import check_writable
 from sched_jax.results import check_out
 
-_SCENARIO_KEYS = ("trace", "load", "cluster", "workload", "physics", "knowledge", "resample")
-RUN_KEYS = ("scenario", *_SCENARIO_KEYS, "replicas", "seed", "trim", "out", "overwrite")
+_CHANGES = ("trace", "load", "cluster", "workload", "physics", "knowledge", "estimator", "resample")
+SCENARIO_KEYS = ("scenario", *_CHANGES)
+RUN_KEYS = (*SCENARIO_KEYS, "replicas", "seed", "trim", "out", "overwrite")
 
 
 def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
@@ -28,21 +30,32 @@ def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
     return {key: values.get(key) for key in keys}
 
 
-def policy_from(label: str, config: Mapping[str, Any]) -> Policy:
+def policy_from(label: str, config: Mapping[str, Any], scenario: Scenario) -> Policy:
     knobs = dict(config)
     if "name" not in knobs:
         raise InputError(
             f"policy/{label}.yaml must give the built-in policy that it varies as name"
         )
-    return make_policy(knobs.pop("name"), **knobs)
+    return make_policy(knobs.pop("name"), scenario, **knobs)
 
 
-def run_and_save(values: dict[str, Any], policies: Mapping[str, Policy]) -> Results:
+def scenario_from(values: dict[str, Any]) -> Scenario:
     if values["trace"] is not None and not (isinstance(values["trace"], str) and values["trace"]):
         raise InputError(f"trace must be the path of a file, not {values['trace']!r}")
-    scenario = make_scenario(
-        values["scenario"]["name"], **{key: values[key] for key in _SCENARIO_KEYS}
-    )
+    return make_scenario(values["scenario"]["name"], **{key: values[key] for key in _CHANGES})
+
+
+def new_file(out: object, name: str, overwrite: bool) -> Path:
+    path = out_folder(out) / name
+    check_writable(path.parent)
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists; choose another out, or set overwrite=true")
+    return path
+
+
+def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]]) -> Results:
+    scenario = scenario_from(values)
+    policies = {label: policy_from(label, config, scenario) for label, config in configs.items()}
     options = {key: values[key] for key in ("replicas", "seed", "trim")}
     comparison = Comparison(scenario, policies, **options)
     out, overwrite = out_folder(values["out"]), check_flag("overwrite", values["overwrite"])

@@ -13,11 +13,17 @@ from sched_jax import InputError
 from sched_jax.errors import as_tuple, check_choice
 from sched_jax.policies import POLICIES
 
-from .common import RUN_KEYS, policy_from, run_and_save, settings
+from .common import RUN_KEYS, run_and_save, settings
+
+_DEFAULT = ["fifo", "srtf", "tiresias", "optimus"]
+_WITH_SERVERS = ["drf", "tetris", "optimus"]
 
 
 def run(config: DictConfig) -> None:
     values = settings(config, ("policies", "knobs", *RUN_KEYS))
+    if values["policies"] is None:
+        has_servers = values["scenario"]["name"] == "parameter_server" and values["trace"] is None
+        values["policies"] = _WITH_SERVERS if has_servers else _DEFAULT
     labels, knobs = [str(label) for label in as_tuple(values["policies"])], values["knobs"] or {}
     for label in labels:
         if labels.count(label) > 1:
@@ -26,10 +32,7 @@ def run(config: DictConfig) -> None:
         raise InputError("write a knob as knobs.POLICY.KNOB=VALUE")
     for label in knobs:
         check_choice("policy under knobs", label, labels)
-    policies = {
-        label: policy_from(label, _policy_config(label) | knobs.get(label, {})) for label in labels
-    }
-    run_and_save(values, policies)
+    run_and_save(values, {label: _policy_config(label) | knobs.get(label, {}) for label in labels})
 
 
 def _policy_config(label: str) -> dict[str, Any]:

@@ -7,26 +7,43 @@ from omegaconf import DictConfig
 
 from sched_jax import InputError
 from sched_jax.errors import check_flag
-from sched_jax.io.folders import staged
-from sched_jax.io.measurements import fit_catalog
+from sched_jax.fitting.catalog import fit_catalog, fit_own_model
+from sched_jax.io.versioned import write_file
 from sched_jax.report.table import grid
 
-from .common import out_folder, settings, show
+from .common import new_file, settings, show
+
+_OWN_KEYS = ("name", "gpu_type", "inside_node_gbps", "nic_gbps")
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, ("data", "out", "overwrite"))
-    if not values["data"]:
-        raise InputError("give data=FOLDER, the folder that holds pollux/ and sia/")
-    path = out_folder(values["out"]) / "profiles.json"
-    if path.exists() and not check_flag("overwrite", values["overwrite"]):
-        raise InputError(f"{path} exists; choose another out, or set overwrite=true")
-    catalog = fit_catalog(Path(values["data"]).expanduser())
-    with staged(path.parent, marker=path.name) as scratch:
-        (scratch / path.name).write_text(json.dumps(catalog, indent=1) + "\n")
+    values = settings(config, ("steps", "data", "out", "overwrite", *_OWN_KEYS))
+    if bool(values["steps"]) == bool(values["data"]):
+        raise InputError("give steps=FILE for your own model, or data=FOLDER for the built-in ones")
+    path = new_file(values["out"], "profiles.json", check_flag("overwrite", values["overwrite"]))
+    if values["data"]:
+        catalog = fit_catalog(Path(values["data"]).expanduser())
+    else:
+        steps = Path(values["steps"]).expanduser()
+        own = {key: values[key] for key in _OWN_KEYS}
+        own |= {
+            "name": str(own["name"] or steps.name.split(".")[0]),
+            "gpu_type": str(own["gpu_type"]),
+        }
+        catalog = fit_own_model(steps, **own)
+    write_file(path, json.dumps(catalog, indent=1))
+
     rows = [
-        [name, f"{errors['step_time']:.1%}", f"{errors['steps']:.1%}"]
+        [name, f"{errors['step_time']:.1%}", f"{errors['steps']:.1%}" if "steps" in errors else ""]
         for name, errors in catalog["errors"].items()
     ]
-    show(grid(["model", "step time, held out (mean)", "steps to converge (worst)"], rows))
-    show(f"\nWrote {path}")
+    header = ["model", "step time: mean error, held out", "steps to converge: worst error"]
+    show(grid(header if values["data"] else header[:2], rows if values["data"] else [rows[0][:2]]))
+    rows = [
+        [log, share, f"{errors['epochs']:+.1%}", f"{errors['loss']:.1%}"]
+        for log, by_share in catalog.get("convergence_errors", {}).items()
+        for share, errors in by_share.items()
+    ]
+    if rows:
+        show("\n" + grid(["loss curve", "seen", "end epoch: error", "later losses: error"], rows))
+    show(f"\nWrote {path}" + ("" if values["data"] else "; use it with workload.profiles="))

@@ -3,11 +3,12 @@
 from .comparison import OverloadWarning, compare
 from .errors import InputError, PolicyError
 from .placement.place import place
-from .policies import make_policy
 from .policies.priority import Priority
+from .presets import Scenario
 from .results import Results, load_results
-from .scenario import Scenario, make_scenario
-from .sim.interface import Decision, Observation, Policy
+from .scenario import make_scenario
+from .settings import make_policy
+from .sim.interface import Decision, Observation, Policy, Services
 
 __all__ = [
     "Decision",
@@ -19,6 +20,7 @@ __all__ = [
     "Priority",
     "Results",
     "Scenario",
+    "Services",
     "compare",
     "load_results",
     "make_policy",

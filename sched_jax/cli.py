@@ -19,12 +19,14 @@ from .errors import InputError, PolicyError, check_choice
 COMMANDS = {
     "compare": "run several policies on the same replicas",
     "simulate": "run one policy: the unit of a sweep",
+    "train": "tune a policy's knobs on training seeds",
+    "leaderboard": "rank every policy on a scenario, as Markdown",
     "bench": "measure speed and memory against baselines",
     "fit": "fit model profiles to measurements",
 }
 # Their keys have defaults in the library, which also checks them, so Hydra need not know them.
-_OPEN_SECTIONS = ("cluster.", "workload.", "physics.", "policy.", "knobs.")
-_TEXT_KEYS = ("trace", "out", "data", "peer")
+_OPEN_SECTIONS = ("cluster.", "workload.", "physics.", "estimator.", "policy.", "knobs.")
+_TEXT_KEYS = ("trace", "out", "data", "peer", "steps", "name")
 
 
 def main() -> None:
@@ -76,15 +78,17 @@ def _for_hydra(arguments: list[str]) -> list[str]:
         key, equals, value = argument.partition("=")
         if not equals or key.startswith("-"):
             flags.append(argument)
-        elif key.startswith(_OPEN_SECTIONS):
-            overrides.append(f"++{argument}")
-        elif key in _TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
-            swept = is_sweep and key == "trace" and not os.path.exists(value)
+            continue
+        is_text = key in _TEXT_KEYS or key.endswith((".checkpoint", ".profiles"))
+        if key.startswith(_OPEN_SECTIONS):
+            key = f"++{key}"
+        if is_text and value != "null" and not value.startswith(("'", '"')):
+            swept = is_sweep and key != "out" and not os.path.exists(value)
             overrides.append(
                 f"{key}={','.join(map(_quoted, value.split(',') if swept else [value]))}"
             )
         else:
-            overrides.append(argument)
+            overrides.append(f"{key}={value}")
     return flags + overrides
 
 

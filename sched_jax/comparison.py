@@ -16,13 +16,20 @@ import numpy as np
 import pandas as pd
 
 from .errors import InputError, check_count, check_number
-from .policies import make_policy
+from .placement.placers import Placer
+from .policies import POLICIES
+from .policies.base import Elastic
+from .presets import Scenario
 from .report.progress import progress_bars
 from .results import FORMAT_VERSION, Results
-from .scenario import Scenario, build, make_scenario
+from .scenario import build, make_scenario
+from .settings import make_policy
 from .sim.interface import Policy
 from .sim.metrics import Outcome
 from .sim.runner import Runner
+from .sim.state import World
+from .workload.replay import Replay
+from .workload.sources import Workload
 
 Policies = Sequence[str] | Mapping[str, str | Policy]
 
@@ -68,13 +75,16 @@ class Comparison:
         trim: float = 0.0,
     ) -> None:
         self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-        self.policies = _resolve(policies)
+        self.policies = _resolve(policies, self.scenario)
         if replicas is None:
             replicas = DEFAULT_REPLICAS if self.scenario.trace is None else 1
         self.replicas = check_count("replicas", replicas, 1, MAX_REPLICAS)
         self.seed = check_count("seed", seed, 0, 2**32 - 1)
         self.trim = check_number("trim", trim, 0, 0.49)
         self.world, self.workload = build(self.scenario)
+        for label, policy in self.policies.items():
+            if reason := why_unfit(policy, self.world, self.workload):
+                raise InputError(f"policy {label} cannot run this scenario: {reason}")
         rows = len(self.policies) * self.replicas * self.workload.source.num_jobs
         if rows > MAX_JOB_ROWS:
             raise InputError(
@@ -110,6 +120,9 @@ class Comparison:
             "workload": dataclasses.asdict(scenario.workload),
             "physics": dataclasses.asdict(scenario.physics),
             "knowledge": scenario.knowledge,
+            "estimator": dataclasses.asdict(scenario.estimator)
+            if scenario.knowledge == "online"
+            else None,
             "policies": {label: _describe(policy) for label, policy in self.policies.items()},
             "replicas": self.replicas,
             "seed": self.seed,
@@ -178,6 +191,24 @@ class Comparison:
         return pd.DataFrame(labels | {"job_id": job_id} | values, copy=False)
 
 
+def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
+    services, cluster, source = policy.services(), world.cluster, workload.source
+    if world.seats and not services.places_servers:
+        return "its jobs need parameter servers, which only optimus, drf and tetris place"
+    if services.one_gpu_type:
+        request = (source.jobs if isinstance(source, Replay) else source.kinds).request
+        needed = np.max(request.min_gpus if isinstance(policy, Elastic) else request.gpus)
+        pool = np.bincount(cluster.gpu_type, np.asarray(cluster.has_gpu).sum(axis=1)).max()
+        if needed > pool:
+            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool:g}"
+    return None
+
+
+def runnable_policies(scenario: Scenario) -> list[str]:
+    world, workload = build(scenario)
+    return [name for name, policy in POLICIES.items() if not why_unfit(policy, world, workload)]
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("sched_jax", "jax", "jaxlib", "numpy"):
@@ -188,7 +219,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _resolve(policies: Policies) -> dict[str, Policy]:
+def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:
     if not isinstance(policies, Mapping):
         names = [policies] if isinstance(policies, str | Policy) else list(policies)
         for name in names:
@@ -200,7 +231,7 @@ def _resolve(policies: Policies) -> dict[str, Policy]:
     if not policies:
         raise InputError("policies is empty")
     return {
-        str(label): policy if isinstance(policy, Policy) else make_policy(policy)
+        str(label): policy if isinstance(policy, Policy) else make_policy(policy, scenario)
         for label, policy in policies.items()
     }
 
@@ -211,6 +242,8 @@ def _describe(policy: Policy) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Placer):
+        return str(value)
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
     if hasattr(value, "shape"):

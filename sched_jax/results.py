@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from .errors import InputError
 from .io.folders import check_writable, staged
+from .io.versioned import read_versioned
 from .report import stats, table
 from .report.plots import plot_jct
 
@@ -89,17 +90,7 @@ def _occupied(folder: Path) -> InputError:
 
 
 def _read_run(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    try:
-        run: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        version = run["format_version"]
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}: damaged, or not written by sched_jax") from error
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path}: format version {version} needs a newer sched_jax")
-    return run
+    return read_versioned(folder / "run.json", "results", FORMAT_VERSION, "config")
 
 
 def _write_csv(rows: pd.DataFrame, path: Path) -> None:

@@ -1,40 +1,30 @@
-"""A scenario: the cluster, the jobs, the physics and what schedulers may know."""
+"""From a preset and a user's changes to the arrays that the engine runs on."""
 
 import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .cluster.spec import ClusterSpec
 from .errors import InputError, check_choice, check_flag, check_number
+from .estimate.online import Online
 from .io.traces import read_trace
+from .io.versioned import read_versioned
+from .presets import SCENARIOS, Scenario
+from .sim.knowledge import Knowledge
 from .sim.physics import PHYSICS, Physics
 from .sim.state import World
-from .workload.catalog import shipped_models
+from .workload import catalog
 from .workload.sources import Workload, generated, replayed
 from .workload.spec import WorkloadSpec
-from .workload.trace import Trace
 
-Part = TypeVar("Part", ClusterSpec, WorkloadSpec, Physics)
-KNOWLEDGE = ("oracle",)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scenario:
-    """Made by `make_scenario`."""
-
-    name: str
-    cluster: ClusterSpec = field(default_factory=ClusterSpec)
-    workload: WorkloadSpec = field(default_factory=WorkloadSpec)
-    physics: Physics = PHYSICS["full"]
-    knowledge: str = "oracle"
-    load: float | None = None  # None: a trace as it is
-    trace: Trace | None = None
-    resample: bool = True
-
-
-SCENARIOS = {"pollux": Scenario(name="pollux", load=0.7)}
+Part = TypeVar("Part", ClusterSpec, WorkloadSpec, Physics, Online)
+_GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
+    "model",
+    "profiles",
+    "block",
+}
 
 
 def make_scenario(
@@ -46,6 +36,7 @@ def make_scenario(
     workload: Mapping[str, Any] | None = None,
     physics: str | Mapping[str, Any] | None = None,
     knowledge: str | None = None,
+    estimator: Mapping[str, Any] | None = None,
     resample: bool = True,
 ) -> Scenario:
     """A preset with some of its settings changed. The keys are those of the command line.
@@ -60,27 +51,27 @@ def make_scenario(
         check_choice("physics", physics_name, PHYSICS)
         base = PHYSICS[physics_name]
     knowledge = preset.knowledge if knowledge is None else knowledge
-    check_choice("knowledge", knowledge, KNOWLEDGE)
+    check_choice("knowledge", knowledge, ("oracle", "online"))
+    if estimator and knowledge == "oracle":
+        raise InputError("the estimator keys apply only with knowledge=online")
     if load is not None:
         load = check_number("load", load, 1e-4, 1e4)
     if trace is not None:
         for key in (workload or {}).keys() & _GENERATOR_KEYS:
             raise InputError(f"workload.{key} shapes generated jobs, so it cannot go with trace=")
-    scenario = Scenario(
-        name=name,
+    scenario = dataclasses.replace(
+        preset,
         cluster=_changed("cluster", preset.cluster, cluster),
         workload=_changed("workload", preset.workload, workload),
         physics=_changed("physics", base, physics).checked(),
         knowledge=knowledge,
+        estimator=_changed("estimator", preset.estimator, estimator).checked(),
         load=preset.load if load is None and trace is None else load,
         resample=check_flag("resample", resample),
         trace=None if trace is None else read_trace(trace),
     )
     scenario.workload.check()
     return scenario
-
-
-_GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {"model", "block"}
 
 
 def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Part:
@@ -92,8 +83,11 @@ def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Par
 
 
 def build(scenario: Scenario) -> tuple[World, Workload]:
-    """The arrays that the engine runs on."""
-    cluster, models = scenario.cluster.build(), shipped_models()
+    cluster, models = scenario.cluster.build(), catalog.shipped_models()
+    if scenario.workload.profiles is not None:
+        path = Path(str(scenario.workload.profiles)).expanduser()
+        content = read_versioned(path, "profiles", catalog.FORMAT_VERSION, "models")
+        models |= catalog.checked_models(content, str(path))
     if scenario.trace is not None:
         workload = replayed(
             scenario.trace, scenario.workload, models, cluster, scenario.load, scenario.resample
@@ -101,4 +95,8 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
     else:
         assert scenario.load is not None
         workload = generated(scenario.workload, models, cluster, scenario.load)
-    return World(cluster, workload.profiles, scenario.physics, workload.num_sizes), workload
+    knowledge = scenario.estimator if scenario.knowledge == "online" else Knowledge()
+    world = World(
+        cluster, workload.profiles, scenario.physics, workload.num_sizes, knowledge, workload.seats
+    )
+    return world, workload

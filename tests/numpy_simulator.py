@@ -30,7 +30,8 @@ class Simulator:
     def step_time(self, job, gpus, nodes, bandwidth):
         model, local = job.model, math.ceil(job.batch / gpus)
         parts = math.ceil(local / model.max_local_batch)
-        compute = model.compute_fixed + model.compute_per_sample * math.ceil(local / parts)
+        per_sample = model.compute_per_sample * (model.solo_factor if gpus == 1 else 1)
+        compute = model.compute_fixed + per_sample * math.ceil(local / parts)
         latency = model.latency_per_gpu * (gpus - 1) + model.latency_per_node * (nodes - 1)
         talk = self.ring_bytes(job, gpus) / bandwidth + latency
         power = model.overlap

@@ -108,6 +108,13 @@ def test_awkward_paths_and_overwriting(command, trace_file, tmp_path):
         ("compare trace=.", "Is a directory"),
         ("compare out=/dev/null/x", "is not a folder"),
         ("bench data=nowhere peer=true", "peer= needs data"),
+        ("compare scenario=parameter_server policies=[srtf]", "srtf cannot run this scenario"),
+        ("simulate policy=gavel cluster.gpu_type=[t4,v100]", "never mixes types"),
+        ("compare estimator.size_error=1", "only with knowledge=online"),
+        ("simulate policy.checkpoint=none.json", "none.json: No such file"),
+        ("train", "give either policy=NAME"),
+        ("train policy=fifo objective=speed", "unknown objective"),
+        ("fit", "give steps=FILE"),
         ("fit data=nowhere", "No such file"),
     ],
 )
@@ -126,5 +133,34 @@ def test_help(command, name):
 
 
 def test_bench_runs_without_outside_data(command):
-    status, out, _ = command("bench", "data=nowhere", "replicas=2")
+    status, out, _ = command("bench", "data=nowhere", "replicas=2", "policies=[fifo]")
     assert status == 0 and "plain loop" in out and "The jobs are generated" in out
+    assert "cost against optimus" in out
+
+
+def test_train_writes_a_checkpoint_that_simulate_and_train_go_on_from(command, tmp_path):
+    (tmp_path / "start.json").write_text(
+        '{"format_version": 1, "knobs": {"fifo": {"placer": "spread"}}}'
+    )
+    start = ["policy=fifo", "policy.checkpoint=start.json", "replicas=8"]
+    status, out, err = command("train", *start, "out=t")
+    assert status == 0 and "validation replicas" in out and "with placer=" in err
+    checkpoint = json.loads((tmp_path / "t/checkpoint.json").read_text())
+    assert checkpoint["validation"]["fifo"]["after"] < checkpoint["validation"]["fifo"]["before"]
+    assert command("simulate", "policy.checkpoint=t/checkpoint.json", "replicas=1", "out=s")[0] == 0
+    used = json.loads((tmp_path / "s/run.json").read_text())["config"]["policies"]["fifo"]
+    assert used["placer"] == checkpoint["knobs"]["fifo"]["placer"] != "spread"
+    assert command("train", *start, "policy.placer=spread", "out=u")[0] == 0
+    assert (
+        json.loads((tmp_path / "u/checkpoint.json").read_text())["knobs"]["fifo"]["placer"]
+        == "spread"
+    )
+
+
+def test_leaderboard(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "sched_jax.experiments.leaderboard.runnable_policies", lambda _: ["fifo", "optimus"]
+    )
+    assert command("leaderboard", "replicas=8", "out=boards")[0] == 0
+    rows = (tmp_path / "boards/pollux.md").read_text().splitlines()
+    assert [row.split()[1] for row in rows if "±" in row] == ["optimus", "fifo"]

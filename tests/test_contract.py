@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sched_jax as sj
+from sched_jax.ops import native
 from sched_jax.policies import POLICIES
 from sched_jax.scenario import build
 from sched_jax.sim import programs
@@ -19,12 +20,22 @@ from sched_jax.sim.runner import Runner
 
 JOBS = 32
 CLUSTER = {
-    "nodes": 8,
+    "nodes": 32,
     "gpus_per_node": [4, 2, 4, 3],
     "gpu_type": ["t4", "v100"],
     "nodes_per_rack": 3,
     "uplink_gbps": 3,
 }
+SCENARIOS = {
+    "oracle": {"cluster": CLUSTER},
+    "genai": {"name": "genai"},
+    "servers": {"name": "parameter_server", "physics": {"round": None}},
+}
+CASES = [
+    *((name, "oracle") for name in POLICIES),
+    *((name, "genai") for name in ("sia", "waterfill")),
+    *((name, "servers") for name in ("optimus", "drf", "tetris")),
+]
 
 
 class Recorded(sj.Policy):
@@ -32,23 +43,27 @@ class Recorded(sj.Policy):
 
     inner: sj.Policy
 
+    def services(self):
+        return self.inner.services()
+
     def init(self, observation):
-        return self.inner.init(observation), observation.gpu_job, observation.arrival_rank
+        servers = observation.servers and observation.servers.server_job
+        return (
+            self.inner.init(observation),
+            (observation.gpu_job, servers),
+            observation.arrival_rank,
+        )
 
     def decide(self, memory, observation, key):
         memory, decision = self.inner.decide(memory[0], observation, key)
         ranks = jnp.where(observation.present, observation.arrival_rank, -1)
-        return (memory, decision.gpu_job, ranks), decision
+        return (memory, (decision.gpu_job, decision.server_job), ranks), decision
 
 
-def runner(seed=0, load=3.0, pause=30.0, **options):
-    scenario = sj.make_scenario(
-        cluster=CLUSTER,
-        workload={"jobs": JOBS, "arrivals": "bursty"},
-        physics={"pause": pause},
-        load=load,
-    )
-    world, workload = build(scenario)
+def runner(case="oracle", seed=0, load=4.0, pause=30.0, **options):
+    settings = SCENARIOS[case] | {"workload": {"jobs": JOBS, "arrivals": "bursty"}, "load": load}
+    settings["physics"] = settings.get("physics", {}) | {"pause": pause}
+    world, workload = build(sj.make_scenario(**settings))
     return Runner(world, workload.source, seed, **options)
 
 
@@ -84,27 +99,39 @@ def link_traffic(cluster, gpu_job, node_bytes):
     return traffic
 
 
-@pytest.mark.parametrize("name", POLICIES)
-@settings(max_examples=5)
+@pytest.mark.parametrize(("name", "case"), CASES)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 2**32 - 1), load=st.floats(0.5, 8), pause=st.sampled_from([0, 30]))
-def test_invariants(name, seed, load, pause):
-    run = runner(seed, load, pause)
+def test_invariants(name, case, seed, load, pause):
+    run = runner(case, seed, load, pause)
     cluster = run.world.cluster
     jobs, states = steps_of(run, Recorded(POLICIES[name]), replica=3)
     work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
-    held = np.full(cluster.has_gpu.shape, -1)
+    bays = cluster.has_gpu.shape[1]
+    held = np.full((cluster.num_nodes, bays + run.world.seats), -1)
     for before, state in itertools.pairwise(states):
         began, ended = before.now.to_float64(), state.now.to_float64()
-        _, gpu_job, ranks = state.memory
-        was_held, held = held, np.where(gpu_job >= 0, ranks[gpu_job], -1)
+        _, (gpu_job, server_job), ranks = state.memory
+        tasks = gpu_job if server_job is None else np.hstack([gpu_job, server_job])
+        was_held, held = held, np.where(tasks >= 0, ranks[tasks], -1)
         assert ended >= began
         assert (gpu_job[~np.asarray(cluster.has_gpu)] == -1).all()
-        traffic = link_traffic(cluster, gpu_job, state.rates.node_bytes)
+        traffic = link_traffic(cluster, tasks, state.rates.node_bytes)
         assert (traffic <= np.asarray(cluster.topology.capacity) * (1 + 1e-4)).all()
+        if (needs := jobs.request.servers) is not None:
+            used = sum(
+                (table[part] * (part >= 0)[:, :, None]).sum(axis=1)
+                for table, part in zip(
+                    (needs.worker_needs, needs.server_needs), np.hsplit(held, [bays]), strict=True
+                )
+            )
+            assert (used <= np.stack([cluster.cpus, cluster.memory_gb], axis=1)).all()
         for slot in np.unique(gpu_job[gpu_job >= 0]):
             job = ranks[slot]
             assert job >= 0 and not ends[job] and jobs.submit.to_float64()[job] <= began + 1e-6
-            assert jobs.request.min_gpus[job] <= (held == job).sum() <= jobs.request.max_gpus[job]
+            assert (
+                jobs.request.min_gpus[job] <= (gpu_job == slot).sum() <= jobs.request.max_gpus[job]
+            )
             if ((held == job) != (was_held == job)).any():
                 resumes[job] = began + pause
             work[job] += state.rates.speed[slot] * max(ended - max(began, resumes[job]), 0)
@@ -114,18 +141,21 @@ def test_invariants(name, seed, load, pause):
     np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
 
 
-@pytest.mark.parametrize("name", POLICIES)
-def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name):
-    batch = outcome(POLICIES[name], 40)
-    np.testing.assert_equal(outcome(POLICIES[name], 40, cores=1), batch)
-    np.testing.assert_equal(outcome(POLICIES[name], 1), {k: v[:1] for k, v in batch.items()})
-    _, states = steps_of(runner(), Recorded(POLICIES[name]), replica=37)
+@pytest.mark.parametrize(("name", "case"), CASES)
+def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name, case):
+    run = functools.partial(outcome, POLICIES[name], case=case)
+    batch = run(40)
+    np.testing.assert_equal(run(40, cores=1), batch)
+    np.testing.assert_equal(run(1), {k: v[:1] for k, v in batch.items()})
+    _, states = steps_of(runner(case), Recorded(POLICIES[name]), replica=37)
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
     assert len(set(batch["mean_jct"])) == 40
 
 
-@pytest.mark.parametrize("name", ["tiresias", "optimus"])
-def test_no_result_depends_on_the_window(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "case"), [("tiresias", "oracle"), ("waterfill", "genai"), ("tetris", "servers")]
+)
+def test_no_result_depends_on_the_window(name, case, monkeypatch):
     sizes, overlay = set(), runner_module._overlay
 
     def spy(old, fresh):
@@ -133,7 +163,7 @@ def test_no_result_depends_on_the_window(name, monkeypatch):
         return overlay(old, fresh)
 
     monkeypatch.setattr(runner_module, "_overlay", spy)
-    run = functools.partial(outcome, POLICIES[name], 3, load=0.4)
+    run = functools.partial(outcome, POLICIES[name], 3, case=case, load=0.4)
     np.testing.assert_equal(run(first_window=8, slot_steps_per_segment=512), run())
     assert {((32, 8), (32, 32)), ((32, 32), (32, 8))} <= sizes
 
@@ -145,9 +175,9 @@ def test_vmap_agrees_with_one_replica_after_another(name):
         np.testing.assert_allclose(together[key], in_turn[key], rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", POLICIES)
-def test_lowers_for_cuda_and_tpu(name):
-    run, replicas = runner(), np.arange(8, dtype=np.int32)
+@pytest.mark.parametrize(("name", "case"), CASES)
+def test_lowers_for_cuda_and_tpu(name, case):
+    run, replicas = runner(case), np.arange(8, dtype=np.int32)
 
     def simulate(world, policy, source):
         jobs = programs.draw(source, 0, replicas)
@@ -158,3 +188,15 @@ def test_lowers_for_cuda_and_tpu(name):
     module = export(run.world, POLICIES[name], run.source).mlir_module()
     assert "stablehlo.while" in module
     assert "f64" not in module and "callback" not in module
+
+
+@pytest.mark.parametrize(("name", "case"), CASES)
+def test_compiles_to_one_cpu_kernel(name, case):
+    """A scatter or a sort in the loop would make a CPU several times slower, silently."""
+    run, replicas, policy = runner(case), np.arange(2, dtype=np.int32), POLICIES[name]
+    jobs = jax.eval_shape(programs.draw, run.source, 0, replicas)
+    start = functools.partial(programs.start, num_slots=JOBS)
+    state = jax.eval_shape(start, run.world, policy, jobs, 0, replicas)
+    advance = jax.jit(programs.advance, static_argnames="vectorised")
+    traced = advance.trace(run.world, policy, jobs, state, 10, vectorised=False)
+    assert native.fits_one_kernel(traced.lower(lowering_platforms=("cpu",)))

@@ -14,6 +14,7 @@ import pytest
 from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.errors import InputError
 from sched_jax.scenario import build, make_scenario
+from sched_jax.sim.interface import Services
 from sched_jax.sim.network import placed_rates
 from sched_jax.sim.physics import Physics
 from sched_jax.sim.state import World
@@ -27,6 +28,7 @@ TOY = dataclasses.replace(
     shipped_models()["cifar10"],
     compute_fixed=1,
     compute_per_sample=0,
+    solo_factor=1,
     gradient_bytes=1e9,
     latency_per_gpu=0,
     latency_per_node=0,
@@ -43,7 +45,7 @@ def rates_of(*placements, cluster=None, contention=1.0, batch=64.0, **model):
     cluster = cluster or SPEC.build()
     profiles = to_profiles({"toy": dataclasses.replace(TOY, **model)}, cluster.gpu_types)
     world = World(cluster, profiles, Physics(contention=contention), 1)
-    slots = empty_slots(world, build(make_scenario())[1].source.kinds, 4)
+    slots = empty_slots(world, Services(), build(make_scenario())[1].source.kinds, 4)
     gpu_job = np.full((4, 4), -1, np.int32)
     for node in range(4):
         owners = [job for job, counts in enumerate(placements) for _ in range(counts[node])]
@@ -63,6 +65,10 @@ def step_times(*placements, **options):
 
 def test_one_gpu_sends_nothing():
     assert step_times([1, 0, 0, 0]) == [1]
+
+
+def test_one_gpu_has_its_own_time_for_a_sample():
+    assert step_times([1, 0, 0, 0], compute_per_sample=1 / 64, solo_factor=0.5) == [1.5]
 
 
 def test_one_node():

@@ -7,12 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import sched_jax as sj
 from sched_jax.ops import native, segments
-from sched_jax.policies import POLICIES
 from sched_jax.policies.queue import Queue
-from sched_jax.scenario import build
-from sched_jax.sim import programs
 
 
 def twelve(low, high):
@@ -46,20 +42,6 @@ def test_the_queue_sorts_stably_from_any_order(order, members, key, tie):
     queue = jax.jit(Queue.sorted)(before, members > 0, key, tie)
     so_far = [slot for slot in order[:8] + sorted(order[8:]) if members[slot]]
     assert queue.order.tolist()[: queue.length] == sorted(so_far, key=lambda s: (key[s], tie[s]))
-
-
-@pytest.mark.parametrize("name", POLICIES)
-def test_built_in_policies_compile_to_one_kernel(name):
-    """A scatter or a sort in the loop would make a CPU several times slower, silently."""
-    world, workload = build(sj.make_scenario(physics={"round": 60}))
-    replicas, policy = np.arange(2, dtype=np.int32), POLICIES[name]
-    jobs = jax.eval_shape(programs.draw, workload.source, 0, replicas)
-    state = jax.eval_shape(
-        lambda j: programs.start(world, policy, j, 0, replicas, num_slots=32), jobs
-    )
-    advance = jax.jit(programs.advance, static_argnames="vectorised")
-    traced = advance.trace(world, policy, jobs, state, 10, vectorised=False)
-    assert native.fits_one_kernel(traced.lower(lowering_platforms=("cpu",)))
 
 
 def test_other_functions_are_compiled_the_ordinary_way():

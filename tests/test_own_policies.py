@@ -100,6 +100,7 @@ def test_a_nan_priority_is_an_error(scenario):
         (lambda seen: seen.gpus, "in place of a Decision"),
         (lambda seen: sj.Decision(seen.gpus), "gpu_job must be integers of shape"),
         (lambda seen: sj.Decision(seen.gpu_job, gpu_stage=seen.gpu_job), "no job has any"),
+        (lambda seen: sj.Decision(seen.gpu_job, server_job=seen.gpu_job), "only if, the jobs have"),
     ],
 )
 def test_a_malformed_decision(scenario, answer, message):

@@ -46,6 +46,7 @@ FORMS = {
     "epochs": with_times(1_700_000_000, 1_700_000_090, 1_700_086_400),
     "iso": with_times("2024-01-12 10:00:00", "2024-01-12T12:01:30+02:00", "2024-01-13 10:00"),
     "day first": with_times("12.01.2024 10:00", "12.01.2024 10:01:30", "13.01.2024 10:00"),
+    "month names": with_times("9 Oct 2024 10:00", "Oct 9, 2024 10:01:30", "10-Oct-2024 10:00"),
     "american": with_times("1/12/24 11:59 AM", "1/12/24 12:00:30 PM", "1/13/24 11:59 AM"),
 }
 
@@ -79,6 +80,7 @@ BAD = {
     ),
     "line 3: submit_time must be a date": with_times("2024-01-01", "soon", "2024-01-02"),
     "times must be in seconds": with_times(0, 1, 1_700_000_000_000),
+    "not a spreadsheet's day number": "timestamp,duration,num_gpus\n43017.29,66,1\n",
     "every row has no GPUs": HEADER + "a,0,0,5\n",
     "line 2: job 'a' has min_gpus 3": HEADER.replace("\n", ",min_gpus\n") + "a,0,2,5,3\n",
     "damaged or cut short": gzip.compress(CLEAN.encode(), mtime=0)[:-9],

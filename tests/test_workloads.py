@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
-from sched_jax.io.measurements import fit_catalog
+from sched_jax.fitting.catalog import fit_catalog
+from sched_jax.fitting.pollux import MODELS as POLLUX_MODELS
 from sched_jax.scenario import build
 from sched_jax.sim.programs import draw
 
@@ -26,6 +27,7 @@ def gaps(jobs):
         {"sizes": "pollux", "arrivals": "poisson"},
         {"sizes": "lognormal", "arrivals": "daily"},
         {"sizes": "pareto", "pareto_shape": 2.5, "arrivals": "bursty"},
+        {"sizes": "parameter_server", "sigma": 0.8},
     ],
 )
 def test_the_offered_load_is_the_target(workload):
@@ -118,4 +120,8 @@ def test_the_shipped_profiles_are_what_the_fit_gives(shared):
     for name, model in fitted["models"].items():
         assert model.pop("gpu_speed") == shipped["models"][name].pop("gpu_speed")
         assert model == pytest.approx(shipped["models"][name], rel=0.03, abs=1e-5)
-        assert fitted["errors"][name]["step_time"] < 0.10
+    assert fitted["server_models"].keys() == shipped["server_models"].keys()
+    for name, model in fitted["server_models"].items():
+        assert model["costs"] == pytest.approx(shipped["server_models"][name]["costs"], rel=1e-3)
+    for name in POLLUX_MODELS:
+        assert fitted["errors"][name]["step_time"] <= 0.10

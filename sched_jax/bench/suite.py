@@ -1,6 +1,7 @@
 """The benchmark: our time per replica as a ratio to baselines timed in the same run."""
 
 import timeit
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 
 from ..comparison import Comparison, versions
-from ..errors import InputError
+from ..errors import InputError, as_tuple
+from ..policies import POLICIES
+from ..presets import Scenario
 from ..report.table import grid
-from ..scenario import Scenario, make_scenario
+from ..scenario import make_scenario
 from . import plain_loop
 from .timing import Timing, one_core, peak_memory_gb, time_command, time_comparison
 
@@ -21,18 +24,47 @@ _POLLUX_PER_PLAIN_LOOP = 860
 _POOL = {"nodes": 8, "gpus_per_node": 8}
 
 
-def run_benchmark(data: str | None, replicas: int = 256, peer: str | None = None) -> str:
-    """`data` is the folder with the two traces; `peer` runs the Pollux authors' simulator."""
+def run_benchmark(
+    data: str | None,
+    replicas: int = 256,
+    peer: str | None = None,
+    policies: Sequence[str] | None = None,
+) -> str:
+    """`data` is the folder with the two traces; `peer` runs the Pollux authors' simulator.
+
+    `policies`, all by default, are timed against Optimus.
+    """
+    names = list(POLICIES) if policies is None else [str(name) for name in as_tuple(policies)]
+    comparisons = {
+        name: Comparison("pollux", [name], replicas=replicas)
+        for name in (["optimus", *names] if names else [])
+    }
     cached = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
     try:
         with one_core():
             lines = _measure(None if data is None else Path(data).expanduser(), replicas, peer)
+            lines += _decision_costs(comparisons)
     finally:
         jax.config.update("jax_enable_compilation_cache", cached)
     about = f"{jax.devices()[0].device_kind}, jax {versions()['jax']}"
     title = f"Per replica, at a batch of {replicas} on one core ({about})"
     return "\n".join([title, "", *lines, f"Peak memory: {peak_memory_gb():.2f} GB."])
+
+
+def _decision_costs(comparisons: dict[str, Comparison]) -> list[str]:
+    timings = {name: time_comparison(comparison) for name, comparison in comparisons.items()}
+    rows = [
+        [
+            name,
+            f"{timing.seconds * 1e3:.2f}",
+            f"{timing.seconds_per_decision * 1e6:.1f}",
+            f"{timing.seconds_per_decision / timings['optimus'].seconds_per_decision:.2f}x",
+        ]
+        for name, timing in timings.items()
+    ]
+    header = ["scenario=pollux", "ms", "µs/decision", "cost against optimus"]
+    return ["", grid(header, rows), ""] if rows else []
 
 
 def _measure(data: Path | None, replicas: int, peer: str | None) -> list[str]:

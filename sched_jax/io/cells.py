@@ -8,6 +8,8 @@ import pandas as pd
 _GROUPING = "[ '\u00a0\u202f\u2019]"
 _CLOCK = r"^(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)$"
 _DAY_AND_MONTH = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})\b"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAMED_MONTH = r"(?i)(?:\d\d?[ -])?[a-z]{3,9}\.?[ -](?:\d\d?,? )?\d{4}"
 
 
 def _grouped(mark: str) -> str:
@@ -51,7 +53,7 @@ def clock_times(text: pd.Series) -> np.ndarray:
 
 def are_dates(text: pd.Series) -> bool:
     dated = text.str.match(r"\d{4}[-/]\d{1,2}[-/]\d") | text.str.match(_DAY_AND_MONTH)
-    return bool(dated.mean() >= 0.5)
+    return bool((dated | text.str.match(_NAMED_MONTH)).mean() >= 0.5)
 
 
 def dates(text: pd.Series) -> list[np.ndarray]:
@@ -60,6 +62,11 @@ def dates(text: pd.Series) -> list[np.ndarray]:
     Times without a zone are taken as UTC.
     """
     text = text.str.replace(r"\s*UTC$", "Z", regex=True)
+    if text.str.match(_NAMED_MONTH).any():
+        for number, name in enumerate(_MONTHS, 1):
+            month, iso = rf"{name}[a-z]*\.?", rf"\2-{number}-\1"
+            text = text.str.replace(rf"(?i)^(\d\d?)[ -]{month}[ -](\d{{4}})", iso, regex=True)
+            text = text.str.replace(rf"(?i)^{month} (\d\d?),? (\d{{4}}),?", iso, regex=True)
     spellings = [text]
     if text.str.match(_DAY_AND_MONTH).any():
         text = text.str.replace(r"^(\d\d?[./-]\d\d?[./-])(\d\d)\b", r"\g<1>20\2", regex=True)

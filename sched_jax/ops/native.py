@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 _EMITTABLE = re.compile(
     "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
-    "convert|cosine|divide|dynamic_slice|dynamic_update_slice|exponential|exponential_minus_one|"
+    "convert|cosine|erf_inv|divide|dynamic_slice|dynamic_update_slice|exponential|exponential_minus_one|"
     "floor|gather|iota|is_finite|log|log_plus_one|logistic|maximum|minimum|multiply|negate|not|"
     "optimization_barrier|or|pad|power|reduce|reduce_window|remainder|reshape|reverse|"
     "round_nearest_afz|round_nearest_even|rsqrt|select|shift_left|shift_right_arithmetic|"

@@ -4,13 +4,14 @@ These lower to dynamic slices, which `native` can compile into one kernel; `x.at
 lowers to a scatter, which it cannot.
 """
 
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 Tree = TypeVar("Tree")
 
@@ -56,3 +57,21 @@ def narrow(mask: Bool[Array, " n"], *scores: Array) -> Bool[Array, " n"]:
         lowest = -jnp.inf if floating else np.iinfo(score.dtype).min
         mask &= score == jnp.max(jnp.where(mask, score, lowest))
     return mask
+
+
+def for_each(mask: Bool[Array, " n"], update: Callable[[Array, Tree], Tree], start: Tree) -> Tree:
+    """Applies `update(index, value)` for each index at which `mask` holds, in order."""
+
+    def visit(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
+        index, value = carry
+        return first_true(mask & (jnp.arange(len(mask)) > index)), update(index, value)
+
+    return lax.while_loop(lambda carry: carry[0] < len(mask), visit, (first_true(mask), start))[1]
+
+
+def stable_mean(values: Float[Array, " n"], mask: Bool[Array, " n"]) -> Float[Array, ""]:
+    """Of non-negative values, to about four digits, whatever the order of addition."""
+    values = jnp.where(mask, values, 0)
+    unit = jnp.maximum(values.max(), 1e-30) / 2**12
+    units = jnp.ceil(values / unit).astype(jnp.uint32)
+    return units.sum() * unit / jnp.maximum(mask.sum(), 1)

@@ -1,32 +1,51 @@
 """Turns GPU counts into an allocation, moving as few jobs as possible."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..errors import check_choice
 from ..ops.rows import first_true, gather, get_row, narrow, set_row
-from ..sim.decisions import OVERCOMMITTED
+from ..ops.segments import segment_reduce
+from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
-from .placers import PLACERS, Need
+from .placers import PLACERS, Need, Placer
+
+
+def held_type(observation: Observation) -> Int[Array, " slots"]:
+    """The type of the GPUs that each job holds, if it holds just one type."""
+    kind = jnp.repeat(observation.cluster.gpu_type, observation.gpu_job.shape[1])
+    return segment_reduce("max", kind, observation.gpu_job.ravel(), observation.num_slots)
 
 
 def place(
-    observation: Observation, gpus: Int[Array, " slots"], placer: str = "pack"
+    observation: Observation,
+    gpus: Int[Array, " slots"],
+    placer: str | Placer = "pack",
+    gpu_type: Int[Array, " slots"] | None = None,
 ) -> Int[Array, "nodes bays"]:
     """The `gpu_job` of a decision that gives each slot this many GPUs.
 
     A job whose count is unchanged keeps its GPUs. The others are placed anew, largest first and
     then by arrival. Asking for more GPUs than there are gives a decision that the engine refuses.
+    With `gpu_type`, each job goes to GPUs of that type for as long as any are free.
     """
-    check_choice("placer", placer, PLACERS)
+    rule = Placer.named(placer).index
     has_gpu = observation.cluster.has_gpu
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
     changed = gpus != observation.gpus
+    if gpu_type is not None:
+        changed |= (gpus > 0) & (gpu_type != held_type(observation))
 
     def take_from_node(carry: tuple[Array, Need]) -> tuple[Array, Need]:
         gpu_job, need = carry
-        node, most = PLACERS[placer](observation, need)
+        offered = need
+        if gpu_type is not None:
+            of_type = need.free * (observation.cluster.gpu_type == get_row(gpu_type, need.slot))
+            offered = need.replace(free=jnp.where(of_type.any(), of_type, need.free))
+        rules = [functools.partial(choose, observation) for choose in PLACERS.values()]
+        node, most = lax.switch(rule, rules, offered)
         count = jnp.minimum(most, get_row(need.free, node))
         bays = get_row(gpu_job, node)
         idle = get_row(has_gpu, node) & (bays == IDLE)

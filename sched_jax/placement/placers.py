@@ -8,8 +8,9 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..errors import check_choice
 from ..ops.rows import first_true, gather, get_row, narrow
-from ..ops.segments import segment_reduce
+from ..ops.segments import Reduction, segment_reduce
 from ..sim.interface import Observation
 
 
@@ -23,7 +24,7 @@ class Need(struct.PyTreeNode):
 
 
 # Returns a node that has a free GPU, and the most GPUs to take from it.
-Placer = Callable[[Observation, Need], tuple[Int[Array, ""], Int[Array, ""]]]
+NodeRule = Callable[[Observation, Need], tuple[Int[Array, ""], Int[Array, ""]]]
 
 
 def _best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
@@ -51,8 +52,8 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
     cluster = observation.cluster
     links = cluster.topology
 
-    def by_rack(gpus: Array) -> Array:
-        return gather(segment_reduce("add", gpus, cluster.rack, cluster.num_racks), cluster.rack)
+    def by_rack(how: Reduction, gpus: Array) -> Array:
+        return gather(segment_reduce(how, gpus, cluster.rack, cluster.num_racks), cluster.rack)
 
     def spare(level: int) -> Array:
         return gather(links.capacity / (1 + observation.link_load), links.link_above[level])
@@ -62,7 +63,13 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
     candidates = narrow(need.free > 0, fits_alone.astype(jnp.int32))
     if len(cluster.gpu_types) > 1:
         candidates = _of_best_type(observation, need, candidates)
-    rack_score = _best_fit(by_rack(need.free), need.gpus) + 2**21 * (by_rack(need.taken) > 0)
+    # A rack offers its empty nodes and one other: scraps would save an uplink but cost NICs.
+    empty = need.free == cluster.has_gpu.sum(axis=1)
+    offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
+    at_home = (by_rack("max", need.taken) > 0) & (
+        offered >= jnp.minimum(need.gpus, need.free.max())
+    )
+    rack_score = _best_fit(offered, need.gpus) + 2**21 * at_home
     scores = [jnp.where(fits_alone, 0, rack_score), _best_fit(need.free, need.gpus)]
     if links.measured is not None:
         scores.append(jnp.where(held[:, None], links.measured, jnp.inf).min(axis=0))
@@ -82,9 +89,28 @@ def _of_best_type(
     )
 
 
-PLACERS: dict[str, Placer] = {
+PLACERS: dict[str, NodeRule] = {
     "pack": pack,
     "spread": spread,
     "emptiest": emptiest,
     "topology": topology,
 }
+
+
+class Placer(struct.PyTreeNode):
+    """One of `PLACERS` as a traced number, so that trying another compiles nothing."""
+
+    index: int
+
+    @staticmethod
+    def named(name: "str | Placer") -> "Placer":
+        if isinstance(name, Placer):
+            return name
+        check_choice("placer", name, PLACERS)
+        return Placer(list(PLACERS).index(name))
+
+    def is_one_of(self, *names: str) -> Bool[Array, ""]:
+        return jnp.any(jnp.array([list(PLACERS).index(name) for name in names]) == self.index)
+
+    def __str__(self) -> str:
+        return list(PLACERS)[self.index]

@@ -1,14 +1,23 @@
 """The built-in schedulers, by name."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InputError, as_tuple, check_choice, check_flag, check_number
-from ..placement.placers import PLACERS
+from ..placement.placers import Placer
 from ..sim.interface import Policy
+from .afs import Afs
+from .drf import Drf
+from .easy import Easy
+from .gavel import Gavel
+from .goodput import Pollux, Sia
 from .optimus import Optimus
 from .priority import Priority, arrival, remaining_service, remaining_time
+from .tetris import Tetris
+from .themis import Themis
 from .tiresias import Tiresias
+from .waterfill import Waterfill
 
 POLICIES: dict[str, Policy] = {
     "fifo": Priority(arrival, blocking=True),
@@ -18,35 +27,48 @@ POLICIES: dict[str, Policy] = {
     "srtf": Priority(remaining_time, preemptive=True),
     "srsf": Priority(remaining_service, preemptive=True),
     "tiresias": Tiresias(),
+    "easy": Easy(),
+    "tetris": Tetris(placer="pack"),
+    "gavel": Gavel(),
+    "drf": Drf(placer="spread"),
     "optimus": Optimus(),
+    "themis": Themis(),
+    "afs": Afs(),
+    "pollux": Pollux(),
+    "sia": Sia(),
+    "waterfill": Waterfill(),
 }
 
 
-def make_policy(name: str, /, **knobs: Any) -> Policy:
-    """A built-in policy with some knobs changed, such as `make_policy("srtf", placer="pack")`."""
+def with_knobs(name: str, knobs: Mapping[str, Any]) -> Policy:
     check_choice("policy", name, POLICIES)
     policy = POLICIES[name]
-    defaults = knobs_of(policy)
+    defaults, fields = knobs_of(policy), {field.name: field for field in dataclasses.fields(policy)}
     for knob in knobs:
-        check_choice(f"knob of {name}", knob, defaults)
-    checked = {key: _checked(f"{name}.{key}", knobs[key], defaults[key]) for key in knobs}
+        check_choice(f"knob of {name}", knob, [*defaults, "checkpoint"])
+    checked = {
+        knob: _checked(f"{name}.{knob}", value, defaults[knob], fields[knob].metadata)
+        for knob, value in knobs.items()
+    }
     return dataclasses.replace(policy, **checked)
 
 
 def knobs_of(policy: Policy) -> dict[str, Any]:
     values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
-    return {knob: value for knob, value in values.items() if not callable(value)}
+    named = {
+        key: str(value) if isinstance(value, Placer) else value for key, value in values.items()
+    }
+    return {knob: value for knob, value in named.items() if not callable(value)}
 
 
-def _checked(key: str, value: object, default: object) -> object:
-    if key.endswith(".placer"):
-        check_choice("placer", value, PLACERS)
-        return value
+def _checked(key: str, value: Any, default: object, metadata: Mapping[str, Any]) -> object:
+    if isinstance(default, str):
+        return Placer.named(value)
     if isinstance(default, bool):
         return check_flag(key, value)
     if isinstance(default, tuple):
-        numbers = tuple(check_number(key, number, 0, 1e12) for number in as_tuple(value))
+        numbers = tuple(check_number(key, number, *metadata["range"]) for number in as_tuple(value))
         if list(numbers) != sorted(numbers):
             raise InputError(f"{key} must be in ascending order, not {list(numbers)}")
         return numbers
-    return check_number(key, value, 0)
+    return check_number(key, value, *metadata["range"])

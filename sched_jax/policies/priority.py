@@ -9,28 +9,25 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..errors import PolicyError
 from ..placement.place import place
-from ..sim.interface import Decision, Observation, Policy
+from ..sim.interface import Decision, Observation
+from .base import Heuristic, knob
 from .queue import Queue
 
 
-class Priority(Policy):
+class Priority(Heuristic):
     """Serves the job with the least `rule(observation)` first; ties go to the earlier arrival.
 
     Every job gets the GPUs that it requested, or none.
     """
 
     rule: Callable[[Observation], Float[Array, " slots"]] = struct.field(pytree_node=False)
-    preemptive: bool = struct.field(pytree_node=False, default=False)
-    blocking: bool = struct.field(pytree_node=False, default=False)
-    placer: str = struct.field(pytree_node=False, default="topology")
-
-    def init(self, observation: Observation) -> Queue:
-        return Queue.empty(observation.num_slots)
+    preemptive: bool = knob(False)
+    blocking: bool = knob(False)
 
     def decide(
         self, memory: Queue, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Queue, Decision]:
-        kept = jnp.zeros_like(observation.gpus) if self.preemptive else observation.gpus
+        kept = jnp.where(self.preemptive, 0, observation.gpus)
         members = observation.present & (kept == 0)
         priority = self.rule(observation)
         if jnp.shape(priority) != members.shape:

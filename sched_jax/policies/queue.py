@@ -5,7 +5,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import first_true, get_row, set_row
+from ..ops.rows import for_each, get_row, set_row
 
 
 class Queue(struct.PyTreeNode):
@@ -47,14 +47,8 @@ class Queue(struct.PyTreeNode):
         def insert_member(position: Array, listed: Listed) -> Listed:
             return insert(get_row(self.order, position), *listed)
 
-        def insert_newcomer(carry: tuple[Array, Listed]) -> tuple[Array, Listed]:
-            slot, listed = carry
-            return first_true(joining & (jnp.arange(len(key)) > slot)), insert(slot, *listed)
-
-        joining = members & ~self.members
         listed = lax.fori_loop(0, self.length, insert_member, (jnp.int32(0), self.order))
-        start = (first_true(joining), listed)
-        _, (length, order) = lax.while_loop(lambda c: c[0] < len(key), insert_newcomer, start)
+        length, order = for_each(members & ~self.members, lambda s, done: insert(s, *done), listed)
         return Queue(order, length, members)
 
     def fill(
@@ -70,7 +64,7 @@ class Queue(struct.PyTreeNode):
             slot = get_row(self.order, position)
             gpus = get_row(wanted, slot)
             fits = gpus <= free
-            free = jnp.where(fits, free - gpus, 0 if blocking else free)
+            free = jnp.where(fits, free - gpus, jnp.where(blocking, 0, free))
             return position + 1, free, set_row(granted, slot, jnp.where(fits, gpus, 0))
 
         start = (jnp.int32(0), jnp.asarray(free, jnp.int32), jnp.zeros_like(wanted))

@@ -7,8 +7,15 @@ from jaxtyping import Int, PRNGKeyArray
 
 from ..placement.place import place
 from ..sim.engine import INSTANT
-from ..sim.interface import Decision, Observation, Policy
+from ..sim.interface import Decision, Observation
+from .base import Heuristic, knob
 from .queue import Queue
+
+_LADDERS = [
+    (first, first * step, first * step**2, first * step**3)
+    for first in (1e3, 4e3, 16e3, 64e3, 256e3)
+    for step in (2, 4)
+]
 
 
 class Levels(struct.PyTreeNode):
@@ -16,17 +23,16 @@ class Levels(struct.PyTreeNode):
     level: Int[Array, " slots"]
 
 
-class Tiresias(Policy):
+class Tiresias(Heuristic):
     """A job drops a level each time its service reaches a threshold. It needs no job sizes."""
 
-    thresholds: tuple[float, ...] = (3250.0, 7200.0)
+    thresholds: tuple[float, ...] = knob((3250.0, 7200.0), *_LADDERS)
     # Whether service is counted in GPU-seconds or in seconds.
-    count_gpus: bool = struct.field(pytree_node=False, default=True)
+    count_gpus: bool = knob(True, False, True)
     # Whether a demotion waits for the first whole second of run time that reaches the threshold.
-    whole_seconds: bool = struct.field(pytree_node=False, default=False)
+    whole_seconds: bool = knob(False)
     # Whether running jobs move ahead of waiting ones in their level, or keep their order of entry.
-    running_first: bool = struct.field(pytree_node=False, default=True)
-    placer: str = struct.field(pytree_node=False, default="topology")
+    running_first: bool = knob(True, False, True)
 
     def init(self, observation: Observation) -> Levels:
         return Levels(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
@@ -34,12 +40,14 @@ class Tiresias(Policy):
     def decide(
         self, memory: Levels, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Levels, Decision]:
-        weight = observation.request.gpus if self.count_gpus else jnp.ones_like(observation.gpus)
+        weight = jnp.where(self.count_gpus, observation.request.gpus, 1)
         level = jnp.zeros_like(memory.level)
         to_demotion = jnp.full_like(observation.run_time, jnp.inf)
         for threshold in self.thresholds:
             due = threshold / weight
-            left = (jnp.ceil(due - INSTANT) if self.whole_seconds else due) - observation.run_time
+            left = (
+                jnp.where(self.whole_seconds, jnp.ceil(due - INSTANT), due) - observation.run_time
+            )
             level += left <= INSTANT
             to_demotion = jnp.minimum(to_demotion, jnp.where(left > INSTANT, left, jnp.inf))
 

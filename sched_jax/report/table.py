@@ -22,7 +22,7 @@ def _scaled(unit: float) -> Callable[[float], str]:
     return lambda value: _number(value / unit)
 
 
-_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "mean_jct": ("mean JCT (s)", _number),
     "p99_jct": ("p99 JCT (s)", _number),
     "mean_wait": ("wait (s)", _number),
@@ -67,9 +67,9 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
     means, changes = (table.set_index(["policy", "metric"]) for table in (summary, paired))
 
     def cell(policy: str, metric: str) -> str:
-        return with_interval(means.loc[policy, metric], _METRICS[metric][1])
+        return with_interval(means.loc[policy, metric], METRICS[metric][1])
 
-    header = ["policy", _METRICS["mean_jct"][0]]
+    header = ["policy", METRICS["mean_jct"][0]]
     rows = [[policy, cell(policy, "mean_jct")] for policy in policies]
     if len(policies) > 1:
         header.append(f"against {policies[0]}, paired")
@@ -78,7 +78,7 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
     tables = [grid(header, rows)]
     for metrics in _GROUPS:
         rows = [[policy, *(cell(policy, metric) for metric in metrics)] for policy in policies]
-        tables.append(grid(["policy", *(_METRICS[metric][0] for metric in metrics)], rows))
+        tables.append(grid(["policy", *(METRICS[metric][0] for metric in metrics)], rows))
 
     load = "" if facts["offered_load"] is None else f", offered load {facts['offered_load']:.2f}"
     replicas = f"{config['replicas']:,} replica{'s' * (config['replicas'] > 1)}"

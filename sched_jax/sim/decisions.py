@@ -1,23 +1,28 @@
-"""Showing the state to a policy, checking its answer and carrying it out."""
+"""Showing the state to a policy, and carrying out its answer."""
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from ..errors import PolicyError
-from ..ops.rows import get_row, select
+from ..ops.rows import gather, select
 from ..ops.segments import segment_reduce
-from .interface import IDLE, Decision, Observation
-from .state import Fault, Slots, State, World
+from ..workload.servers import ServerProfile
+from .checks import check_form, find_fault
+from .interface import Decision, Observation, Servers
+from .state import State, World
 
-OVERCOMMITTED = -2  # a placer puts this in `gpu_job` when it is asked for too many GPUs
 _GAINED = 2**16
 
 
 def observe(world: World, state: State) -> Observation:
     slots = state.slots
     age = state.now.since(slots.facts.submit)
-    return Observation(
+    servers, profile = None, slots.facts.profile
+    if isinstance(profile, ServerProfile):
+        assert state.server_job is not None and slots.servers is not None
+        costs = profile.costs / slots.facts.ideal_run_time[:, None]
+        servers = Servers(state.server_job, slots.servers, costs)
+    truth = Observation(
         cluster=world.cluster,
         now=state.now.high,
         gpu_job=state.gpu_job,
@@ -34,77 +39,65 @@ def observe(world: World, state: State) -> Observation:
         restarts=jnp.maximum(slots.account.starts - 1, 0),
         run_time=slots.account.run_time.high,
         gpu_time=slots.account.gpu_time,
+        progress=slots.progress,
+        traffic=slots.facts.traffic,
         remaining=slots.remaining.high,
         scaling=slots.facts.scaling,
-        gpu_speed=slots.facts.profile.gpu_speed,
+        gpu_speed=profile.gpu_speed,
+        servers=servers,
     )
+    return world.knowledge.show(state, truth)
 
 
-def _check_form(state: State, decision: Decision) -> None:
-    if not isinstance(decision, Decision):
-        raise PolicyError(f"returned {type(decision).__name__} in place of a Decision")
-    gpu_job = decision.gpu_job
-    if gpu_job.shape != state.gpu_job.shape or not jnp.issubdtype(gpu_job.dtype, jnp.integer):
-        raise PolicyError(
-            f"gpu_job must be integers of shape {state.gpu_job.shape}, "
-            f"not {gpu_job.dtype} of shape {gpu_job.shape}"
-        )
-    if decision.batch_size is not None and decision.batch_size.shape != state.slots.gpus.shape:
-        raise PolicyError("batch_size must have one entry for each slot")
-    if jnp.ndim(decision.wake_after) != 0:
-        raise PolicyError("wake_after must be a single number")
-    if decision.gpu_stage is not None or decision.server_job is not None:
-        raise PolicyError("assigned pipeline stages or parameter servers, but no job has any")
-
-
-def _find_fault(
-    world: World, slots: Slots, decision: Decision, gpus: Int[Array, " slots"]
-) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The first thing wrong with a decision, and the job that it concerns."""
-    request, profile, gpu_job = slots.facts.request, slots.facts.profile, decision.gpu_job
-    by_slot = jnp.where((gpus < request.min_gpus) | (gpus > request.max_gpus), Fault.GPU_COUNT, 0)
-    if decision.batch_size is not None:
-        batch = decision.batch_size
-        in_range = (batch >= profile.min_batch) & (batch <= profile.max_batch)
-        by_slot = jnp.where(in_range | (batch == request.batch_size), by_slot, Fault.BATCH_SIZE)
-    by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
-    by_gpu = jnp.where((gpu_job < IDLE) | (gpu_job >= len(gpus)), Fault.ABSENT_JOB, 0)
-    by_gpu = jnp.where(~world.cluster.has_gpu & (gpu_job != IDLE), Fault.ABSENT_GPU, by_gpu)
-    by_gpu = jnp.where(gpu_job == OVERCOMMITTED, Fault.OVERCOMMITTED, by_gpu)
-    # One reduction finds both the worst fault and its slot.
-    fault, slot = jnp.divmod(jnp.max(by_slot * len(gpus) + jnp.arange(len(gpus))), len(gpus))
-    fault = jnp.where(by_gpu.max() > 0, by_gpu.max(), fault)
-    fault = jnp.where(jnp.isnan(decision.wake_after), Fault.NOT_A_NUMBER, fault)
-    return fault.astype(jnp.int32), get_row(slots.facts.index, slot)
+def _tally(
+    holder: Int[Array, "nodes places"],
+    before: Int[Array, "nodes places"],
+    held: Int[Array, " slots"],
+) -> tuple[Int[Array, " slots"], Bool[Array, " slots"]]:
+    """How many places each job holds now, and whether they have changed."""
+    # One pass counts a job's places, in the low bits, and those new to it, in the high bits.
+    tally = jnp.where(holder != before, 1 + _GAINED, 1).astype(jnp.uint32)
+    tally = segment_reduce("add", tally.ravel(), holder.ravel(), len(held))
+    count = (tally % _GAINED).astype(jnp.int32)
+    return count, (count != held) | (tally >= _GAINED)
 
 
 def apply(world: World, state: State, decision: Decision) -> State:
-    _check_form(state, decision)
-    slots, account = state.slots, state.slots.account
+    check_form(state, decision)
+    slots, account, facts = state.slots, state.slots.account, state.slots.facts
     gpu_job = decision.gpu_job.astype(jnp.int32)
-    # One pass counts each job's GPUs, in the low bits, and the ones new to it, in the high bits.
-    tally = jnp.where(gpu_job != state.gpu_job, 1 + _GAINED, 1).astype(jnp.uint32)
-    tally = segment_reduce("add", tally.ravel(), gpu_job.ravel(), len(slots.gpus))
-    gpus = (tally % _GAINED).astype(jnp.int32)
-    changed = (gpus != slots.gpus) | (tally >= _GAINED)
+    gpus, changed = _tally(gpu_job, state.gpu_job, slots.gpus)
+    server_job = servers = None
+    if decision.server_job is not None:
+        assert state.server_job is not None and slots.servers is not None
+        server_job = decision.server_job.astype(jnp.int32)
+        servers, moved = _tally(server_job, state.server_job, slots.servers)
+        changed |= moved
     starts = changed & (gpus > 0)
 
     batch_size = slots.batch_size
     if decision.batch_size is not None:
-        batch_size = jnp.where(gpus > 0, decision.batch_size, batch_size).astype(jnp.float32)
-    fault, culprit = _find_fault(world, slots, decision, gpus)
-    return state.replace(
-        slots=slots.replace(
-            is_new=jnp.zeros_like(slots.is_new),
-            gpus=gpus,
-            batch_size=batch_size,
-            pause_left=jnp.where(changed, starts * world.physics.pause, slots.pause_left),
-            account=account.replace(
-                start=select(account.starts == 0, state.now, account.start),
-                starts=account.starts + starts,
-            ),
+        batch_size = decision.batch_size.astype(jnp.float32)
+    elif facts.best_batch is not None:
+        cell = jnp.arange(len(gpus)) * world.num_sizes + gpus - facts.request.min_gpus
+        batch_size = gather(facts.best_batch.ravel(), cell)
+    batch_size = jnp.where(gpus > 0, batch_size, slots.batch_size)
+    decided = slots.replace(
+        is_new=jnp.zeros_like(slots.is_new),
+        gpus=gpus,
+        servers=servers,
+        batch_size=batch_size,
+        pause_left=jnp.where(changed, starts * world.physics.pause, slots.pause_left),
+        account=account.replace(
+            start=select(account.starts == 0, state.now, account.start),
+            starts=account.starts + starts,
         ),
+    )
+    fault, culprit = find_fault(world, decided, decision)
+    return state.replace(
+        slots=decided,
         gpu_job=gpu_job,
+        server_job=server_job,
         rates_stale=state.rates_stale | jnp.any(changed | (batch_size != slots.batch_size)),
         wake_after=jnp.asarray(decision.wake_after, jnp.float32),
         decisions=state.decisions + 1,

@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Int, PRNGKeyArray
 
 from ..ops.rows import get_row, select
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from .decisions import apply, observe
 from .interface import IDLE, Policy
-from .network import placed_rates, snap_to_one
+from .network import ideal_rates, placed_rates
 from .state import Fault, Rates, State, World, empty_account
 from .window import admit, empty_slots, retire, time_to_arrival
 
@@ -26,18 +26,26 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
     """An empty cluster, just before the first arrival."""
     zero, count = Split.of(0.0), jnp.int32(0)
     per_slot = jnp.zeros(num_slots, jnp.float32)
+    keys = jax.random.key_data(jax.random.split(key, 4))
+    no_load = jnp.zeros_like(world.cluster.topology.capacity)
+    seats = (world.cluster.num_nodes, world.seats)
     state = State(
         now=zero,
         next_round=zero,
         wake_after=jnp.float32(jnp.inf),
         arrived=count,
         ended=count,
-        slots=empty_slots(world, jobs, num_slots),
+        slots=empty_slots(world, policy.services(), jobs, num_slots),
         gpu_job=jnp.full(world.cluster.has_gpu.shape, IDLE, jnp.int32),
-        rates=Rates(per_slot, per_slot, per_slot, jnp.zeros_like(world.cluster.topology.capacity)),
+        server_job=jnp.full(seats, IDLE, jnp.int32) if world.seats else None,
+        rates=Rates(
+            per_slot, per_slot, per_slot, per_slot.astype(jnp.int32), per_slot + 1, no_load
+        ),
         rates_stale=jnp.array(False),
         memory=(),
-        key_data=jax.random.key_data(key),
+        beliefs=(),
+        noise_keys=keys[1:],
+        key_data=keys[0],
         decisions=count,
         impatience=count,
         fault=count,
@@ -46,6 +54,7 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         end=Split.of(jnp.zeros_like(jobs.duration)),
         accounts=empty_account(jobs.duration.shape),
     )
+    state = state.replace(beliefs=world.knowledge.init(world, state))
     return state.replace(memory=policy.init(observe(world, state)))
 
 
@@ -86,11 +95,11 @@ def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
     else:
         state = _decide_if_round(~admitting, world, policy, state, world.physics.round)
     rates = lax.cond(
-        state.rates_stale & ~admitting, lambda: _rates(world, state), lambda: state.rates
+        state.rates_stale & ~admitting, lambda: _rates(world, policy, state), lambda: state.rates
     )
     state = state.replace(rates=rates, rates_stale=state.rates_stale & admitting)
     state, done = _advance(world, jobs, state)
-    state = admit(world, jobs, retire(state, done))
+    state = admit(world, policy.services(), jobs, retire(state, done))
     stalled = (state.fault == Fault.NONE) & (state.impatience > _PATIENCE)
     return state.replace(fault=jnp.where(stalled, Fault.STALLED, state.fault))
 
@@ -98,8 +107,9 @@ def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
 def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State) -> State:
     def decide() -> State:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.decisions)
-        memory, decision = policy.decide(state.memory, observe(world, state), key)
-        return apply(world, state.replace(memory=memory), decision)
+        informed = state.replace(beliefs=world.knowledge.learn(world, state))
+        memory, decision = policy.decide(state.memory, observe(world, informed), key)
+        return apply(world, informed.replace(memory=memory), decision)
 
     decided: State = lax.cond(due, decide, lambda: state)
     return decided
@@ -123,23 +133,11 @@ def _decide_if_round(
     return state.replace(next_round=next_round, wake_after=wake_after)
 
 
-def _rates(world: World, state: State) -> Rates:
-    slots, facts = state.slots, state.slots.facts
-    if world.physics.network:
-        return placed_rates(world, slots, state.gpu_job)
-
-    def by_profile() -> Float[Array, " slots"]:
-        run_time = facts.profile.ideal_run_time(world.cluster, slots.batch_size, slots.gpus)
-        return snap_to_one(facts.ideal_run_time / run_time)
-
-    running = slots.gpus > 0
-    as_requested = (slots.gpus == facts.request.gpus) & (
-        slots.batch_size == facts.request.batch_size
-    )
-    speed = lax.cond(
-        jnp.any(running & ~as_requested), by_profile, lambda: jnp.ones_like(slots.batch_size)
-    )
-    return state.rates.replace(speed=jnp.where(running, speed, 0))
+def _rates(world: World, policy: Policy, state: State) -> Rates:
+    if not world.physics.network:
+        return ideal_rates(world, state.slots, state.rates)
+    balanced = policy.services().balance_blocks
+    return placed_rates(world, state.slots, state.gpu_job, state.server_job, balanced)
 
 
 def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array, " slots"]]:
@@ -168,6 +166,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         )
     slots = slots.replace(
         remaining=slots.remaining.plus(-rates.speed * trained),
+        progress=slots.progress + rates.speed * trained,
         pause_left=jnp.maximum(slots.pause_left - elapsed, 0),
         account=account,
     )

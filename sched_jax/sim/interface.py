@@ -14,6 +14,14 @@ from ..workload.jobs import Request
 IDLE = -1  # in place of a slot: nobody holds this GPU
 
 
+class Servers(struct.PyTreeNode):
+    """The parameter servers, in a scenario whose jobs have them."""
+
+    server_job: Int[Array, "nodes seats"]  # the slot of each server, or -1
+    count: Int[Array, " slots"]
+    costs: Float[Array, "slots terms"]  # of `speed_terms`, in the time for one second of work
+
+
 class Observation(struct.PyTreeNode):
     """One cluster at the moment of a decision. Times are in seconds.
 
@@ -38,11 +46,14 @@ class Observation(struct.PyTreeNode):
     restarts: Int[Array, " slots"]
     run_time: Float[Array, " slots"]  # for which it has held GPUs
     gpu_time: Float[Array, " slots"]  # GPU-seconds held
+    progress: Float[Array, " slots"]  # work done, in seconds at speed 1
+    traffic: Float[Array, " slots"]  # bytes of gradients for one second of work, as requested
 
     # What the run's `knowledge` lets a scheduler know.
     remaining: Float[Array, " slots"]  # at speed 1
     scaling: Float[Array, "slots sizes"]  # speed on `min_gpus`, one more, ..., ideally placed
     gpu_speed: Float[Array, "slots types"]  # of its compute, on each GPU type
+    servers: Servers | None
 
     @property
     def num_slots(self) -> int:
@@ -67,8 +78,21 @@ class Decision(struct.PyTreeNode):
     server_job: Int[Array, "nodes seats"] | None = None  # the slot of each parameter server, or -1
 
 
+class Services(struct.PyTreeNode):
+    # Jobs that can tune their batch size do so for the GPUs that they get, and `scaling` shows
+    # their speeds at those batch sizes.
+    adapt_batch: bool = struct.field(pytree_node=False, default=False)
+    places_servers: bool = struct.field(pytree_node=False, default=False)
+    balance_blocks: bool = False  # spreads a model's parameters evenly over its servers
+    one_gpu_type: bool = struct.field(pytree_node=False, default=False)  # never mixes them in a job
+
+
 class Policy(struct.PyTreeNode):
     """A scheduler: two pure functions of one cluster. Its fields are its knobs."""
+
+    def services(self) -> "Services":
+        """What this scheduler's runtime does for jobs, beyond giving them GPUs."""
+        return Services()
 
     def init(self, observation: Observation) -> Any:
         """The memory of an empty cluster: any pytree of arrays.

@@ -2,16 +2,19 @@
 
 A job's GPUs form a ring in the order of the cluster's GPUs. The ring enters each node and each
 rack that the job uses once, so one pass over the GPUs finds every link that every job loads.
+Parameter servers join the ring for that purpose: their job loads the same links.
 """
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..ops.rows import gather
 from ..ops.segments import ring_predecessor, segment_reduce
+from ..workload.profile import Profile, Step
+from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
 from .state import Rates, Slots, World
 
 # Loads are summed in fixed point, so that the order of addition cannot matter.
@@ -66,15 +69,59 @@ def trace_rings(world: World, gpu_job: Int[Array, "nodes bays"], num_slots: int)
     return Rings(job, link, capacity, crosses, ceiling, num_slots, len(topology.capacity))
 
 
-def placed_rates(world: World, slots: Slots, gpu_job: Int[Array, "nodes bays"]) -> Rates:
-    cluster, profile, contention = world.cluster, slots.facts.profile, world.physics.contention
-    rings = trace_rings(world, gpu_job, len(slots.present))
-    node_edges, rack_edges = rings.count(NIC_LEVEL), rings.count(RACK_LEVEL)
-    slowest_gpu = profile.gpu_speed[:, 0]
+def _ring_step(
+    world: World, slots: Slots, profile: Profile, rings: Rings, nodes: Int[Array, " slots"]
+) -> tuple[Step, Float[Array, " slots"]]:
+    cluster = world.cluster
+    slowest = profile.gpu_speed[:, 0]
     if len(cluster.gpu_types) > 1:
-        cell = rings.job * len(cluster.gpu_types) + jnp.repeat(cluster.gpu_type, gpu_job.shape[1])
-        slowest_gpu = rings.least(gather(profile.gpu_speed.ravel(), cell))
-    step = profile.step(slots.batch_size, slots.gpus, node_edges, slowest_gpu)
+        kind = jnp.repeat(cluster.gpu_type, cluster.has_gpu.shape[1])
+        cell = rings.job * len(cluster.gpu_types) + kind
+        slowest = rings.least(gather(profile.gpu_speed.ravel(), cell))
+    step = profile.step(slots.batch_size, slots.gpus, nodes, slowest)
+    return step, profile.gpu_speed.max(axis=1) / slowest
+
+
+def server_terms(slots: Slots) -> list[Array]:
+    request = slots.facts.request.servers
+    assert request is not None and slots.servers is not None
+    return speed_terms(slots.gpus, slots.servers, request.synchronous)
+
+
+def _server_step(
+    slots: Slots, profile: ServerProfile, gpu_job: Array, server_job: Array, balanced: bool
+) -> Step:
+    assert slots.servers is not None
+    beside = jnp.sum(server_job[:, :, None] == gpu_job[:, None, :], axis=2, dtype=jnp.int32)
+    fewest_beside = segment_reduce(
+        "min", beside.ravel(), server_job.ravel(), len(slots.gpus), 2**20
+    )
+    remote_share = jnp.clip(1 - fewest_beside / jnp.maximum(slots.gpus, 1), 0, 1)
+    cell = jnp.arange(len(slots.gpus)) * MAX_SERVERS + jnp.maximum(slots.servers - 1, 0)
+    even, default = gather(
+        (profile.balanced_imbalance.ravel(), profile.default_imbalance.ravel()), cell
+    )
+    return profile.step(server_terms(slots), jnp.where(balanced, even, default), remote_share)
+
+
+def placed_rates(
+    world: World,
+    slots: Slots,
+    gpu_job: Int[Array, "nodes bays"],
+    server_job: Int[Array, "nodes seats"] | None = None,
+    balanced: bool = False,
+) -> Rates:
+    profile, contention = slots.facts.profile, world.physics.contention
+    tasks = gpu_job if server_job is None else jnp.concatenate([gpu_job, server_job], axis=1)
+    rings = trace_rings(world, tasks, len(slots.present))
+    node_edges, rack_edges = rings.count(NIC_LEVEL), rings.count(RACK_LEVEL)
+    slowness = steps = jnp.ones_like(slots.batch_size)
+    if isinstance(profile, ServerProfile):
+        assert server_job is not None
+        step = _server_step(slots, profile, gpu_job, server_job, balanced)
+    else:
+        step, slowness = _ring_step(world, slots, profile, rings, node_edges)
+        steps = profile.steps(slots.batch_size)
 
     def bottleneck(share: Float[Array, "levels gpus"]) -> Float[Array, " slots"]:
         return rings.least(jnp.minimum(rings.ceiling, rings.least_on_links(share)))
@@ -91,14 +138,36 @@ def placed_rates(world: World, slots: Slots, gpu_job: Int[Array, "nodes bays"]) 
     seconds *= 1 + jnp.minimum(contention, 1) * jnp.maximum(overload - 1, 0)
 
     running = slots.gpus > 0
-    speed = slots.facts.ideal_run_time / (profile.steps(slots.batch_size) * seconds)
+    speed = slots.facts.ideal_run_time / (steps * seconds)
     edge_rate = jnp.where(running, step.edge_bytes / seconds, 0)
     return Rates(
         speed=jnp.where(running, snap_to_one(speed), 0),
         node_bytes=edge_rate * node_edges,
         rack_bytes=edge_rate * rack_edges,
+        nodes=node_edges,
+        slowness=slowness,
         link_load=link_load,
     )
+
+
+def ideal_rates(world: World, slots: Slots, before: Rates) -> Rates:
+    """Without a network: every job runs as if ideally placed, and sends nothing."""
+    facts, profile, running = slots.facts, slots.facts.profile, slots.gpus > 0
+
+    def by_profile() -> Float[Array, " slots"]:
+        if isinstance(profile, ServerProfile):
+            run_time = weighted(profile.costs, server_terms(slots))
+        else:
+            run_time = profile.ideal_run_time(world.cluster, slots.batch_size, slots.gpus)
+        return snap_to_one(facts.ideal_run_time / run_time)
+
+    as_requested = (slots.gpus == facts.request.gpus) & (
+        slots.batch_size == facts.request.batch_size
+    )
+    any_other = jnp.any(running & ~as_requested) | (world.seats > 0)
+    speed = lax.cond(any_other, by_profile, lambda: jnp.ones_like(slots.batch_size))
+    nodes = gather(world.cluster.fewest_nodes, slots.gpus) if world.is_elastic else before.nodes
+    return before.replace(speed=jnp.where(running, speed, 0), nodes=nodes)
 
 
 def snap_to_one(speed: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

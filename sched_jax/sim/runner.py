@@ -27,6 +27,8 @@ _FAULTS = {
     Fault.GPU_COUNT: "gave job number {job} a GPU count outside its range",
     Fault.BATCH_SIZE: "gave job number {job} a batch size outside its model's range",
     Fault.NOT_A_NUMBER: "computed NaN as a priority or wake-up time",
+    Fault.SERVER_COUNT: "gave job number {job} servers without workers, the reverse, or too many",
+    Fault.NODE_FULL: "used more CPUs or memory than a node has",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 
@@ -90,7 +92,7 @@ class Runner:
         except PolicyError as error:
             raise PolicyError(f"policy {name} {error}") from None
         count = int((replicas >= 0).sum())
-        wanted = (jobs, state.replace(slots=None, rates=None, memory=None))
+        wanted = (jobs, state.replace(slots=None, rates=None, memory=None, beliefs=None))
         jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
         return measure(jobs, state, self.world.cluster.num_gpus, self.trim)
 

@@ -10,8 +10,11 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from ..cluster.cluster import Cluster
 from ..ops.split import Split
+from ..workload.curves import Curve
 from ..workload.jobs import Request
 from ..workload.profile import Profile
+from ..workload.servers import ServerProfile
+from .knowledge import Knowledge
 from .physics import Physics
 
 
@@ -19,9 +22,15 @@ class World(struct.PyTreeNode):
     """What all replicas share."""
 
     cluster: Cluster
-    profiles: Profile  # by model
+    profiles: Profile | ServerProfile  # by model
     physics: Physics
     num_sizes: int = struct.field(pytree_node=False)  # GPU counts in the widest elastic range
+    knowledge: Knowledge = Knowledge()
+    seats: int = struct.field(pytree_node=False, default=0)  # for parameter servers, on a node
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.num_sizes > 1 or self.seats > 0
 
 
 class Fault(enum.IntEnum):
@@ -33,6 +42,8 @@ class Fault(enum.IntEnum):
     BATCH_SIZE = 5
     NOT_A_NUMBER = 6
     STALLED = 7
+    SERVER_COUNT = 8
+    NODE_FULL = 9
 
 
 class Rates(struct.PyTreeNode):
@@ -41,6 +52,8 @@ class Rates(struct.PyTreeNode):
     speed: Float[Array, " slots"]  # seconds of `duration` done each second
     node_bytes: Float[Array, " slots"]  # sent across nodes each second
     rack_bytes: Float[Array, " slots"]
+    nodes: Int[Array, " slots"]
+    slowness: Float[Array, " slots"]  # of a job's slowest GPU, against the cluster's fastest
     link_load: Float[Array, " links"]
 
 
@@ -61,9 +74,15 @@ class Facts(struct.PyTreeNode):
     index: Int[Array, "*slots"]  # in the job table
     submit: Split
     request: Request
-    profile: Profile
+    has_target: Bool[Array, "*slots"]
+    duration: Float[Array, "*slots"]
+    curve: Curve | None
+    epoch: Float[Array, "*slots"] | None
+    profile: Profile | ServerProfile
     ideal_run_time: Float[Array, "*slots"]  # by the profile; speeds are relative to it
     scaling: Float[Array, "*slots sizes"]
+    best_batch: Float[Array, "*slots sizes"] | None  # None unless the policy lets jobs adapt
+    traffic: Float[Array, "*slots"]
 
 
 class Slots(struct.PyTreeNode):
@@ -73,6 +92,8 @@ class Slots(struct.PyTreeNode):
     is_new: Bool[Array, " slots"]
     facts: Facts
     remaining: Split
+    progress: Float[Array, " slots"]
+    servers: Int[Array, " slots"] | None
     gpus: Int[Array, " slots"]
     batch_size: Float[Array, " slots"]
     pause_left: Float[Array, " slots"]
@@ -87,9 +108,12 @@ class State(struct.PyTreeNode):
     ended: Int[Array, ""]
     slots: Slots
     gpu_job: Int[Array, "nodes bays"]
+    server_job: Int[Array, "nodes seats"] | None
     rates: Rates
     rates_stale: Bool[Array, ""]
     memory: Any  # the policy's
+    beliefs: Any  # those of the knowledge
+    noise_keys: UInt32[Array, "3 words"]
     key_data: UInt32[Array, " words"]
     decisions: Int[Array, ""]
     impatience: Int[Array, ""]  # grows with every step in which no job arrives or ends

@@ -5,34 +5,69 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import first_true, get_row, set_row
+from ..ops.rows import first_true, for_each, get_row, set_row
 from ..ops.split import Split
 from ..workload.jobs import Jobs
-from .interface import IDLE
+from ..workload.profile import Profile
+from ..workload.servers import ServerProfile, speed_terms, weighted
+from .interface import IDLE, Services
 from .network import snap_to_one
 from .state import Account, Facts, Slots, State, World, empty_account
 
 
-def _facts(world: World, jobs: Jobs, index: Int[Array, ""]) -> Facts:
+def _facts(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Facts:
     job = get_row(jobs, index)
-    request = job.request
-    profile = get_row(world.profiles, request.model)
-    ideal_run_time = profile.ideal_run_time(world.cluster, request.batch_size, request.gpus)
-    scaling = jnp.ones(1, jnp.float32)
-    if world.num_sizes > 1:
-        sizes = jnp.minimum(request.min_gpus + jnp.arange(world.num_sizes), request.max_gpus)
-        run_times = profile.ideal_run_time(world.cluster, request.batch_size, sizes)
-        scaling = snap_to_one(ideal_run_time / run_times)
-    return Facts(index, job.submit, request, profile, ideal_run_time, scaling)
+    request, profile = job.request, get_row(world.profiles, job.request.model)
+    facts = Facts(
+        index=index,
+        submit=job.submit,
+        request=request,
+        has_target=job.has_target,
+        duration=job.duration,
+        curve=job.curve,
+        epoch=job.epoch,
+        profile=profile,
+        ideal_run_time=jnp.float32(1),
+        scaling=jnp.ones(1, jnp.float32),
+        best_batch=None,
+        traffic=jnp.float32(0),
+    )
+    if isinstance(profile, ServerProfile):
+        assert request.servers is not None
+        terms = speed_terms(request.gpus, request.servers.count, request.servers.synchronous)
+        return facts.replace(ideal_run_time=weighted(profile.costs, terms))
+    run_time = profile.ideal_run_time(world.cluster, request.batch_size, request.gpus)
+    traffic = profile.gradient_bytes * profile.steps(request.batch_size) / run_time
+    facts = facts.replace(ideal_run_time=run_time, traffic=traffic)
+    return _with_scaling(world, services, facts, profile) if world.num_sizes > 1 else facts
 
 
-def _arriving(world: World, jobs: Jobs, index: Int[Array, ""]) -> Slots:
-    facts = _facts(world, jobs, index)
+def _with_scaling(world: World, services: Services, facts: Facts, profile: Profile) -> Facts:
+    request = facts.request
+    if not services.adapt_batch:
+        # The GPUs that only a larger batch could feed are out of reach.
+        fed = jnp.maximum(request.batch_size // profile.min_local_batch, request.gpus)
+        most = jnp.where(request.adaptive, jnp.minimum(request.max_gpus, fed), request.max_gpus)
+        request = request.replace(max_gpus=most.astype(jnp.int32))
+    sizes = jnp.minimum(request.min_gpus + jnp.arange(world.num_sizes), request.max_gpus)
+    run_times = profile.ideal_run_time(world.cluster, request.batch_size, sizes)
+    if services.adapt_batch:
+        batches, soonest = profile.best_batches(world.cluster, sizes)
+        adapts = request.adaptive & (soonest < run_times)
+        run_times = jnp.where(adapts, soonest, run_times)
+        facts = facts.replace(best_batch=jnp.where(adapts, batches, request.batch_size))
+    return facts.replace(request=request, scaling=snap_to_one(facts.ideal_run_time / run_times))
+
+
+def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Slots:
+    facts = _facts(world, services, jobs, index)
     return Slots(
         present=jnp.array(True),
         is_new=jnp.array(True),
         facts=facts,
-        remaining=Split.of(get_row(jobs.duration, index)),
+        remaining=Split.of(facts.duration),
+        progress=jnp.float32(0),
+        servers=jnp.int32(0) if world.seats else None,
         gpus=jnp.int32(0),
         batch_size=facts.request.batch_size,
         pause_left=jnp.float32(0),
@@ -40,12 +75,14 @@ def _arriving(world: World, jobs: Jobs, index: Int[Array, ""]) -> Slots:
     )
 
 
-def empty_slots(world: World, jobs: Jobs, num_slots: int) -> Slots:
+def empty_slots(world: World, services: Services, jobs: Jobs, num_slots: int) -> Slots:
     """Filled with ones, not zeros, so that formulas stay finite in unused slots."""
-    like = jax.eval_shape(_arriving, world, jobs, jnp.int32(0))
+    like = jax.eval_shape(_arriving, world, services, jobs, jnp.int32(0))
     slots: Slots = jax.tree.map(lambda x: jnp.ones((num_slots, *x.shape), x.dtype), like)
-    nobody = jnp.zeros(num_slots, bool)
-    return slots.replace(present=nobody, is_new=nobody, gpus=jnp.zeros(num_slots, jnp.int32))
+    nobody, none = jnp.zeros(num_slots, bool), jnp.zeros(num_slots, jnp.int32)
+    return slots.replace(
+        present=nobody, is_new=nobody, gpus=none, servers=none if world.seats else None
+    )
 
 
 def time_to_arrival(jobs: Jobs, arrived: Int[Array, ""], now: Split) -> Float[Array, ""]:
@@ -54,7 +91,7 @@ def time_to_arrival(jobs: Jobs, arrived: Int[Array, ""], now: Split) -> Float[Ar
     )
 
 
-def admit(world: World, jobs: Jobs, state: State) -> State:
+def admit(world: World, services: Services, jobs: Jobs, state: State) -> State:
     """Gives the lowest free slots to the jobs that are due, for as long as there are any."""
     num_slots = len(state.slots.present)
 
@@ -66,7 +103,7 @@ def admit(world: World, jobs: Jobs, state: State) -> State:
     def admit_one(carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
         arrived, slots = carry
         return arrived + 1, set_row(
-            slots, first_true(~slots.present), _arriving(world, jobs, arrived)
+            slots, first_true(~slots.present), _arriving(world, services, jobs, arrived)
         )
 
     arrived, slots = lax.while_loop(is_due, admit_one, (state.arrived, state.slots))
@@ -76,27 +113,25 @@ def admit(world: World, jobs: Jobs, state: State) -> State:
 def retire(state: State, done: Bool[Array, " slots"]) -> State:
     """Files the accounts of the jobs that have ended, and frees their slots and GPUs."""
     slots = state.slots
-    Carry = tuple[Array, Array, tuple[Split, Account]]
+    Books = tuple[tuple[Array, Array | None], tuple[Split, Account]]
 
-    def file_one(carry: Carry) -> Carry:
-        slot, gpu_job, ledger = carry
+    def file_one(slot: Array, books: Books) -> Books:
+        holders, ledger = books
         entry = (state.now, get_row(slots.account, slot))
         return (
-            first_true(done & (jnp.arange(len(done)) > slot)),
-            jnp.where(gpu_job == slot, IDLE, gpu_job),
+            jax.tree.map(lambda holder: jnp.where(holder == slot, IDLE, holder), holders),
             set_row(ledger, get_row(slots.facts.index, slot), entry),
         )
 
-    _, gpu_job, (end, accounts) = lax.while_loop(
-        lambda carry: carry[0] < len(done),
-        file_one,
-        (first_true(done), state.gpu_job, (state.end, state.accounts)),
-    )
+    books: Books = ((state.gpu_job, state.server_job), (state.end, state.accounts))
+    (gpu_job, server_job), (end, accounts) = for_each(done, file_one, books)
+    gpus, servers = jax.tree.map(lambda held: jnp.where(done, 0, held), (slots.gpus, slots.servers))
     count = jnp.sum(done, dtype=jnp.int32)
     return state.replace(
         ended=state.ended + count,
-        slots=slots.replace(present=slots.present & ~done, gpus=jnp.where(done, 0, slots.gpus)),
+        slots=slots.replace(present=slots.present & ~done, gpus=gpus, servers=servers),
         gpu_job=gpu_job,
+        server_job=server_job,
         rates_stale=state.rates_stale | (count > 0),
         end=end,
         accounts=accounts,

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, check_number
 from .profile import Profile
 
 FORMAT_VERSION = 1
@@ -23,6 +23,7 @@ class Model:
 
     compute_fixed: float
     compute_per_sample: float
+    solo_factor: float
     gradient_bytes: float
     latency_per_gpu: float
     latency_per_node: float
@@ -33,7 +34,9 @@ class Model:
     max_batch: float
     least_steps: float
     noise_scale: float
+    min_gpus: int = 1  # that its state fits into
     max_gpus: int
+    has_length: bool = True  # whether its steps to convergence are known
     gpu_speed: Mapping[str, float]  # by GPU type
 
     @property
@@ -42,17 +45,32 @@ class Model:
 
 
 @functools.cache
-def _shipped() -> dict[str, Any]:
+def shipped() -> dict[str, Any]:
     return dict(json.loads(resources.files(__package__).joinpath("profiles.json").read_text()))
 
 
 def shipped_models() -> dict[str, Model]:
-    return {name: Model(**values) for name, values in _shipped()["models"].items()}
+    return {name: Model(**values) for name, values in shipped()["models"].items()}
 
 
 def shipped_mix() -> list[dict[str, Any]]:
     """Kinds of job, each with its `model`, `gpus`, `batch_size` and `share`."""
-    return list(_shipped()["mix"])
+    return list(shipped()["mix"])
+
+
+def checked_models(content: Mapping[str, Any], source: str) -> dict[str, Model]:
+    """The models of a user's file of profiles."""
+    models = {}
+    for name, values in content["models"].items():
+        try:
+            models[name] = Model(**values)
+            numbers = {**values, **models[name].gpu_speed}
+        except TypeError as error:
+            raise InputError(f"{source}: model {name} lacks a key or has an unknown one") from error
+        for key in numbers.keys() - {"gpu_speed", "has_length"}:
+            low = 0 if key.startswith(("latency", "gradient", "compute_fixed", "noise")) else 1e-12
+            check_number(f"{source}: {name}.{key}", numbers[key], low, 1e15)
+    return models
 
 
 def to_profiles(models: Mapping[str, Model], gpu_types: Sequence[str]) -> Profile:

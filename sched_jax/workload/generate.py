@@ -10,10 +10,13 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..ops.rows import gather
 from ..ops.split import Split
-from .jobs import MAX_SECONDS, MIN_SECONDS, Jobs
+from .curves import draw_curve, mean_epochs
+from .jobs import MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
 
 ARRIVALS = ("poisson", "daily", "bursty")
 DURATIONS = ("lognormal", "pareto", "exponential")
+_SLACK = (1.5, 4.0)  # the range of a target, as a multiple of the expected duration
+_PRIORITY_QUANTILES = (0.6, 0.9)  # below them 1 and 2; above, 4
 _DAY = 86_400.0
 _BURST_SPEEDUP = 50.0  # how much closer jobs follow each other inside a burst than on average
 
@@ -40,18 +43,30 @@ class Generator(struct.PyTreeNode):
     num_jobs: int = struct.field(pytree_node=False)
     arrivals: str = struct.field(pytree_node=False)
     durations: str | None = struct.field(pytree_node=False)  # None: those of the kinds
+    converge: bool = struct.field(pytree_node=False, default=False)  # jobs have loss curves
+    deadlines: bool = struct.field(pytree_node=False, default=False)  # and priorities and targets
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
         # One call for all the randomness: each further one costs compile time.
-        uniform = jax.random.uniform(key, (4, self.num_jobs), minval=2.0**-24)
+        uniform = jax.random.uniform(key, (8, self.num_jobs), minval=2.0**-24)
         kind = jnp.sum(uniform[0][:, None] > jnp.cumsum(self.shares)[:-1], axis=1)
         jobs = gather(self.kinds, kind)
-        duration = jnp.clip(jobs.duration * self._factors(uniform[1]), MIN_SECONDS, MAX_SECONDS)
-        target = jobs.request.target / jobs.duration * duration
+        expected = duration = jobs.duration * self._factors(uniform[1])
+        if self.converge:
+            curve, epoch = draw_curve(uniform[4], uniform[5]), expected / mean_epochs()
+            jobs, duration = jobs.replace(curve=curve, epoch=epoch), epoch * curve.epochs
+        duration = jnp.clip(duration, MIN_SECONDS, MAX_SECONDS)
+        request = jobs.request.replace(target=TARGET_PER_DURATION * duration)
+        if self.deadlines:
+            # An owner sets the target from the expected duration, not knowing the true one.
+            slack = _SLACK[0] + (_SLACK[1] - _SLACK[0]) * uniform[6]
+            priority = 2.0 ** sum(uniform[7] > share for share in _PRIORITY_QUANTILES)
+            request = request.replace(target=slack * expected, priority=jnp.float32(priority))
         return jobs.replace(
             submit=accumulate(self._gaps(uniform[2], uniform[3])),
             duration=duration,
-            request=jobs.request.replace(target=target),
+            request=request,
+            has_target=jnp.full(self.num_jobs, self.deadlines),
         )
 
     def _factors(self, uniform: Float[Array, " jobs"]) -> Float[Array, " jobs"]:

@@ -2,9 +2,11 @@
 
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ..ops.split import Split
+from .curves import Curve
+from .servers import ServerRequest
 
 MAX_JOBS = 5_000_000
 MAX_SECONDS = 1e9  # of a duration, and from the first submission to the last: 31 years
@@ -20,10 +22,12 @@ class Request(struct.PyTreeNode):
     max_gpus: Int[Array, "*jobs"]  # equal to `min_gpus` for a rigid job
     model: Int[Array, "*jobs"]  # index into the scenario's models
     batch_size: Float[Array, "*jobs"]
+    adaptive: Bool[Array, "*jobs"]  # whether it can tune its own batch size
     priority: Float[Array, "*jobs"]
     target: Float[Array, "*jobs"]  # the JCT at which half of the utility is lost
     user: Int[Array, "*jobs"]
     group: Int[Array, "*jobs"]  # recurring jobs share one
+    servers: ServerRequest | None = None  # None: the workers form a ring
 
 
 class Jobs(struct.PyTreeNode):
@@ -33,3 +37,6 @@ class Jobs(struct.PyTreeNode):
     duration: Float[Array, "*jobs"]  # seconds on the requested GPUs, ideally placed
     request: Request
     origin: Int[Array, "*jobs"]  # the row of the trace, or of the job mix, that it was drawn from
+    has_target: Bool[Array, "*jobs"]  # if not, the request's target follows from the duration
+    curve: Curve | None = None
+    epoch: Float[Array, "*jobs"] | None = None  # seconds of `duration` in one epoch of the curve

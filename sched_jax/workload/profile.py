@@ -7,6 +7,8 @@ from jaxtyping import Float, Int
 
 from ..cluster.cluster import Cluster
 
+_BATCHES_TRIED = 12
+
 
 def _divide_up(amount: Array, parts: Array) -> Array:
     # In floats, because CPUs do not vectorise integer division; the factor absorbs the
@@ -37,10 +39,12 @@ class Profile(struct.PyTreeNode):
 
     compute_fixed: Float[Array, "*jobs"]
     compute_per_sample: Float[Array, "*jobs"]
+    solo_factor: Float[Array, "*jobs"]  # on that, for one GPU, which waits for no straggler
     gradient_bytes: Float[Array, "*jobs"]
     latency_per_gpu: Float[Array, "*jobs"]
     latency_per_node: Float[Array, "*jobs"]
     overlap: Float[Array, "*jobs"]  # 1: none; large: communication hides behind compute
+    min_local_batch: Float[Array, "*jobs"]
     max_local_batch: Float[Array, "*jobs"]  # beyond it, a GPU accumulates gradients
     min_batch: Float[Array, "*jobs"]
     max_batch: Float[Array, "*jobs"]
@@ -63,7 +67,8 @@ class Profile(struct.PyTreeNode):
         local_batch = _divide_up(batch, workers)
         micro_batches = _divide_up(local_batch, self.max_local_batch)
         samples = _divide_up(local_batch, micro_batches)
-        compute = (self.compute_fixed + self.compute_per_sample * samples) / gpu_speed
+        per_sample = self.compute_per_sample * jnp.where(workers > 1, 1, self.solo_factor)
+        compute = (self.compute_fixed + per_sample * samples) / gpu_speed
         return Step(
             overlapped_compute=compute,
             serial_compute=compute * (micro_batches - 1),
@@ -80,3 +85,15 @@ class Profile(struct.PyTreeNode):
         nodes, bandwidth = cluster.best_case(gpus)
         step = self.step(batch, gpus, nodes, self.gpu_speed.max(axis=-1))
         return self.steps(batch) * step.seconds(bandwidth)
+
+    def best_batches(
+        self, cluster: Cluster, gpus: Int[Array, " sizes"]
+    ) -> tuple[Float[Array, " sizes"], Float[Array, " sizes"]]:
+        """For one job, the batch size that converges soonest on each count, and how soon."""
+        lowest = jnp.clip(self.min_local_batch * gpus, self.min_batch, self.max_batch)
+        spacing = jnp.linspace(0, 1, _BATCHES_TRIED)[:, None]
+        local = jnp.round(lowest * jnp.exp(spacing * jnp.log(self.max_batch / lowest)) / gpus)
+        batches = jnp.clip(local * gpus, self.min_batch, self.max_batch)
+        run_times = self.ideal_run_time(cluster, batches, gpus)
+        soonest = run_times.min(axis=0)
+        return jnp.where(run_times <= soonest * (1 + 1e-5), batches, 0).max(axis=0), soonest

@@ -4,21 +4,22 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from ..cluster.cluster import Cluster
-from ..errors import InputError, check_choice
-from ..ops.rows import gather
+from ..errors import InputError
 from ..ops.split import Split
-from .catalog import Model, shipped_mix, to_profiles
+from .catalog import Model
 from .generate import DURATIONS, Generator
-from .jobs import MAX_SECONDS, TARGET_PER_DURATION, Jobs, Request
+from .jobs import MAX_SECONDS, Jobs, Request
+from .mixes import kinds_of
 from .profile import Profile
 from .replay import Replay
+from .servers import MAX_SERVERS, ServerProfile, ServerRequest
 from .spec import WorkloadSpec
+from .tables import ring_jobs, server_jobs
 from .trace import Trace
 
 Source = Generator | Replay
@@ -27,68 +28,11 @@ Source = Generator | Replay
 @dataclass(frozen=True)
 class Workload:
     source: Source
-    profiles: Profile
+    profiles: Profile | ServerProfile
     num_sizes: int  # GPU counts in the widest elastic range
     offered_load: float  # NaN if all jobs arrive at once
     notes: list[str]
-
-
-@jax.jit
-def _run_times(profiles: Profile, cluster: Cluster, request: Request) -> jax.Array:
-    return gather(profiles, request.model).ideal_run_time(cluster, request.batch_size, request.gpus)
-
-
-def _complete(
-    rows: pd.DataFrame, models: Mapping[str, Model], default_model: str, cluster: Cluster
-) -> tuple[Jobs, Profile]:
-    """Fills in what the rows leave open. A job without a duration takes its model's, and is
-    elastic as far as its model allows; a job with one is rigid unless it says otherwise."""
-    check_choice("workload.model", default_model, models)
-
-    def column(key: str) -> np.ndarray:
-        return np.asarray(rows.get(key, np.full(len(rows), np.nan)), np.float64)
-
-    def given_or(key: str, default: np.ndarray | float) -> np.ndarray:
-        return np.where(np.isnan(column(key)), default, column(key))
-
-    def codes(key: str) -> jax.Array:
-        values = rows.get(key, np.zeros(len(rows)))
-        return jnp.asarray(pd.factorize(values)[0].astype(np.int32))
-
-    model = pd.Index(list(models)).get_indexer(rows["model"].replace("", default_model))
-
-    def of_model(key: str) -> np.ndarray:
-        return np.asarray(np.take([getattr(values, key) for values in models.values()], model))
-
-    gpus, by_model = column("num_gpus"), np.isnan(column("duration"))
-    batch = given_or("batch_size", gpus * of_model("typical_local_batch"))
-    useful = np.maximum(
-        gpus, np.minimum(batch // of_model("min_local_batch"), of_model("max_gpus"))
-    )
-    most = np.minimum(given_or("max_gpus", np.where(by_model, useful, gpus)), cluster.num_gpus)
-    request = Request(
-        gpus=jnp.asarray(gpus.astype(np.int32)),
-        min_gpus=jnp.asarray(given_or("min_gpus", np.where(by_model, 1, gpus)).astype(np.int32)),
-        max_gpus=jnp.asarray(most.astype(np.int32)),
-        model=jnp.asarray(model.astype(np.int32)),
-        batch_size=jnp.asarray(batch.astype(np.float32)),
-        priority=jnp.asarray(given_or("priority", 1).astype(np.float32)),
-        target=jnp.asarray(np.ones(len(rows), np.float32)),
-        user=codes("user"),
-        group=codes("group"),
-    )
-    profiles = to_profiles(models, cluster.gpu_types)
-    duration = column("duration")
-    if by_model.any():
-        duration = given_or("duration", np.asarray(_run_times(profiles, cluster, request)))
-    target = given_or("target", TARGET_PER_DURATION * duration)
-    jobs = Jobs(
-        submit=Split.from_float64(given_or("submit_time", 0)),
-        duration=jnp.asarray(duration.astype(np.float32)),
-        request=request.replace(target=jnp.asarray(target.astype(np.float32))),
-        origin=jnp.asarray(np.arange(len(rows), dtype=np.int32)),
-    )
-    return jobs, profiles
+    seats: int = 0  # for parameter servers, on a node
 
 
 def _gpu_seconds(jobs: Jobs) -> np.ndarray:
@@ -97,6 +41,20 @@ def _gpu_seconds(jobs: Jobs) -> np.ndarray:
 
 def _num_sizes(request: Request) -> int:
     return int((np.asarray(request.max_gpus) - np.asarray(request.min_gpus)).max()) + 1
+
+
+def _seats(request: ServerRequest, cluster: Cluster) -> int:
+    """As many as the largest node could fill; refuses a cluster that no job would fit."""
+    resources = np.stack([cluster.cpus, cluster.memory_gb], axis=1)
+    worker, server = np.asarray(request.worker_needs), np.asarray(request.server_needs)
+    gpus = np.asarray(cluster.has_gpu).sum(axis=1, keepdims=True)
+    spare = resources - gpus * worker.max(axis=0)
+    if (spare < 0).any() or not (spare >= server.max(axis=0)).all(axis=1).any():
+        raise InputError(
+            "cluster.cpus_per_node and cluster.memory_gb must hold a worker for each GPU "
+            f"({worker[:, 0].max():g} CPUs, {worker[:, 1].max():g} GB) and at least one server"
+        )
+    return int(min((resources // server.min(axis=0)).min(axis=1).max(), 4 * MAX_SERVERS))
 
 
 def _check_span(seconds: float, load: float) -> None:
@@ -120,14 +78,19 @@ def generated(
                 f"but the cluster has {cluster.num_gpus}"
             )
     else:
-        kinds = pd.DataFrame(shipped_mix()).rename(columns={"gpus": "num_gpus"})
+        kinds = kinds_of(spec.sizes)
         if kinds["num_gpus"].max() > cluster.num_gpus:
             notes.append(f"Generated jobs request at most the cluster's {cluster.num_gpus} GPUs.")
             kinds["num_gpus"] = kinds["num_gpus"].clip(upper=cluster.num_gpus)
-    jobs, profiles = _complete(kinds, models, spec.model, cluster)
+    profiles: Profile | ServerProfile
+    if spec.sizes == "parameter_server":
+        jobs, profiles = server_jobs(kinds, cluster)
+    else:
+        jobs, profiles = ring_jobs(kinds, models, spec.model, cluster)
     shares = (kinds["share"] / kinds["share"].sum()).to_numpy()
     mean_gap = float(shares @ _gpu_seconds(jobs)) / (load * cluster.num_gpus)
     _check_span(mean_gap * spec.jobs, load)
+    law = spec.sizes if spec.sizes in DURATIONS else "lognormal"
     generator = Generator(
         kinds=jobs,
         shares=jnp.asarray(shares.astype(np.float32)),
@@ -138,8 +101,12 @@ def generated(
         pareto_shape=float(spec.pareto_shape),
         num_jobs=spec.jobs,
         arrivals=spec.arrivals,
-        durations=spec.sizes if spec.sizes in DURATIONS else None,
+        durations=None if spec.sizes == "pollux" else law,
+        converge=spec.sizes in ("genai", "parameter_server"),
+        deadlines=spec.sizes == "genai",
     )
+    if jobs.request.servers is not None:
+        return Workload(generator, profiles, 1, load, notes, _seats(jobs.request.servers, cluster))
     return Workload(generator, profiles, _num_sizes(jobs.request), load, notes)
 
 
@@ -162,6 +129,11 @@ def replayed(
         unknown & rows["duration"].isna().to_numpy(),
         f"has the unknown model {{model!r}}; choose from: {', '.join(models)}",
     )
+    lengthless = [name for name, model in models.items() if not model.has_length]
+    trace.reject(
+        (rows["model"].isin(lengthless) & rows["duration"].isna()).to_numpy(),
+        "needs a duration: the profile of {model} has only step times",
+    )
     notes = []
     if trace.skipped:
         counts = (f"{count:,} with {reason}" for reason, count in trace.skipped.items())
@@ -172,7 +144,7 @@ def replayed(
         names = ", ".join(rows["model"][unknown].unique()[:5])
         notes.append(f"Jobs of unknown models ({names}) run like {spec.model}: {unknown.sum():,}.")
         rows = rows.assign(model=rows["model"].mask(unknown, ""))
-    jobs, profiles = _complete(rows, models, spec.model, cluster)
+    jobs, profiles = ring_jobs(rows, models, spec.model, cluster)
 
     submit = rows["submit_time"].to_numpy()
     busy_seconds = float(_gpu_seconds(jobs).sum()) / cluster.num_gpus

@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from ..errors import InputError, as_tuple, check_choice, check_count, check_number
 from .generate import ARRIVALS, DURATIONS
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS
+from .mixes import MIXES
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadSpec:
-    """How jobs are generated; with a trace, only `model` and `block` apply."""
+    """How jobs are generated; with a trace, only the last three keys apply."""
 
     jobs: int = 160
     arrivals: str = "poisson"
     daily_swing: float = 0.6  # the rate moves this share above and below its mean
     burst_size: float = 8.0  # mean jobs in a burst
-    sizes: str = "pollux"  # the mix of measured models, or a law for rigid jobs' durations
+    sizes: str = "pollux"  # a mix of measured models, or a law for rigid jobs' durations
     mean_duration: float = 3600.0
     sigma: float = 1.5  # of the lognormal
     pareto_shape: float = 1.5
     gpus: int | Sequence[int] = (1, 2, 4, 8)
     gpu_shares: float | Sequence[float] | None = None  # None: in inverse proportion to size
     model: str = "imagenet"  # how a job known only by its duration communicates
+    profiles: str | None = None  # a file of further models, from `sched-jax fit`
     block: int | None = None  # consecutive jobs resampled together; None: the root of their count
 
     def check(self) -> None:
@@ -30,7 +32,7 @@ class WorkloadSpec:
         check_choice("workload.arrivals", self.arrivals, ARRIVALS)
         check_number("workload.daily_swing", self.daily_swing, 0, 0.9)
         check_number("workload.burst_size", self.burst_size, 1, 1e4)
-        check_choice("workload.sizes", self.sizes, ("pollux", *DURATIONS))
+        check_choice("workload.sizes", self.sizes, (*MIXES, *DURATIONS))
         check_number("workload.mean_duration", self.mean_duration, MIN_SECONDS, MAX_SECONDS)
         check_number("workload.sigma", self.sigma, 0, 4)
         check_number("workload.pareto_shape", self.pareto_shape, 1.05, 100)

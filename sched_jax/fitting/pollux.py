@@ -1,4 +1,4 @@
-"""Builds the catalog of models from the measurements published with Pollux and Sia."""
+"""The six models measured with Pollux, and their speeds on Sia's GPU types."""
 
 from pathlib import Path
 from typing import Any
@@ -8,26 +8,21 @@ import pandas as pd
 
 from ..cluster.spec import ClusterSpec
 from ..errors import InputError
-from ..workload.catalog import FORMAT_VERSION
-from ..workload.fit import fit_step_times, fit_steps
-from .table import Table, read_table
+from ..io.table import Table, read_table
+from .least_squares import fit_step_times, fit_steps
 
 MODELS = ("bert", "cifar10", "deepspeech2", "imagenet", "ncf", "yolov3")
 _SIA_FILES = {"rtx2080ti": "rtx", "v100": "azure", "a100": "dgx-ext"}
 # Limits that the Pollux authors set, beyond the range that they measured.
 _LIMITS: dict[str, dict[str, int]] = {"yolov3": {"max_local_batch": 8}, "ncf": {"max_gpus": 1}}
-_CREDIT = (
-    "Fitted to measurements by Qiao et al. (Pollux, OSDI 2021) and, for GPU types other than t4, "
-    "by Jayaram Subramanya et al. (Sia, SOSP 2023)."
-)
 
 
-def _read(path: Path, *columns: str) -> Table:
+def read_columns(path: Path, *columns: str) -> Table:
     return read_table(path, {"measurement": columns})
 
 
-def _placements(path: Path) -> pd.DataFrame:
-    table = _read(path, "placement", "local_bsz", "step_time")
+def read_placements(path: Path) -> pd.DataFrame:
+    table = read_columns(path, "placement", "local_bsz", "step_time")
     digits = table.text("placement")  # one a node: its number of GPUs
     table.reject(~digits.str.fullmatch("[1-9]+"), "placement", "must be digits from 1 to 9")
     gpus = digits.map(lambda placement: sum(map(int, placement)))
@@ -40,11 +35,13 @@ def _step_times(table: Table) -> pd.DataFrame:
 
 
 def measured_step_times(folder: Path) -> pd.DataFrame:
-    table = _read(folder / "scalability.csv", "num_nodes", "num_replicas", "local_bsz", "step_time")
+    table = read_columns(
+        folder / "scalability.csv", "num_nodes", "num_replicas", "local_bsz", "step_time"
+    )
     large = _step_times(table).assign(
         gpus=table.numbers("num_replicas", low=1), nodes=table.numbers("num_nodes", low=1)
     )
-    return pd.concat([_placements(folder / "placements.csv"), large], ignore_index=True)
+    return pd.concat([read_placements(folder / "placements.csv"), large], ignore_index=True)
 
 
 def _relative_speed(reference: pd.DataFrame, other: pd.DataFrame) -> float:
@@ -57,7 +54,7 @@ def _relative_speed(reference: pd.DataFrame, other: pd.DataFrame) -> float:
     return float(np.exp(np.log(ours["step_time"] / times).mean()))
 
 
-def _fit_model(data: Path, name: str) -> tuple[dict[str, Any], dict[str, float]]:
+def fit_model(data: Path, name: str) -> tuple[dict[str, Any], dict[str, float]]:
     folder = data / "pollux" / "traces" / name
     measured = measured_step_times(folder)
     testbed: Any = ClusterSpec()
@@ -68,14 +65,15 @@ def _fit_model(data: Path, name: str) -> tuple[dict[str, Any], dict[str, float]]
     if len(runs) < 2:
         raise InputError(f"{folder}: needs validation-BATCH.csv for at least two batch sizes")
     batches = np.array([batch for batch, _ in runs])
-    steps = np.array([_read(path, "iteration").numbers("iteration")[-1] for _, path in runs])
+    steps = np.array([read_columns(path, "iteration").numbers("iteration")[-1] for _, path in runs])
     work, work_error = fit_steps(batches, steps)
     speeds = {"t4": 1.0}
     for gpu_type, suffix in _SIA_FILES.items():
-        other = _placements(data / "sia" / "traces" / name / f"placements-{suffix}.csv")
+        other = read_placements(data / "sia" / "traces" / name / f"placements-{suffix}.csv")
         speeds[gpu_type] = round(_relative_speed(measured, other), 3)
     model = {
-        **{key: float(f"{value:.4g}") for key, value in (timing | work).items()},
+        **timing,
+        **work,
         "min_local_batch": int(measured["local_batch"].min()),
         "max_local_batch": int(measured["local_batch"].max()),
         "min_batch": int(batches.min()),
@@ -83,14 +81,14 @@ def _fit_model(data: Path, name: str) -> tuple[dict[str, Any], dict[str, float]]
         "max_gpus": int(measured["gpus"].max()),
         "gpu_speed": speeds,
     }
-    errors = {"step_time": round(timing_error, 4), "steps": round(work_error, 4)}
+    errors = {"step_time": timing_error, "steps": work_error}
     return model | _LIMITS.get(name, {}), errors
 
 
-def _fit_mix(folder: Path) -> list[dict[str, Any]]:
+def fit_mix(folder: Path) -> list[dict[str, Any]]:
     kinds = []
     for path in sorted(folder.glob("workload-*.csv")):
-        table = _read(path, "application", "num_replicas", "batch_size")
+        table = read_columns(path, "application", "num_replicas", "batch_size")
         sizes = (
             table.numbers(key, whole=True).astype(int) for key in ("num_replicas", "batch_size")
         )
@@ -100,15 +98,3 @@ def _fit_mix(folder: Path) -> list[dict[str, Any]]:
     jobs = pd.DataFrame(kinds, columns=["model", "gpus", "batch_size"])
     shares = jobs.value_counts(normalize=True).sort_index().round(4).rename("share")
     return list(shares.reset_index().to_dict("records"))
-
-
-def fit_catalog(data: Path) -> dict[str, Any]:
-    """The contents of `profiles.json`, from a folder that holds `pollux` and `sia`."""
-    fits = {name: _fit_model(data, name) for name in MODELS}
-    return {
-        "format_version": FORMAT_VERSION,
-        "credit": _CREDIT,
-        "models": {name: model for name, (model, _) in fits.items()},
-        "errors": {name: errors for name, (_, errors) in fits.items()},
-        "mix": _fit_mix(data / "pollux" / "workloads"),
-    }

@@ -1,0 +1,153 @@
+"""`sched-jax leaderboard`: every policy on one scenario, and that scenario's own studies."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from omegaconf import DictConfig
+
+from sched_jax import InputError, Policy, make_policy, make_scenario
+from sched_jax.comparison import Comparison, runnable_policies
+from sched_jax.errors import check_flag
+from sched_jax.io.text import read_text
+from sched_jax.io.versioned import write_file
+from sched_jax.policies import POLICIES, knobs_of
+from sched_jax.report import markdown
+
+from .common import new_file, settings, show
+
+# From a scenario's changes and the policies, to the rows of their replicas.
+RunFn = Callable[[dict[str, Any], Mapping[str, str | Policy]], pd.DataFrame]
+
+
+def run(config: DictConfig) -> None:
+    values = settings(config, ("scenario", "replicas", "seed", "data", "out", "overwrite"))
+    name = values["scenario"]["name"]
+    path = new_file(values["out"], f"{name}.md", check_flag("overwrite", values["overwrite"]))
+    options = {key: values[key] for key in ("replicas", "seed")}
+
+    def replicas_of(changes: dict[str, Any], policies: Mapping[str, str | Policy]) -> pd.DataFrame:
+        comparison = Comparison(make_scenario(name, **changes), policies, **options)
+        return comparison.run(progress=True).replicas
+
+    studies = []
+    if name == "pollux_paper" and values["data"]:
+        studies = _published(Path(values["data"]).expanduser() / "pollux")
+    scenario = make_scenario(name)
+    names = {policy: policy for policy in runnable_policies(scenario)}
+    main = replicas_of({}, names)
+    if name == "genai":
+        studies = _contention(main, replicas_of, names)
+    if name == "parameter_server":
+        studies = _optimus_studies(replicas_of)
+    used = {"scenario": name, **options} | ({"data": "DIR"} if values["data"] else {})
+    command = " ".join(f"{key}={value}" for key, value in used.items())
+    sections = [
+        f"# Leaderboard: `{name}`",
+        f"Written by `sched-jax leaderboard {command}`, at\n"
+        f"`load={scenario.load}` and `knowledge={scenario.knowledge}`.\n"
+        "Means over replicas with 95% intervals; changes are paired by replica.",
+        markdown.ranking(main),
+        *studies,
+        "## Knobs",
+        "Those that differ from the [defaults](../policies.md#knobs), by tuning or by convention.",
+        markdown.table(
+            ["policy", "knobs"], [[policy, _changed(policy, name)] for policy in names], 2
+        ),
+    ]
+    write_file(path, "\n\n".join(sections))
+    show(f"{sections[2]}\n\nWrote {path}")
+
+
+def _changed(name: str, scenario: str) -> str:
+    defaults, used = knobs_of(POLICIES[name]), knobs_of(make_policy(name, scenario))
+    changed = (
+        f"`{knob}={markdown.knob(used[knob])}`" for knob in used if used[knob] != defaults[knob]
+    )
+    return " ".join(changed)
+
+
+def _contention(main: pd.DataFrame, replicas_of: RunFn, names: dict[str, str]) -> list[str]:
+    halved, doubled = (replicas_of({"physics": {"contention": x}}, names) for x in (0.5, 2.0))
+    return [
+        "## With contention halved or doubled",
+        "Rank and mean JCT (s), with the knobs tuned at `physics.contention=1`.",
+        markdown.ranks_side_by_side({"1": main, "0.5": halved, "2": doubled}),
+    ]
+
+
+def _optimus_studies(replicas_of: RunFn) -> list[str]:
+    def optimus(**knobs: Any) -> Policy:
+        return make_policy("optimus", "parameter_server", **knobs)
+
+    def variants(changes: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
+        return pd.concat(
+            replicas_of(change, {label: "optimus"}) for label, change in changes.items()
+        )
+
+    as_published = {name: make_policy(name) for name in ("optimus", "drf", "tetris")}
+    nine_jobs = {"workload": {"jobs": 9}}
+    tuned = {name: name for name in as_published}
+    parts = {
+        "whole": optimus(placer="topology"),
+        "equal shares (`by_gain=false`)": optimus(placer="topology", by_gain=False),
+        "least loaded node (`placer=emptiest`)": optimus(placer="emptiest"),
+        "MXNet's blocks (`balance_blocks=false`)": optimus(placer="topology", balance_blocks=False),
+    }
+    estimates: dict[str, dict[str, Any]] = {
+        "online": {},
+        "`knowledge=oracle`": {"knowledge": "oracle"},
+        **{
+            f"`estimator.{key}=false`": {"estimator": {key: False}}
+            for key in ("loss_fit", "speed_fit")
+        },
+        **{
+            f"`estimator.{key}={error}`": {"estimator": {key: error}}
+            for key in ("size_error", "speed_error")
+            for error in (0.15, 0.3, 0.6, 1.2)
+        },
+    }
+    return [
+        "## Against the paper",
+        "Ratios to Optimus. The paper ran 9 jobs, and reports for DRF a JCT of 2.39 and a makespan "
+        "of 1.63.\n[Validation](../validation.md#optimus) explains the differences.",
+        "Default knobs, 9 jobs:",
+        markdown.ratios(replicas_of(nine_jobs, as_published)),
+        "Default knobs, 64 jobs:",
+        markdown.ratios(replicas_of({}, as_published)),
+        "Tuned knobs, 64 jobs:",
+        markdown.ratios(replicas_of({}, tuned)),
+        "## Optimus without each part",
+        markdown.ratios(replicas_of({}, parts)),
+        "## Optimus and estimation error",
+        markdown.ratios(variants(estimates)),
+    ]
+
+
+def _published(folder: Path) -> list[str]:
+    """For each load at which the folder holds the authors' workloads and results."""
+    policies, rows = ["tiresias", "optimus", "pollux"], []
+    for load in ("0.5", "1.0", "1.5", "2.0"):
+        traces = sorted(
+            folder.glob(f"workloads{'' if load == '1.0' else f'-{load}'}/workload-*.csv")
+        )
+        if not traces:
+            continue
+        summaries = (folder / f"results-jobload/{name}-{load}/summary.json" for name in policies)
+        theirs = [json.loads(read_text(path))["mean"] for path in summaries]
+        runs = (Comparison(make_scenario("pollux_paper", trace=t), policies).run() for t in traces)
+        ours = np.mean([results.replicas["mean_jct"] for results in runs], axis=0)
+        rows += [
+            [name, load, f"{mine:,.0f}", f"{published:,.0f}", f"{mine / published - 1:+.1%}"]
+            for name, mine, published in zip(policies, ours, theirs, strict=True)
+        ]
+    if not rows:
+        raise InputError(f"{folder}: holds no workloads/workload-N.csv")
+    return [
+        "## Against the Pollux authors' simulator",
+        "Mean JCT (s) over their eight workloads at each of their relative loads.",
+        markdown.table(["policy", "load", "ours", "theirs", "difference"], rows),
+    ]

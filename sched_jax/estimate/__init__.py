@@ -1,0 +1,1 @@
+"""What a real scheduler must guess: job sizes and speeds."""

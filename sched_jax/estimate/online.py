@@ -1,0 +1,82 @@
+"""`knowledge=online`: policies see estimates made from what has been observed so far."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float
+
+from ..errors import check_flag, check_number
+from ..ops.rows import for_each, get_row, set_row
+from ..sim.interface import Observation
+from ..sim.knowledge import Knowledge
+from ..sim.state import State, World
+from ..workload.jobs import TARGET_PER_DURATION
+from .sizes import SizeBeliefs
+from .speeds import SpeedBeliefs
+
+
+class Beliefs(struct.PyTreeNode):
+    sizes: SizeBeliefs
+    speeds: SpeedBeliefs | None  # None if every job is rigid
+    size_factor: Float[Array, " slots"]
+
+
+class Online(Knowledge):
+    # Standard deviations of lognormal factors: one a job on its estimated remaining work, and one
+    # a measurement on its speed.
+    size_error: float = 0.0
+    speed_error: float = 0.03
+    loss_fit: bool = True  # if not, sizes come from history alone
+    speed_fit: bool = True  # if not, every job is taken to scale alike
+
+    def checked(self) -> "Online":
+        return Online(
+            check_number("estimator.size_error", self.size_error, 0, 5),
+            check_number("estimator.speed_error", self.speed_error, 0, 2),
+            check_flag("estimator.loss_fit", self.loss_fit),
+            check_flag("estimator.speed_fit", self.speed_fit),
+        )
+
+    def init(self, world: World, state: State) -> Beliefs:
+        num_slots = len(state.slots.present)
+        return Beliefs(
+            SizeBeliefs.empty(len(world.profiles.gpu_speed), num_slots),
+            SpeedBeliefs.empty(num_slots, world.num_sizes) if world.is_elastic else None,
+            jnp.ones(num_slots, jnp.float32),
+        )
+
+    def learn(self, world: World, state: State) -> Beliefs:
+        slots, beliefs = state.slots, state.beliefs
+        loss_key, speed_key, size_key = jax.random.wrap_key_data(state.noise_keys)
+
+        def draw_factor(slot: Array, factors: Array) -> Array:
+            key = jax.random.fold_in(size_key, get_row(slots.facts.index, slot))
+            return set_row(factors, slot, jnp.exp(self.size_error * jax.random.normal(key)))
+
+        sizes = beliefs.sizes.with_history(slots)
+        sizes = lax.cond(self.loss_fit, lambda: sizes.with_losses(slots, loss_key), lambda: sizes)
+        speeds = beliefs.speeds
+        if speeds is not None:
+            speeds = speeds.with_measurements(
+                world, state, speed_key, self.speed_error, self.speed_fit
+            )
+        misjudged = slots.is_new & (self.size_error > 0)
+        return Beliefs(sizes, speeds, for_each(misjudged, draw_factor, beliefs.size_factor))
+
+    def show(self, state: State, truth: Observation) -> Observation:
+        slots, beliefs = state.slots, state.beliefs
+        remaining = beliefs.sizes.remaining(slots) * beliefs.size_factor
+        # The default target is a multiple of the duration, which it would give away.
+        guessed = TARGET_PER_DURATION * (slots.progress + remaining)
+        target = jnp.where(slots.facts.has_target, truth.request.target, guessed)
+        seen = truth.replace(
+            remaining=remaining,
+            request=truth.request.replace(target=target),
+            speed=jnp.where(slots.pause_left > 0, 0, truth.speed),
+        )
+        if beliefs.speeds is None:
+            return seen
+        if seen.servers is not None:
+            return seen.replace(servers=seen.servers.replace(costs=beliefs.speeds.costs))
+        return seen.replace(scaling=beliefs.speeds.scaling)

@@ -1,0 +1,1 @@
+"""Model profiles from measurements."""

@@ -1,0 +1,79 @@
+"""Tunes a policy's knobs by coordinate search, on workloads that no report uses."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..comparison import Comparison
+from ..errors import PolicyError, check_choice, check_count
+from ..policies import knobs_of, with_knobs
+from ..presets import Scenario
+from ..results import Results
+from ..sim.interface import Policy
+
+OBJECTIVES = {"jct": ("mean_jct", 1), "utility": ("utility", -1)}  # the metric, and its sign
+# Added to the seed, so that seed=0 trains, validates and reports on three different sets.
+_TRAINING_SEEDS, _VALIDATION_SEEDS = 2**31, 2**31 + 2**30
+_MAX_PASSES = 3
+_MIN_GAIN = 1e-3  # a smaller one is noise
+
+
+@dataclass(frozen=True)
+class Tuned:
+    knobs: dict[str, Any]
+    validation: Results  # of the policy as it was, and as tuned
+
+
+def tune(
+    name: str,
+    start: Policy,
+    scenario: Scenario,
+    *,
+    fixed: set[str],
+    objective: str,
+    replicas: int,
+    seed: int,
+    trim: float,
+    log: Callable[[str], None],
+) -> Tuned:
+    """Tries each knob's candidates in turn, on the same replicas, until none is better."""
+    check_choice("objective", objective, OBJECTIVES)
+    seed = check_count("seed", seed, 0, 2**30 - 1)
+    metric, sign = OBJECTIVES[objective]
+    losses: dict[str, float] = {}
+
+    def loss(knobs: dict[str, Any]) -> float:
+        if repr(knobs) not in losses:
+            policy = {name: with_knobs(name, knobs)}
+            run = Comparison(
+                scenario, policy, replicas=replicas, trim=trim, seed=_TRAINING_SEEDS + seed
+            )
+            try:
+                losses[repr(knobs)] = sign * run.run().replicas[metric].mean()
+            except PolicyError:  # such as a lease shorter than the pause
+                losses[repr(knobs)] = math.inf
+        return losses[repr(knobs)]
+
+    best = knobs_of(start)
+    log(f"{name}: {metric} {sign * loss(best):,.4g}")
+    candidates = {
+        field.name: field.metadata.get("to_try", ())
+        for field in dataclasses.fields(start)
+        if field.name not in fixed
+    }
+    for _ in range(_MAX_PASSES):
+        before = best
+        for knob, values in candidates.items():
+            trial = min([best, *(best | {knob: value} for value in values)], key=loss)
+            if loss(trial) + _MIN_GAIN * abs(loss(trial)) < loss(best):
+                best = trial
+                log(f"{name}: {metric} {sign * loss(best):,.4g} with {knob}={best[knob]}")
+        if best is before:
+            break
+    both = {"before": start, "after": with_knobs(name, best)}
+    validation = Comparison(
+        scenario, both, replicas=replicas, trim=trim, seed=_VALIDATION_SEEDS + seed
+    )
+    return Tuned(best, validation.run())

@@ -1,0 +1,129 @@
+"""Places the workers and parameter servers of jobs that have both."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from ..ops.rows import first_true, gather, get_row, narrow, select, set_row
+from ..sim.checks import spare_resources
+from ..sim.interface import IDLE, Decision, Observation
+from .placers import Placer
+
+
+class Room(struct.PyTreeNode):
+    """What is free, by node."""
+
+    gpus: Int[Array, " nodes"]
+    seats: Int[Array, " nodes"]
+    cpus: Float[Array, " nodes"]
+    memory: Float[Array, " nodes"]
+
+
+class Deal(struct.PyTreeNode):
+    """One job's tasks by node, and the room that they leave."""
+
+    workers: Int[Array, " nodes"]
+    servers: Int[Array, " nodes"]
+    room: Room
+
+
+def _deal(
+    room: Room,
+    allowed: Bool[Array, " nodes"],
+    counts: tuple[Int[Array, ""], Int[Array, ""]],
+    needs: tuple[Float[Array, " 2"], Float[Array, " 2"]],
+    placer: Placer,
+) -> Deal:
+    """Deals out the workers, then the servers; those that fit nowhere are dropped."""
+    (workers, servers), (worker_needs, server_needs) = counts, needs
+
+    def deal_one(task: Array, deal: Deal) -> Deal:
+        room, is_worker = deal.room, task < workers
+        # Servers leave the CPUs and memory that a node's free GPUs would need.
+        cpus, memory = jnp.where(is_worker, worker_needs, server_needs)
+        reserved = jnp.where(is_worker, 0, room.gpus)
+        fits = allowed & (jnp.where(is_worker, room.gpus, room.seats) > 0)
+        fits &= room.cpus - reserved * worker_needs[0] >= cpus
+        fits &= room.memory - reserved * worker_needs[1] >= memory
+        of_role = jnp.where(is_worker, deal.workers, deal.servers)
+        evenly = jnp.where(placer.is_one_of("topology", "spread"), -of_role, 0)
+        by_load = jnp.where(placer.is_one_of("pack"), -room.cpus, room.cpus)
+        chosen = jnp.arange(len(fits)) == first_true(narrow(fits, evenly, by_load))
+        worker, server = chosen & is_worker, chosen & ~is_worker
+        left = Room(
+            room.gpus - worker,
+            room.seats - server,
+            room.cpus - chosen * cpus,
+            room.memory - chosen * memory,
+        )
+        return Deal(deal.workers + worker, deal.servers + server, left)
+
+    nothing = jnp.zeros_like(room.gpus)
+    dealt: Deal = lax.fori_loop(0, workers + servers, deal_one, Deal(nothing, nothing, room))
+    return dealt
+
+
+def _assign(
+    holder: Array, exists: Array | bool, counts: Int[Array, " nodes"], slot: Array
+) -> Array:
+    idle = exists & (holder == IDLE)
+    return jnp.where(idle & (jnp.cumsum(idle, axis=1) <= counts[:, None]), slot, holder)
+
+
+def place_with_servers(
+    observation: Observation,
+    workers: Int[Array, " slots"],
+    servers: Int[Array, " slots"],
+    placer: Placer,
+) -> Decision:
+    """Jobs whose counts have changed are placed anew, smallest first, and shrunk to what fits.
+
+    `topology` is Optimus's rule: evenly, over the fewest nodes that hold the job.
+    """
+    held, request, cluster = observation.servers, observation.request.servers, observation.cluster
+    assert held is not None and request is not None
+    changed = (workers != observation.gpus) | (servers != held.count)
+    Carry = tuple[Array, Array, Room, Array]
+
+    def place_next(carry: Carry) -> Carry:
+        gpu_job, server_job, room, pending = carry
+        slot = first_true(narrow(pending, -(workers + servers), -observation.arrival_rank))
+        counts = get_row((workers, servers), slot)
+        needs = get_row((request.worker_needs, request.server_needs), slot)
+
+        def widen(tried: tuple[Array, Deal]) -> tuple[Array, Deal]:
+            allowed, deal = tried
+            short_of_gpus = deal.workers.sum() < counts[0]
+            best = first_true(narrow(~allowed, short_of_gpus * room.gpus, room.cpus))
+            allowed |= (jnp.arange(len(allowed)) == best) | ~placer.is_one_of("topology")
+            return allowed, _deal(room, allowed, counts, needs, placer)
+
+        def falls_short(tried: tuple[Array, Deal]) -> Array:
+            allowed, deal = tried
+            return ~allowed.all() & (jnp.sum(deal.workers + deal.servers) < counts[0] + counts[1])
+
+        nothing = Deal(jnp.zeros_like(room.gpus), jnp.zeros_like(room.gpus), room)
+        _, deal = lax.while_loop(falls_short, widen, (jnp.zeros(len(room.gpus), bool), nothing))
+        deal = select(deal.workers.any() & deal.servers.any(), deal, nothing)
+        return (
+            _assign(gpu_job, cluster.has_gpu, deal.workers, slot),
+            _assign(server_job, True, deal.servers, slot),
+            deal.room,
+            set_row(pending, slot, False),
+        )
+
+    def rearrange() -> tuple[Array, Array]:
+        gpu_job, server_job = (
+            jnp.where(gather(changed, holder), IDLE, holder)
+            for holder in (observation.gpu_job, held.server_job)
+        )
+        spare = spare_resources(cluster, request, gpu_job, server_job)
+        free_gpus = observation.replace(gpu_job=gpu_job).free_gpus
+        room = Room(free_gpus, jnp.sum(server_job == IDLE, axis=1, dtype=jnp.int32), *spare.T)
+        carry = (gpu_job, server_job, room, changed & (workers > 0))
+        return lax.while_loop(lambda carry: carry[3].any(), place_next, carry)[:2]
+
+    unchanged = (observation.gpu_job, held.server_job)
+    gpu_job, server_job = lax.cond(changed.any(), rearrange, lambda: unchanged)
+    return Decision(gpu_job, server_job=server_job)

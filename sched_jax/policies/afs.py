@@ -1,0 +1,72 @@
+"""AFS-L (Hwang et al., NSDI 2021): apathetic future share, with job lengths."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from ..ops.rows import first_true, get_row, select, set_row
+from ..placement.place import place
+from ..sim.interface import Decision, Observation
+from .base import Elastic, knob
+from .greedy import speed_on
+from .knapsack import sizes_and_speeds
+from .queue import Queue
+
+
+class Afs(Elastic):
+    """Each further GPU goes to the winner of a scan that compares jobs two at a time."""
+
+    # Whether a job may jump over sizes that gain nothing, such as one GPU past a full node.
+    skip_dips: bool = knob(False, False, True)
+
+    def decide(
+        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Queue, Decision]:
+        request, total = observation.request, observation.cluster.num_gpus
+
+        def claim(slot: Array, held: Array, free: Array) -> Array:
+            """Time left; the relative gain for each GPU of the next step, as the shorter job and
+            as the longer; and the GPUs in that step."""
+            gpus, usable, speeds = sizes_and_speeds(observation, slot)
+            now, more = speed_on(observation, slot, held), gpus - held
+            usable &= (held > 0) & (more > 0) & (more <= jnp.where(self.skip_dips, free, 1))
+            gains = jnp.where(usable, (speeds - now) / jnp.maximum(more, 1), 0)
+            gain, step = get_row((gains, more), first_true(gains >= gains.max() * (1 - 1e-5)))
+            remaining = get_row(observation.remaining, slot)
+            return jnp.stack([remaining / now, gain / now, gain / (now + gain), step])
+
+        def winner(claims: Array) -> Array:
+            def challenge(position: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+                rival, holder = get_row(claims, position), best[1]
+                wins = jnp.where(rival[0] < holder[0], rival[1] > holder[2], holder[1] <= rival[2])
+                return select((rival[1] > 0) & (wins | (best[0] < 0)), (position, rival), best)
+
+            nobody = (jnp.int32(-1), jnp.zeros(4, jnp.float32))
+            position: Array = lax.fori_loop(0, queue.length, challenge, nobody)[0]
+            return position
+
+        def award(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            free, position, gpus, claims = carry
+            slot, step = (
+                get_row(queue.order, position),
+                get_row(claims, position)[3].astype(jnp.int32),
+            )
+            step = jnp.where(step <= free, step, 0)
+            count = get_row(gpus, slot) + step
+            claims = set_row(claims, position, claim(slot, count, free - step))
+            return free - step, winner(claims), set_row(gpus, slot, count), claims
+
+        def first_claim(position: Array, claims: Array) -> Array:
+            slot = get_row(queue.order, position)
+            return set_row(claims, position, claim(slot, get_row(fewest, slot), spare))
+
+        length = observation.remaining / observation.scaling[:, 0]
+        queue = memory.sorted(observation.present, length, observation.arrival_rank)
+        fewest = queue.fill(request.min_gpus, total)
+        spare = total - fewest.sum()
+        claims = lax.fori_loop(
+            0, queue.length, first_claim, jnp.zeros((len(fewest), 4), jnp.float32)
+        )
+        start = (spare, winner(claims), fewest, claims)
+        gpus = lax.while_loop(lambda carry: (carry[0] > 0) & (carry[1] >= 0), award, start)[2]
+        return queue, Decision(place(observation, gpus, self.placer))

@@ -1,0 +1,45 @@
+"""What the built-in policies share: knobs, a placer and a queue."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+
+from ..placement.placers import PLACERS, Placer
+from ..sim.interface import Observation, Policy, Services
+from .queue import Queue
+
+UNLIMITED = 1e6  # as a multiple of a count of GPUs
+
+
+def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
+    """A traced setting, with the values that tuning tries and the range that a user may give."""
+    metadata = {"to_try": to_try, "range": (low, high)}
+    return struct.field(default=default, metadata=metadata, kw_only=True)
+
+
+class Heuristic(Policy):
+    _: KW_ONLY
+    placer: Placer | str = knob("topology", *PLACERS)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.placer, str):
+            object.__setattr__(self, "placer", Placer.named(self.placer))
+
+    def init(self, observation: Observation) -> Any:
+        return Queue.empty(observation.num_slots)
+
+
+class Elastic(Heuristic):
+    """Chooses how many GPUs each job gets."""
+
+    adapt_batch: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+
+    def services(self) -> Services:
+        return Services(adapt_batch=self.adapt_batch)
+
+
+def by_arrival(queue: Queue, observation: Observation) -> Queue:
+    no_key = jnp.zeros_like(observation.age)
+    return queue.sorted(observation.present, no_key, observation.arrival_rank)

@@ -1,0 +1,54 @@
+"""EASY backfilling (Lifka, 1995)."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from ..ops.rows import first_true, get_row, narrow, set_row
+from ..placement.place import place
+from ..sim.interface import Decision, Observation
+from .base import Heuristic
+from .queue import Queue
+
+
+class Easy(Heuristic):
+    """FIFO, but a later job may start if, by the estimates, it will not delay the queue's head."""
+
+    def init(self, observation: Observation) -> tuple[Queue, Queue]:
+        return Queue.empty(observation.num_slots), Queue.empty(observation.num_slots)
+
+    def decide(
+        self, memory: tuple[Queue, Queue], observation: Observation, key: PRNGKeyArray
+    ) -> tuple[tuple[Queue, Queue], Decision]:
+        wanted, rank = observation.request.gpus, observation.arrival_rank
+        waiting = observation.present & (observation.gpus == 0)
+        queue = memory[0].sorted(waiting, jnp.zeros_like(observation.age), rank)
+        gpus = observation.gpus + queue.fill(wanted, observation.free_gpus.sum(), blocking=True)
+        free = observation.cluster.num_gpus - gpus.sum()
+        head_needs = get_row(wanted, first_true(narrow(waiting & (gpus == 0), -rank)))
+
+        speed = jnp.where(observation.speed > 0, observation.speed, 1)
+        time_left = observation.pause_left + observation.remaining / speed
+        ending = memory[1].sorted(gpus > 0, time_left, rank)
+
+        def release(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            shadow, available = carry
+            time, held = get_row((time_left, gpus), get_row(ending.order, position))
+            counts = (available < head_needs) | (time <= shadow)
+            return jnp.where(counts, time, shadow), available + counts * held
+
+        # The head can start at `shadow`, and leaves `available - head_needs` GPUs over.
+        shadow, available = lax.fori_loop(0, ending.length, release, (jnp.float32(0), free))
+
+        def backfill(
+            position: Array, carry: tuple[Array, Array, Array]
+        ) -> tuple[Array, Array, Array]:
+            gpus, free, extra = carry
+            slot = get_row(queue.order, position)
+            held, needs, time = get_row((gpus, wanted, time_left), slot)
+            starts = (held == 0) & (needs <= free) & ((time <= shadow) | (needs <= extra))
+            taken = starts * needs
+            return set_row(gpus, slot, held + taken), free - taken, extra - (time > shadow) * taken
+
+        gpus, _, _ = lax.fori_loop(0, queue.length, backfill, (gpus, free, available - head_needs))
+        return (queue, ending), Decision(place(observation, gpus, self.placer))

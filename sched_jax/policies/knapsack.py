@@ -1,0 +1,110 @@
+"""Chooses one size, and one GPU type, for each job so that the sum of their values is high.
+
+This multiple-choice knapsack is what Pollux solves by genetic search, and Sia and Themis by
+integer programs. Here the job that can add the most value for each GPU moves, by as many GPUs as
+that takes, until no move fits. On one type and with concave values the result is optimal.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ..ops.rows import first_true, get_row, select, set_row, stable_mean
+from ..ops.segments import segment_reduce
+from ..sim.interface import Observation
+from .greedy import leader
+from .queue import Queue
+
+
+class Offer(struct.PyTreeNode):
+    """What one job would be worth; minus infinity rules a choice out."""
+
+    gpus: Int[Array, " sizes"]
+    values: Float[Array, "types sizes"]
+    idle_value: Float[Array, ""] | float
+
+
+class Choice(struct.PyTreeNode):
+    gpus: Int[Array, "*slots"]
+    gpu_type: Int[Array, "*slots"]
+
+
+# From a job's position in the queue, and its slot.
+OfferFn = Callable[[Int[Array, ""], Int[Array, ""]], Offer]
+
+
+def sizes_and_speeds(observation: Observation, slot: Array) -> tuple[Array, Array, Array]:
+    """One job's row of `scaling`: the GPU counts, which of them it can use, and the speeds."""
+    fewest, most = get_row((observation.request.min_gpus, observation.request.max_gpus), slot)
+    gpus = fewest + jnp.arange(observation.scaling.shape[1], dtype=jnp.int32)
+    return gpus, gpus <= most, get_row(observation.scaling, slot)
+
+
+def pools(observation: Observation) -> tuple[Int[Array, " types"], Float[Array, " types"]]:
+    """The GPUs of each type, and their price: their mean speed for the jobs present."""
+    cluster = observation.cluster
+    gpus = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
+    relative = observation.gpu_speed / observation.gpu_speed.max(axis=1, keepdims=True)
+    prices = jnp.stack([stable_mean(speeds, observation.present) for speeds in relative.T])
+    return segment_reduce("add", gpus, cluster.gpu_type, len(cluster.gpu_types)), prices
+
+
+def choose(
+    queue: Queue,
+    offer_fn: OfferFn,
+    free: Int[Array, " types"],
+    prices: Float[Array, " types"] | None = None,
+    held: Int[Array, " slots"] | None = None,
+) -> Choice:
+    """Jobs start from nothing or, on one type, from `held`, which `free` must then exclude."""
+    kinds = jnp.arange(len(free), dtype=jnp.int32)
+    price = jnp.ones(len(free), jnp.float32) if prices is None else prices
+
+    def usage(choice: Choice) -> Array:
+        return jnp.where(kinds == choice.gpu_type, choice.gpus, 0)
+
+    def best_move(position: Array, slot: Array, now: Choice, free: Array) -> tuple[Array, Choice]:
+        offer = offer_fn(position, slot)
+        is_now = (kinds[:, None] == now.gpu_type) & (offer.gpus == now.gpus)
+        value = jnp.where(
+            now.gpus > 0, jnp.where(is_now, offer.values, -jnp.inf).max(), offer.idle_value
+        )
+        cost = price[:, None] * offer.gpus - get_row(price, now.gpu_type) * now.gpus
+        fits = (offer.gpus <= (free + usage(now))[:, None]) & ~is_now
+        if held is not None:
+            fits &= offer.gpus > now.gpus
+        # The margin keeps rounding from passing for a gain, which could go round in circles.
+        better = offer.values > value + 1e-6 * jnp.abs(value)
+        rates = jnp.where(
+            fits & better, (offer.values - value) / jnp.maximum(cost, 1e-3), 0
+        ).ravel()
+        rate = rates.max()
+        kind, column = jnp.divmod(first_true(rates >= rate * (1 - 1e-6)), len(offer.gpus))
+        return jnp.minimum(rate, 1e37), Choice(get_row(offer.gpus, column), kind)
+
+    Carry = tuple[Choice, Choice, Array, Array, tuple[Array, Array]]
+
+    def move(carry: Carry) -> Carry:
+        chosen, planned, rates, free, (position, known_rate) = carry
+        slot = get_row(queue.order, position)
+        now, plan = get_row((chosen, planned), slot)
+        left = free + usage(now) - usage(plan)
+        # An infinite rate asks for a first look; a plan may also have ceased to fit.
+        goes = jnp.isfinite(known_rate) & (left >= 0).all()
+        switches = goes & (now.gpus > 0) & (now.gpu_type != plan.gpu_type)
+        now, free = select(goes, (plan, left), (now, free))
+        rate, plan = best_move(position, slot, now, free)
+        if len(kinds) > 1:  # the GPUs that a job leaves behind are on offer to all
+            rates = jnp.where(switches, jnp.inf, rates)
+        rates = set_row(rates, position, rate)
+        chosen, planned = set_row((chosen, planned), slot, (now, plan))
+        return chosen, planned, rates, free, leader(rates, queue.length)
+
+    nothing = jnp.zeros_like(queue.order)
+    start = Choice(nothing if held is None else held, nothing)
+    rates = jnp.full(len(nothing), jnp.inf)
+    carry = (start, start, rates, free, leader(rates, queue.length))
+    return lax.while_loop(lambda carry: carry[4][1] > 0, move, carry)[0]

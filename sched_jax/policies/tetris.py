@@ -1,0 +1,54 @@
+"""Tetris (Grandl et al., SIGCOMM 2014): jobs that fit the free resources, and have little left."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, PRNGKeyArray
+
+from ..ops.rows import stable_mean
+from ..placement.place import place
+from ..sim.interface import Decision, Observation, Services
+from .base import UNLIMITED, Heuristic, knob
+from .queue import Queue
+from .tasks import Shares, hand_out
+
+
+class Tetris(Heuristic):
+    """Ring jobs start whole and are never preempted; others get worker and server pairs anew."""
+
+    work_weight: float = knob(1.0, 0.0, 0.25, 1.0, 4.0, 16.0, 256.0)  # against alignment
+    cap: float = knob(UNLIMITED, 0.5, 1.0, 1.5, 2.0, 4.0, UNLIMITED)  # pairs, times those requested
+
+    def services(self) -> Services:
+        return Services(places_servers=True)
+
+    def _score(
+        self,
+        alignment: Float[Array, " slots"],
+        work: Float[Array, " slots"],
+        among: Bool[Array, " slots"],
+    ) -> Float[Array, " slots"]:
+        scale = stable_mean(alignment, among) / jnp.maximum(stable_mean(work, among), 1e-20)
+        return alignment - self.work_weight * scale * work
+
+    def decide(
+        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Queue, Decision]:
+        request, present = observation.request, observation.present
+
+        def pair_score(shares: Shares) -> tuple[float, float, Array]:
+            demand = (shares.worker_needs + shares.server_needs) / shares.capacity
+            alignment = (demand * shares.free / shares.capacity).sum(axis=0)
+            work = demand.sum(axis=0) * request.gpus * observation.remaining
+            score = self._score(alignment, work, present)
+            # Any increasing map onto the positive numbers would do.
+            positive = jnp.where(score > 0, 1 + score, 1 / (1 - score))
+            most = jnp.maximum(jnp.floor(self.cap * request.gpus), 1)
+            return 0, 0, jnp.where(shares.workers < most, positive, 0)
+
+        if observation.servers is not None:
+            return memory, hand_out(observation, pair_score, self.placer)
+        waiting = present & (observation.gpus == 0)
+        score = self._score(request.gpus * 1.0, request.gpus * observation.remaining, waiting)
+        queue = memory.sorted(waiting, -score, observation.arrival_rank)
+        gpus = observation.gpus + queue.fill(request.gpus, observation.free_gpus.sum())
+        return queue, Decision(place(observation, gpus, self.placer))

@@ -1,0 +1,67 @@
+"""Themis (Mahajan et al., NSDI 2020): finish-time fairness through leases and auctions."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from ..ops.rows import get_row
+from ..placement.place import place
+from ..sim.interface import Decision, Observation
+from .base import Elastic, knob
+from .greedy import speed_on
+from .knapsack import Offer, choose, sizes_and_speeds
+from .queue import Queue
+
+_LEFTOVER_WEIGHT = 1e-3  # so small that the other jobs get only what the bidders leave
+
+
+class Lease(struct.PyTreeNode):
+    queue: Queue
+    expires: Float[Array, ""]
+
+
+class Themis(Elastic):
+    """The jobs that are worst off bid, and the product of their 1/rho is maximised.
+
+    All GPUs are auctioned when the lease expires; in between, only free ones.
+    """
+
+    lease: float = knob(600.0, 150.0, 300.0, 600.0, 1800.0, 5400.0, low=1)
+    fairness: float = knob(0.8, 0.0, 0.2, 0.5, 0.8, high=1)  # the share of jobs kept from bidding
+
+    def init(self, observation: Observation) -> Lease:
+        return Lease(Queue.empty(observation.num_slots), jnp.float32(0))
+
+    def decide(
+        self, memory: Lease, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Lease, Decision]:
+        request, total = observation.request, observation.cluster.num_gpus
+        slots, count = jnp.arange(observation.num_slots), jnp.maximum(observation.present.sum(), 1)
+        share = total / count
+        fair_gpus = jnp.clip(share.astype(jnp.int32), request.min_gpus, request.max_gpus)
+        fair_speed = speed_on(observation, slots, fair_gpus) * jnp.minimum(share / fair_gpus, 1)
+        fair_time = (observation.progress + observation.remaining) / fair_speed
+        # A job without GPUs waits out a lease, and then has its fewest.
+        idle_time = self.lease + observation.remaining / observation.scaling[:, 0]
+        held_time = observation.remaining / speed_on(observation, slots, observation.gpus)
+        rho = (observation.age + jnp.where(observation.gpus > 0, held_time, idle_time)) / fair_time
+        queue = memory.queue.sorted(observation.present, -rho, observation.arrival_rank)
+
+        def bid(position: Array, slot: Array) -> Offer:
+            gpus, usable, speeds = sizes_and_speeds(observation, slot)
+            age, remaining, idle = get_row(
+                (observation.age, observation.remaining, idle_time), slot
+            )
+            bids = position < jnp.maximum((1 - self.fairness) * count - 1e-3, 1)
+            gain = jnp.log((age + idle) / (age + remaining / speeds))
+            values = jnp.where(usable, jnp.where(bids, 1, _LEFTOVER_WEIGHT) * gain, -jnp.inf)
+            return Offer(gpus, values[None], 0.0)
+
+        expired = observation.now >= memory.expires * (1 - 1e-6)
+        kept = jnp.where(expired, 0, observation.gpus)
+        gpus = choose(queue, bid, (total - kept.sum())[None], held=kept).gpus
+        expires = jnp.where(expired, observation.now + self.lease, memory.expires)
+        wake_after = jnp.where(observation.present.any(), expires - observation.now, jnp.inf)
+        decision = Decision(place(observation, gpus, self.placer), wake_after=wake_after)
+        return Lease(queue, expires), decision

@@ -1,0 +1,54 @@
+"""A rule of our own: GPUs go to the largest weighted gain in speed."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PRNGKeyArray
+
+from ..cluster.cluster import NIC_LEVEL
+from ..ops.rows import gather, get_row
+from ..placement.place import place
+from ..sim.interface import Decision, Observation
+from .base import Elastic, knob
+from .knapsack import Offer, choose, sizes_and_speeds
+from .queue import Queue
+
+
+class Waterfill(Elastic):
+    """Speed counts in GPUs' worth of work. Jobs with little work left weigh more."""
+
+    work_exponent: float = knob(0.2, 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, high=4)
+    rank_exponent: float = knob(0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, high=4)
+    priority_exponent: float = knob(0.0, 0.0, 0.5, 1.0, high=4)
+    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4)  # for its present size
+    spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, high=0.99)  # for leaving one node
+    traffic_penalty: float = knob(0.0, 0.0, 0.1, 0.3, 1.0, 3.0)  # GPUs' worth for each NIC's worth
+
+    def decide(
+        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Queue, Decision]:
+        cluster, request = observation.cluster, observation.request
+        per_gpu = observation.scaling[:, 0] / request.min_gpus
+        work = jnp.maximum(observation.remaining / per_gpu, 1)
+        queue = memory.sorted(observation.present, work, observation.arrival_rank)
+        nic = gather(cluster.topology.capacity, cluster.topology.link_above[NIC_LEVEL]).max()
+
+        def offer(position: Array, slot: Array) -> Offer:
+            gpus, usable, speeds = sizes_and_speeds(observation, slot)
+            left, unit, held, priority, traffic = get_row(
+                (work, per_gpu, observation.gpus, request.priority, observation.traffic), slot
+            )
+            weight = jnp.exp(
+                self.rank_exponent * jnp.log(1 - position / queue.length)
+                - self.work_exponent * jnp.log(left / 3600)
+                + self.priority_exponent * jnp.log(priority + 1e-3)
+            )
+            nodes = gather(cluster.fewest_nodes, gpus)
+            sent = jnp.where(nodes > 1, 2 * traffic * speeds * nodes / nic, 0)
+            worth = speeds / unit * (1 - self.spread_discount * (nodes > 1))
+            # A job must run at some time, so the traffic of its fewest GPUs is free.
+            worth -= self.traffic_penalty * (sent - sent[0])
+            values = weight * worth * (1 + self.keep_bonus * (gpus == held))
+            return Offer(gpus, jnp.where(usable, values, -jnp.inf)[None], 0.0)
+
+        gpus = choose(queue, offer, jnp.array([cluster.num_gpus], jnp.int32)).gpus
+        return queue, Decision(place(observation, gpus, self.placer))

@@ -1,0 +1,91 @@
+"""The scenarios. docs/scenarios.md says which of their numbers are measured and which assumed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cluster.spec import ClusterSpec
+from .estimate.online import Online
+from .sim.physics import Physics
+from .workload.spec import WorkloadSpec
+from .workload.trace import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """A cluster, its jobs, the physics and what schedulers may know. Made by `make_scenario`."""
+
+    name: str
+    cluster: ClusterSpec = field(default_factory=ClusterSpec)
+    workload: WorkloadSpec = field(default_factory=WorkloadSpec)
+    physics: Physics = field(default_factory=Physics)
+    knowledge: str = "oracle"
+    estimator: Online = field(default_factory=Online)
+    load: float | None = None  # None: a trace as it is
+    trace: Trace | None = None
+    resample: bool = True
+    conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
+
+    @property
+    def has_own_jobs(self) -> bool:
+        """Whether the jobs are of the kind that the policies were tuned on."""
+        mix = self.workload.sizes if self.trace is None else self.trace.format
+        return mix == SCENARIOS[self.name].workload.sizes
+
+
+_FIXED_BATCH = {"adapt_batch": False}
+_POLLUX_AUTHORS: dict[str, Mapping[str, Any]] = {
+    "tiresias": {
+        "placer": "emptiest",
+        "thresholds": [16 * 3600],
+        "count_gpus": True,
+        "running_first": False,
+    },
+    "optimus": {"placer": "emptiest", **_FIXED_BATCH},
+    "pollux": {"placer": "pack", "fairness": 1, "restart_cost": 30, "growth": 2, "interval": 60},
+    **dict.fromkeys(("drf", "themis", "afs", "waterfill"), _FIXED_BATCH),
+}
+
+_PRESETS = (
+    Scenario(name="pollux", load=0.7),
+    Scenario(
+        name="pollux_paper",
+        physics=Physics(contention=0.0, round=60.0),
+        load=0.7,
+        conventions=_POLLUX_AUTHORS,
+    ),
+    Scenario(
+        name="parameter_server",
+        cluster=ClusterSpec(
+            nodes=13,
+            gpus_per_node=(2,) * 6 + (0,) * 7,
+            cpus_per_node=(8,) * 6 + (16,) * 7,
+            memory_gb=(48,) * 6 + (80,) * 7,
+            nodes_per_rack=13,
+            nic_gbps=1,
+        ),
+        workload=WorkloadSpec(jobs=64, sizes="parameter_server", sigma=0.8),
+        physics=Physics(round=600.0),
+        knowledge="online",
+        load=0.8,
+    ),
+    Scenario(
+        name="genai",
+        cluster=ClusterSpec(
+            nodes=32,
+            gpus_per_node=8,
+            gpu_type=("h100", "a100"),
+            cpus_per_node=128,
+            memory_gb=1024,
+            nodes_per_rack=8,
+            inside_node_gbps=2400,
+            nic_gbps=200,
+            uplink_gbps=400,
+        ),
+        workload=WorkloadSpec(sizes="genai", sigma=0.8, model="resnet50"),
+        physics=Physics(pause=60.0),
+        knowledge="online",
+        load=0.5,
+    ),
+)
+SCENARIOS = {scenario.name: scenario for scenario in _PRESETS}

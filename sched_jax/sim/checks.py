@@ -1,0 +1,81 @@
+"""What the engine refuses in a decision."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from ..cluster.cluster import Cluster
+from ..errors import PolicyError
+from ..ops.rows import gather, get_row
+from ..workload.profile import Profile
+from ..workload.servers import MAX_SERVERS, ServerRequest
+from .interface import IDLE, Decision
+from .state import Fault, Slots, State, World
+
+OVERCOMMITTED = -2  # a placer puts this in `gpu_job` when it is asked for too many GPUs
+
+
+def check_form(state: State, decision: Decision) -> None:
+    if not isinstance(decision, Decision):
+        raise PolicyError(f"returned {type(decision).__name__} in place of a Decision")
+    if decision.gpu_stage is not None:
+        raise PolicyError("assigned pipeline stages, but no job has any")
+    if (decision.server_job is None) != (state.server_job is None):
+        raise PolicyError("must give server_job if, and only if, the jobs have parameter servers")
+    for name in ("gpu_job", "server_job"):
+        given, held = getattr(decision, name), getattr(state, name)
+        if held is not None and (given.shape != held.shape or given.dtype.kind != "i"):
+            raise PolicyError(
+                f"{name} must be integers of shape {held.shape}, "
+                f"not {given.dtype} of shape {given.shape}"
+            )
+    if decision.batch_size is not None and decision.batch_size.shape != state.slots.gpus.shape:
+        raise PolicyError("batch_size must have one entry for each slot")
+    if jnp.ndim(decision.wake_after) != 0:
+        raise PolicyError("wake_after must be a single number")
+
+
+def spare_resources(
+    cluster: Cluster,
+    request: ServerRequest,
+    gpu_job: Int[Array, "nodes bays"],
+    server_job: Int[Array, "nodes seats"],
+) -> Float[Array, "nodes 2"]:
+    """The CPUs and memory that each node's workers and servers leave over."""
+    spare = jnp.stack([cluster.cpus, cluster.memory_gb], axis=1)
+    for holder, needs in ((gpu_job, request.worker_needs), (server_job, request.server_needs)):
+        spare -= jnp.where(holder[:, :, None] >= 0, gather(needs, holder), 0).sum(axis=1)
+    return spare
+
+
+def find_fault(
+    world: World, slots: Slots, decision: Decision
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """What is wrong with the decision that led to `slots`, and the job that it concerns."""
+    request, profile, gpus = slots.facts.request, slots.facts.profile, slots.gpus
+    gpu_job, server_job = decision.gpu_job, decision.server_job
+    by_slot = jnp.where((gpus < request.min_gpus) | (gpus > request.max_gpus), Fault.GPU_COUNT, 0)
+    if decision.batch_size is not None:
+        allowed = slots.batch_size == request.batch_size
+        if isinstance(profile, Profile):
+            allowed |= (slots.batch_size >= profile.min_batch) & (
+                slots.batch_size <= profile.max_batch
+            )
+        by_slot = jnp.where(allowed, by_slot, Fault.BATCH_SIZE)
+    by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
+    by_gpu = jnp.where((gpu_job < IDLE) | (gpu_job >= len(gpus)), Fault.ABSENT_JOB, 0)
+    by_gpu = jnp.where(~world.cluster.has_gpu & (gpu_job != IDLE), Fault.ABSENT_GPU, by_gpu)
+    overall = jnp.where(gpu_job == OVERCOMMITTED, Fault.OVERCOMMITTED, by_gpu).max()
+    if server_job is not None:
+        assert slots.servers is not None and request.servers is not None
+        wrong = ((slots.servers > 0) != (gpus > 0)) | (slots.servers > MAX_SERVERS)
+        by_slot = jnp.where(wrong, Fault.SERVER_COUNT, by_slot)
+        spare = spare_resources(world.cluster, request.servers, gpu_job, server_job)
+        overall = jnp.where(spare.min() < -1e-3, Fault.NODE_FULL, overall)
+        stray = jnp.any((server_job < IDLE) | (server_job >= len(gpus)))
+        overall = jnp.where(stray, Fault.ABSENT_JOB, overall)
+    # One reduction finds both the worst fault and its slot.
+    fault, slot = jnp.divmod(jnp.max(by_slot * len(gpus) + jnp.arange(len(gpus))), len(gpus))
+    fault = jnp.where(overall > 0, overall, fault)
+    fault = jnp.where(jnp.isnan(decision.wake_after), Fault.NOT_A_NUMBER, fault)
+    return fault.astype(jnp.int32), get_row(slots.facts.index, slot)

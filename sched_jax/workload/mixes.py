@@ -1,0 +1,41 @@
+"""The kinds of job that each scenario draws from."""
+
+import itertools
+
+import pandas as pd
+
+from .catalog import shipped, shipped_mix
+
+MIXES = ("pollux", "genai", "parameter_server")
+
+# Assumed: model, GPUs, batch size, mean hours when ideally placed, share of the jobs.
+_GENAI = [
+    # fine-tuning
+    ("bert_base", 2, 128, 0.33, 0.15),
+    ("gpt2", 4, 256, 0.67, 0.15),
+    ("resnet18", 4, 4096, 1.5, 0.08),
+    ("mpt_1b", 4, 64, 1, 0.12),
+    ("mpt_3b", 8, 96, 1.5, 0.10),
+    ("mpt_7b", 8, 96, 2, 0.10),
+    ("mpt_13b", 16, 256, 3, 0.07),
+    ("mpt_30b", 16, 256, 4, 0.03),
+    # pre-training
+    ("resnet50", 8, 2048, 1, 0.10),
+    ("mpt_1b", 32, 512, 6, 0.05),
+    ("mpt_3b", 32, 512, 10, 0.03),
+    ("mpt_7b", 64, 768, 12, 0.02),
+]
+_SERVER_JOB_WORKERS = (2, 4)  # assumed, with as many servers
+_SERVER_JOB_SECONDS = 7200.0
+
+
+def kinds_of(mix: str) -> pd.DataFrame:
+    """Rows like those of a trace, each with its `share`."""
+    if mix == "pollux":
+        return pd.DataFrame(shipped_mix()).rename(columns={"gpus": "num_gpus"})
+    if mix == "genai":
+        kinds = pd.DataFrame(_GENAI, columns=["model", "num_gpus", "batch_size", "hours", "share"])
+        return kinds.assign(duration=3600 * kinds.pop("hours"), adaptive=True)
+    rows = itertools.product(shipped()["server_models"], _SERVER_JOB_WORKERS, (True, False))
+    kinds = pd.DataFrame(rows, columns=["model", "num_gpus", "synchronous"])
+    return kinds.assign(duration=_SERVER_JOB_SECONDS, share=1.0)

@@ -1,0 +1,124 @@
+"""From rows on the host to the job table, filling in what the rows leave open."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ..cluster.cluster import Cluster
+from ..errors import check_choice
+from ..ops.rows import gather
+from ..ops.split import Split
+from .catalog import Model, shipped, to_profiles
+from .jobs import TARGET_PER_DURATION, Jobs, Request
+from .profile import Profile
+from .servers import ServerProfile, ServerRequest
+
+_TASK_MEMORY_GB = 8  # assumed, for a worker and for a parameter server
+_MAX_WORKERS = 12  # as far as the parameter-server measurements go for every model
+
+
+def _ints(values: object) -> Array:
+    return jnp.asarray(np.asarray(values).astype(np.int32))
+
+
+def _floats(values: object) -> Array:
+    return jnp.asarray(np.asarray(values, np.float32))
+
+
+def _given_or(rows: pd.DataFrame, key: str, default: np.ndarray | float) -> np.ndarray:
+    given = np.asarray(rows.get(key, np.full(len(rows), np.nan)), np.float64)
+    return np.where(np.isnan(given), default, given)
+
+
+def _jobs(rows: pd.DataFrame, model: np.ndarray) -> Jobs:
+    """Rigid jobs, with the columns that mean the same however a job synchronises."""
+    duration, gpus = _given_or(rows, "duration", np.nan), _ints(rows["num_gpus"])
+    user, group = (pd.factorize(rows.get(key, np.zeros(len(rows))))[0] for key in ("user", "group"))
+    request = Request(
+        gpus=gpus,
+        min_gpus=gpus,
+        max_gpus=gpus,
+        model=_ints(model),
+        batch_size=_floats(_given_or(rows, "batch_size", 1)),
+        adaptive=jnp.asarray(np.zeros(len(rows), bool)),
+        priority=_floats(_given_or(rows, "priority", 1)),
+        target=_floats(_given_or(rows, "target", TARGET_PER_DURATION * duration)),
+        user=_ints(user),
+        group=_ints(group),
+    )
+    return Jobs(
+        submit=Split.from_float64(_given_or(rows, "submit_time", 0)),
+        duration=_floats(duration),
+        request=request,
+        origin=_ints(np.arange(len(rows))),
+        has_target=jnp.asarray(_given_or(rows, "target", 0) > 0),
+    )
+
+
+@jax.jit
+def _run_times(
+    profiles: Profile, cluster: Cluster, model: Array, batch: Array, gpus: Array
+) -> Array:
+    return gather(profiles, model).ideal_run_time(cluster, batch, gpus)
+
+
+def ring_jobs(
+    rows: pd.DataFrame, models: Mapping[str, Model], default_model: str, cluster: Cluster
+) -> tuple[Jobs, Profile]:
+    """A job without a duration takes its model's, and is as elastic as its model allows; a job
+    with one is rigid unless it says otherwise."""
+    check_choice("workload.model", default_model, models)
+    names = rows["model"].replace("", default_model)
+    used = set(names.unique())
+    models = {
+        name: model
+        for name, model in models.items()
+        if name in used or set(cluster.gpu_types) <= set(model.gpu_speed)
+    }
+    profiles, model = (
+        to_profiles(models, cluster.gpu_types),
+        pd.Index(list(models)).get_indexer(names),
+    )
+
+    def of_model(key: str) -> np.ndarray:
+        return np.asarray(np.take([getattr(values, key) for values in models.values()], model))
+
+    gpus, by_model = rows["num_gpus"].to_numpy(), np.isnan(_given_or(rows, "duration", np.nan))
+    adaptive = by_model | (_given_or(rows, "adaptive", 0) > 0)
+    batch = _given_or(rows, "batch_size", gpus * of_model("typical_local_batch"))
+    if by_model.any():
+        times = _run_times(profiles, cluster, _ints(model), _floats(batch), _ints(gpus))
+        rows = rows.assign(duration=_given_or(rows, "duration", np.asarray(times)))
+    fed = np.maximum(batch, of_model("max_batch")) // of_model("min_local_batch")
+    most = np.where(adaptive, np.maximum(np.minimum(fed, of_model("max_gpus")), gpus), gpus)
+    fewest = np.where(adaptive, np.minimum(of_model("min_gpus"), gpus), gpus)
+    jobs = _jobs(rows.assign(batch_size=batch), model)
+    request = jobs.request.replace(
+        min_gpus=_ints(_given_or(rows, "min_gpus", fewest)),
+        max_gpus=_ints(np.minimum(_given_or(rows, "max_gpus", most), cluster.num_gpus)),
+        adaptive=jnp.asarray(adaptive),
+    )
+    return jobs.replace(request=request), profiles
+
+
+def server_jobs(rows: pd.DataFrame, cluster: Cluster) -> tuple[Jobs, ServerProfile]:
+    models = pd.DataFrame(shipped()["server_models"]).T
+    jobs, ones = _jobs(rows, models.index.get_indexer(rows["model"])), np.ones(len(rows))
+
+    def needs(role: str) -> Array:
+        cpus = models.loc[rows["model"], f"{role}_cpus"]
+        return _floats(np.stack([cpus, _TASK_MEMORY_GB * ones], axis=1))
+
+    synchronous = jnp.asarray(rows["synchronous"].to_numpy(bool))
+    request = jobs.request.replace(
+        min_gpus=_ints(ones),
+        max_gpus=_ints(min(_MAX_WORKERS, cluster.num_gpus) * ones),
+        servers=ServerRequest(jobs.request.gpus, synchronous, needs("worker"), needs("server")),
+    )
+    tables = [models[key].tolist() for key in ("costs", "default_imbalance", "balanced_imbalance")]
+    speeds = np.ones((len(models), len(cluster.gpu_types)))
+    return jobs.replace(request=request), ServerProfile(*map(_floats, [*tables, speeds]))
