@@ -40,7 +40,7 @@ def run(config: DictConfig) -> None:
     names = {policy: policy for policy in runnable_policies(scenario)}
     main = replicas_of({}, names)
     if name == "genai":
-        studies = _contention(main, replicas_of, names)
+        studies = _contention(main, replicas_of, names) + _frontier(replicas_of)
     if name == "parameter_server":
         studies = _optimus_studies(replicas_of)
     used = {"scenario": name, **options} | ({"data": "DIR"} if values["data"] else {})
@@ -76,6 +76,17 @@ def _contention(main: pd.DataFrame, replicas_of: RunFn, names: dict[str, str]) -
         "## With contention halved or doubled",
         "Rank and mean JCT (s), with the knobs tuned at `physics.contention=1`.",
         markdown.ranks_side_by_side({"1": main, "0.5": halved, "2": doubled}),
+    ]
+
+
+def _frontier(replicas_of: RunFn) -> list[str]:
+    policies = {
+        f"`traffic_penalty={penalty}`": make_policy("waterfill", "genai", traffic_penalty=penalty)
+        for penalty in (0, 0.3, 1, 3, 10, 30, 100)
+    }
+    return [
+        "## Utility against traffic in `waterfill`",
+        markdown.ranking(replicas_of({}, policies)),
     ]
 
 

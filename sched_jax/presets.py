@@ -82,10 +82,12 @@ _PRESETS = (
             nic_gbps=200,
             uplink_gbps=400,
         ),
-        workload=WorkloadSpec(sizes="genai", sigma=0.8, model="resnet50"),
+        workload=WorkloadSpec(
+            sizes="genai", arrivals="bursty", burst_size=16, sigma=0.8, model="resnet50"
+        ),
         physics=Physics(pause=60.0),
         knowledge="online",
-        load=0.5,
+        load=0.45,
     ),
 )
 SCENARIOS = {scenario.name: scenario for scenario in _PRESETS}

@@ -110,7 +110,6 @@ def estimation_errors(**estimator):
 
 def test_the_estimates_are_good_and_each_knob_spoils_its_own():
     size, speed = estimation_errors()
-    print(size, speed)
     assert size < 0.05 and speed < 0.15
     assert estimation_errors(size_error=1.0)[0] > 2 * size
     assert estimation_errors(loss_fit=False)[0] > 2 * size

@@ -15,7 +15,14 @@ from ..presets import Scenario
 from ..report.table import grid
 from ..scenario import make_scenario
 from . import plain_loop
-from .timing import Timing, one_core, peak_memory_gb, time_command, time_comparison
+from .timing import (
+    Timing,
+    cold_compilation,
+    one_core,
+    peak_memory_gb,
+    time_command,
+    time_comparison,
+)
 
 RIGID_TRACE = "reference/srtf_philly2000/jobs.csv"
 ELASTIC_TRACE = "data/pollux/workloads/workload-6.csv"
@@ -39,14 +46,9 @@ def run_benchmark(
         name: Comparison("pollux", [name], replicas=replicas)
         for name in (["optimus", *names] if names else [])
     }
-    cached = jax.config.values["jax_enable_compilation_cache"]
-    jax.config.update("jax_enable_compilation_cache", False)
-    try:
-        with one_core():
-            lines = _measure(None if data is None else Path(data).expanduser(), replicas, peer)
-            lines += _decision_costs(comparisons)
-    finally:
-        jax.config.update("jax_enable_compilation_cache", cached)
+    with one_core(), cold_compilation():
+        lines = _measure(None if data is None else Path(data).expanduser(), replicas, peer)
+        lines += _decision_costs(comparisons)
     about = f"{jax.devices()[0].device_kind}, jax {versions()['jax']}"
     title = f"Per replica, at a batch of {replicas} on one core ({about})"
     return "\n".join([title, "", *lines, f"Peak memory: {peak_memory_gb():.2f} GB."])
@@ -110,7 +112,7 @@ def _measure(data: Path | None, replicas: int, peer: str | None) -> list[str]:
 
 _CASES: list[tuple[str, str, dict[str, Any]]] = [
     (RIGID_TRACE, "srtf", {"cluster": _POOL, "physics": "ideal"}),
-    (ELASTIC_TRACE, "optimus", {}),
+    (ELASTIC_TRACE, "optimus", {"name": "pollux_paper"}),
 ]
 _HEADER = ("case", "ms", "µs/decision", "compile (s)", "baseline", "its ms", "speed-up")
 

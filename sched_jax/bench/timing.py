@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
 from ..comparison import Comparison
 from ..errors import InputError
 from ..results import Results
@@ -43,6 +46,22 @@ def one_core() -> Iterator[None]:
         yield
     finally:
         pin(before)
+
+
+@contextmanager
+def cold_compilation() -> Iterator[None]:
+    """Switches the disk cache off, so that compile times are those of a first run."""
+
+    def switch(enabled: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+
+    before = jax.config.values["jax_enable_compilation_cache"]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(before)
 
 
 def time_comparison(comparison: Comparison) -> Timing:

@@ -85,9 +85,10 @@ class Compiler:
         _enable_disk_cache()
 
     def call(self, function: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:
-        return self.compiled(function, *arguments, **static)(*arguments)
+        with jax.enable_x64(False):  # the engine is float32, whatever the program around it uses
+            return self._compiled(function, *arguments, **static)(*arguments)
 
-    def compiled(
+    def _compiled(
         self, function: Callable[..., Any], *arguments: Any, **static: Hashable
     ) -> Program:
         leaves, structure = jax.tree.flatten(arguments)
