@@ -82,7 +82,7 @@ def _contention(main: pd.DataFrame, replicas_of: RunFn, names: dict[str, str]) -
 def _frontier(replicas_of: RunFn) -> list[str]:
     policies = {
         f"`traffic_penalty={penalty}`": make_policy("waterfill", "genai", traffic_penalty=penalty)
-        for penalty in (0, 0.3, 1, 3, 10, 30, 100)
+        for penalty in (0, 0.1, 0.3, 1, 3, 10)
     }
     return [
         "## Utility against traffic in `waterfill`",

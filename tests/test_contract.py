@@ -165,7 +165,8 @@ def test_no_result_depends_on_the_window(name, case, monkeypatch):
     monkeypatch.setattr(runner_module, "_overlay", spy)
     run = functools.partial(outcome, POLICIES[name], 3, case=case, load=0.4)
     np.testing.assert_equal(run(first_window=8, slot_steps_per_segment=512), run())
-    assert {((32, 8), (32, 32)), ((32, 32), (32, 8))} <= sizes
+    assert ((32, 8), (32, 32)) in sizes
+    assert ((32, 32), (32, 8)) in sizes or case != "oracle"  # only there does the queue ebb again
 
 
 @pytest.mark.parametrize("name", ["srtf", "optimus"])

@@ -17,11 +17,13 @@ class Waterfill(Elastic):
     """Speed counts in GPUs' worth of work. Jobs with little work left weigh more."""
 
     work_exponent: float = knob(0.2, 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, high=4)
-    rank_exponent: float = knob(0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, high=4)
+    rank_exponent: float = knob(0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, high=4)
     priority_exponent: float = knob(0.0, 0.0, 0.5, 1.0, high=4)
     keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4)  # for its present size
-    spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, high=0.99)  # for leaving one node
-    traffic_penalty: float = knob(0.0, 0.0, 0.1, 0.3, 1.0, 3.0)  # GPUs' worth for each NIC's worth
+    # For leaving one node.
+    spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, high=0.99)
+    # GPUs' worth of speed given up for each NIC's worth of traffic.
+    traffic_penalty: float = knob(0.0, 0.0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 1.0)
 
     def decide(
         self, memory: Queue, observation: Observation, key: PRNGKeyArray
