@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, check_choice
-from .io.versioned import read_versioned
+from .io.versioned import damaged, read_versioned
 from .policies import POLICIES, with_knobs
 from .presets import Scenario
 from .scenario import make_scenario
@@ -40,5 +40,5 @@ def read_checkpoint(path: Path) -> dict[str, dict[str, Any]]:
     """The knobs, by policy."""
     knobs = read_versioned(path, "checkpoint", CHECKPOINT_VERSION, "knobs")["knobs"]
     if not all(isinstance(values, dict) for values in knobs.values()):
-        raise InputError(f"{path}: damaged, or not a checkpoint file of sched_jax")
+        raise damaged(path, "checkpoint")
     return dict(knobs)

@@ -9,17 +9,21 @@ from .folders import staged
 from .text import read_text
 
 
+def damaged(path: Path, kind: str) -> InputError:
+    return InputError(f"{path}: damaged, or not a {kind} file of sched_jax")
+
+
 def read_versioned(path: Path, kind: str, version: int, *sections: str) -> dict[str, Any]:
     """Each of `sections` must be there, as an object."""
     try:
         content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: damaged, or not a {kind} file of sched_jax") from error
+        raise damaged(path, kind) from error
     found = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(found, int) and found > version:
         raise InputError(f"{path}: format version {found} needs a newer sched_jax")
     if found != version or not all(isinstance(content.get(key), dict) for key in sections):
-        raise InputError(f"{path}: damaged, or not a {kind} file of sched_jax")
+        raise damaged(path, kind)
     return dict(content)
 
 

@@ -13,6 +13,12 @@ from ..sim.interface import IDLE, Observation
 from .placers import PLACERS, Need, Placer
 
 
+def take_idle(holder: Array, exists: Array | bool, counts: Array, slot: Int[Array, ""]) -> Array:
+    """Gives `slot` the first `counts` idle places of a node's row, or of each node's."""
+    idle = exists & (holder == IDLE)
+    return jnp.where(idle & (jnp.cumsum(idle, axis=-1) <= counts[..., None]), slot, holder)
+
+
 def held_type(observation: Observation) -> Int[Array, " slots"]:
     """The type of the GPUs that each job holds, if it holds just one type."""
     kind = jnp.repeat(observation.cluster.gpu_type, observation.gpu_job.shape[1])
@@ -47,9 +53,7 @@ def place(
         rules = [functools.partial(choose, observation) for choose in PLACERS.values()]
         node, most = lax.switch(rule, rules, offered)
         count = jnp.minimum(most, get_row(need.free, node))
-        bays = get_row(gpu_job, node)
-        idle = get_row(has_gpu, node) & (bays == IDLE)
-        bays = jnp.where(idle & (jnp.cumsum(idle) <= count), need.slot, bays)
+        bays = take_idle(get_row(gpu_job, node), get_row(has_gpu, node), count, need.slot)
         taken = jnp.where(jnp.arange(len(need.free)) == node, count, 0)
         need = need.replace(
             gpus=need.gpus - count, taken=need.taken + taken, free=need.free - taken

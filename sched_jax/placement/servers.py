@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from ..ops.rows import first_true, gather, get_row, narrow, select, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
+from .place import take_idle
 from .placers import Placer
 
 
@@ -64,13 +65,6 @@ def _deal(
     return dealt
 
 
-def _assign(
-    holder: Array, exists: Array | bool, counts: Int[Array, " nodes"], slot: Array
-) -> Array:
-    idle = exists & (holder == IDLE)
-    return jnp.where(idle & (jnp.cumsum(idle, axis=1) <= counts[:, None]), slot, holder)
-
-
 def place_with_servers(
     observation: Observation,
     workers: Int[Array, " slots"],
@@ -107,8 +101,8 @@ def place_with_servers(
         _, deal = lax.while_loop(falls_short, widen, (jnp.zeros(len(room.gpus), bool), nothing))
         deal = select(deal.workers.any() & deal.servers.any(), deal, nothing)
         return (
-            _assign(gpu_job, cluster.has_gpu, deal.workers, slot),
-            _assign(server_job, True, deal.servers, slot),
+            take_idle(gpu_job, cluster.has_gpu, deal.workers, slot),
+            take_idle(server_job, True, deal.servers, slot),
             deal.room,
             set_row(pending, slot, False),
         )
