@@ -16,9 +16,11 @@ import numpy as np
 import pandas as pd
 
 from .errors import InputError, check_count, check_number
-from .placement.placers import Placer
+from .nets.weights import Weights
+from .ops.option import Option
 from .policies import POLICIES
 from .policies.base import Elastic
+from .policies.dars.policy import MAX_NODES, Dars
 from .presets import Scenario
 from .report.progress import progress_bars
 from .results import FORMAT_VERSION, Results
@@ -195,12 +197,14 @@ def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
     services, cluster, source = policy.services(), world.cluster, workload.source
     if world.seats and not services.places_servers:
         return "its jobs need parameter servers, which only optimus, drf and tetris place"
+    if isinstance(policy, Dars) and cluster.num_nodes > MAX_NODES:
+        return f"it takes at most {MAX_NODES:,} nodes, not {cluster.num_nodes:,}"
     if services.one_gpu_type:
         request = (source.jobs if isinstance(source, Replay) else source.kinds).request
-        needed = np.max(request.min_gpus if isinstance(policy, Elastic) else request.gpus)
-        pool = np.bincount(cluster.gpu_type, np.asarray(cluster.has_gpu).sum(axis=1)).max()
+        needed = np.max(request.min_gpus if isinstance(policy, Elastic | Dars) else request.gpus)
+        pool = cluster.largest_pool
         if needed > pool:
-            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool:g}"
+            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool}"
     return None
 
 
@@ -242,7 +246,7 @@ def _describe(policy: Policy) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Placer):
+    if isinstance(value, Option | Weights):
         return str(value)
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)

@@ -14,6 +14,10 @@ class PolicyError(RuntimeError):
     """A policy made an infeasible decision, or left jobs waiting for ever."""
 
 
+class TrainingError(RuntimeError):
+    """Training reached NaN."""
+
+
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if isinstance(value, str) and value in choices:
         return

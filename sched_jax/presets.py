@@ -43,7 +43,7 @@ _POLLUX_AUTHORS: dict[str, Mapping[str, Any]] = {
     },
     "optimus": {"placer": "emptiest", **_FIXED_BATCH},
     "pollux": {"placer": "pack", "fairness": 1, "restart_cost": 30, "growth": 2, "interval": 60},
-    **dict.fromkeys(("drf", "themis", "afs", "waterfill"), _FIXED_BATCH),
+    **dict.fromkeys(("drf", "themis", "afs", "waterfill", "dars"), _FIXED_BATCH),
 }
 
 _PRESETS = (

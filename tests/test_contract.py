@@ -33,7 +33,7 @@ SCENARIOS = {
 }
 CASES = [
     *((name, "oracle") for name in POLICIES),
-    *((name, "genai") for name in ("sia", "waterfill")),
+    *((name, "genai") for name in ("sia", "waterfill", "dars")),
     *((name, "servers") for name in ("optimus", "drf", "tetris")),
 ]
 
@@ -105,7 +105,7 @@ def link_traffic(cluster, gpu_job, node_bytes):
 def test_invariants(name, case, seed, load, pause):
     run = runner(case, seed, load, pause)
     cluster = run.world.cluster
-    jobs, states = steps_of(run, Recorded(POLICIES[name]), replica=3)
+    jobs, states = steps_of(run, Recorded(sj.make_policy(name)), replica=3)
     work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
     bays = cluster.has_gpu.shape[1]
     held = np.full((cluster.num_nodes, bays + run.world.seats), -1)
@@ -143,17 +143,18 @@ def test_invariants(name, case, seed, load, pause):
 
 @pytest.mark.parametrize(("name", "case"), CASES)
 def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name, case):
-    run = functools.partial(outcome, POLICIES[name], case=case)
+    run = functools.partial(outcome, sj.make_policy(name), case=case)
     batch = run(40)
     np.testing.assert_equal(run(40, cores=1), batch)
     np.testing.assert_equal(run(1), {k: v[:1] for k, v in batch.items()})
-    _, states = steps_of(runner(case), Recorded(POLICIES[name]), replica=37)
+    _, states = steps_of(runner(case), Recorded(sj.make_policy(name)), replica=37)
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
     assert len(set(batch["mean_jct"])) == 40
 
 
 @pytest.mark.parametrize(
-    ("name", "case"), [("tiresias", "oracle"), ("waterfill", "genai"), ("tetris", "servers")]
+    ("name", "case"),
+    [("tiresias", "oracle"), ("waterfill", "genai"), ("dars", "genai"), ("tetris", "servers")],
 )
 def test_no_result_depends_on_the_window(name, case, monkeypatch):
     sizes, overlay = set(), runner_module._overlay
@@ -163,15 +164,18 @@ def test_no_result_depends_on_the_window(name, case, monkeypatch):
         return overlay(old, fresh)
 
     monkeypatch.setattr(runner_module, "_overlay", spy)
-    run = functools.partial(outcome, POLICIES[name], 3, case=case, load=0.4)
+    run = functools.partial(outcome, sj.make_policy(name), 3, case=case, load=0.4)
     np.testing.assert_equal(run(first_window=8, slot_steps_per_segment=512), run())
     assert ((32, 8), (32, 32)) in sizes
     assert ((32, 32), (32, 8)) in sizes or case != "oracle"  # only there does the queue ebb again
 
 
-@pytest.mark.parametrize("name", ["srtf", "optimus"])
+@pytest.mark.parametrize("name", ["srtf", "optimus", "dars"])
 def test_vmap_agrees_with_one_replica_after_another(name):
-    together, in_turn = outcome(POLICIES[name], 4, vectorised=True), outcome(POLICIES[name], 4)
+    together, in_turn = (
+        outcome(sj.make_policy(name), 4, vectorised=True),
+        outcome(sj.make_policy(name), 4),
+    )
     for key in together:
         np.testing.assert_allclose(together[key], in_turn[key], rtol=1e-4, atol=1e-3)
 
@@ -186,7 +190,7 @@ def test_lowers_for_cuda_and_tpu(name, case):
         return programs.advance(world, policy, jobs, state, 10**6, vectorised=True)[0].end.high
 
     export = jax.export.export(jax.jit(simulate), platforms=["cuda", "tpu"])
-    module = export(run.world, POLICIES[name], run.source).mlir_module()
+    module = export(run.world, sj.make_policy(name), run.source).mlir_module()
     assert "stablehlo.while" in module
     assert "f64" not in module and "callback" not in module
 
@@ -194,7 +198,7 @@ def test_lowers_for_cuda_and_tpu(name, case):
 @pytest.mark.parametrize(("name", "case"), CASES)
 def test_compiles_to_one_cpu_kernel(name, case):
     """A scatter or a sort in the loop would make a CPU several times slower, silently."""
-    run, replicas, policy = runner(case), np.arange(2, dtype=np.int32), POLICIES[name]
+    run, replicas, policy = runner(case), np.arange(2, dtype=np.int32), sj.make_policy(name)
     jobs = jax.eval_shape(programs.draw, run.source, 0, replicas)
     start = functools.partial(programs.start, num_slots=JOBS)
     state = jax.eval_shape(start, run.world, policy, jobs, 0, replicas)

@@ -44,6 +44,7 @@ class Cluster(struct.PyTreeNode):
     most_gpus_under_link: Int[Array, " levels"]
     gpu_types: tuple[str, ...] = struct.field(pytree_node=False)
     num_racks: int = struct.field(pytree_node=False)
+    largest_pool: int = struct.field(pytree_node=False)  # the most GPUs of one type
 
     @property
     def num_nodes(self) -> int:

@@ -47,6 +47,7 @@ class ClusterSpec:
             )
         type_names = [str(name).lower() for name in self._by_node("gpu_type")]
         gpu_types = tuple(dict.fromkeys(type_names))
+        gpu_type = np.array([gpu_types.index(name) for name in type_names], np.int32)
         rack = np.arange(nodes, dtype=np.int32) // per_rack
         num_racks = int(rack[-1]) + 1
         uplink = check_number("cluster.uplink_gbps", self.uplink_gbps, 1e-3)
@@ -61,7 +62,7 @@ class ClusterSpec:
         most_under_link = [gpus.max(), np.bincount(rack, gpus).max()]
         return Cluster(
             has_gpu=jnp.asarray(np.arange(gpus.max()) < gpus[:, None]),
-            gpu_type=jnp.asarray(np.array([gpu_types.index(n) for n in type_names], np.int32)),
+            gpu_type=jnp.asarray(gpu_type),
             cpus=jnp.asarray(self._numbers("cpus_per_node")),
             memory_gb=jnp.asarray(self._numbers("memory_gb")),
             rack=jnp.asarray(rack),
@@ -70,6 +71,7 @@ class ClusterSpec:
             most_gpus_under_link=jnp.asarray(np.array(most_under_link, np.int32)),
             gpu_types=gpu_types,
             num_racks=num_racks,
+            largest_pool=int(np.bincount(gpu_type, gpus).max()),
         )
 
     def _by_node(self, key: str) -> list[object]:

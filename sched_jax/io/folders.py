@@ -23,7 +23,7 @@ def check_writable(folder: Path) -> None:
 
 
 @contextmanager
-def staged(folder: Path, *, marker: str) -> Iterator[Path]:
+def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
     """Yields a scratch folder whose files move into `folder` if the block succeeds.
 
     A new folder appears in one rename. In an existing one, the file `marker` goes first and
@@ -35,7 +35,8 @@ def staged(folder: Path, *, marker: str) -> Iterator[Path]:
         scratch.mkdir()
         yield scratch
         if folder.exists():
-            (folder / marker).unlink(missing_ok=True)
+            if marker is not None:
+                (folder / marker).unlink(missing_ok=True)
             for path in sorted(scratch.iterdir(), key=lambda path: path.name == marker):
                 path.replace(folder / path.name)
         else:

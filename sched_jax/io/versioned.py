@@ -1,6 +1,7 @@
 """JSON files that carry a format version."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ def read_versioned(path: Path, kind: str, version: int, *sections: str) -> dict[
         content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise damaged(path, kind) from error
+    return check_version(content, path, kind, version, *sections)
+
+
+def check_version(
+    content: Any, path: Path, kind: str, version: int, *sections: str
+) -> dict[str, Any]:
     found = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(found, int) and found > version:
         raise InputError(f"{path}: format version {found} needs a newer sched_jax")
@@ -28,5 +35,12 @@ def read_versioned(path: Path, kind: str, version: int, *sections: str) -> dict[
 
 
 def write_file(path: Path, text: str) -> None:
-    with staged(path.parent, marker=path.name) as scratch:
-        (scratch / path.name).write_text(text + "\n", encoding="utf-8")
+    write_bytes(path, (text + "\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Whenever the process dies, `path` holds the old content or the new."""
+    with staged(path.parent) as scratch, open(scratch / path.name, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -2,8 +2,9 @@
 
 XLA's CPU runtime dispatches each operation of a loop body on its own, which costs more than
 the arithmetic of a simulation step. It has an attribute for calls that are emitted as a single
-kernel instead. Some releases cannot emit scatters, sorts or matrix products there, so functions
-that use anything outside a known list are compiled the ordinary way, with the same results.
+kernel instead. Some releases cannot emit scatters, sorts or products of two matrices there, so
+functions that use anything outside a known list are compiled the ordinary way, with the same
+results.
 """
 
 import os
@@ -24,6 +25,9 @@ _EMITTABLE = re.compile(
     "round_nearest_afz|round_nearest_even|rsqrt|select|shift_left|shift_right_arithmetic|"
     "shift_right_logical|sign|sine|slice|sqrt|subtract|tanh|transpose|while|xor"
 )
+_VECTOR_TIMES_MATRIX = re.compile(
+    r"stablehlo\.dot_general .* : \(tensor<\d+xf32>, tensor<\d+x\d+xf32>\) -> tensor<\d+xf32>"
+)
 _OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,  # compiles a fifth faster, and runs as fast
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the loop's state
@@ -40,7 +44,8 @@ def is_enabled() -> bool:
 
 
 def fits_one_kernel(lowered: jax.stages.Lowered) -> bool:
-    operations = set(re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', lowered.as_text()))
+    text = _VECTOR_TIMES_MATRIX.sub("", lowered.as_text())
+    operations = set(re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', text))
     return all(_EMITTABLE.fullmatch(operation) for operation in operations)
 
 

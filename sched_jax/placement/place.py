@@ -1,10 +1,11 @@
 """Turns GPU counts into an allocation, moving as few jobs as possible."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from ..ops.rows import first_true, gather, get_row, narrow, set_row
 from ..ops.segments import segment_reduce
@@ -37,37 +38,47 @@ def place(
     then by arrival. Asking for more GPUs than there are gives a decision that the engine refuses.
     With `gpu_type`, each job goes to GPUs of that type for as long as any are free.
     """
-    rule = Placer.named(placer).index
-    has_gpu = observation.cluster.has_gpu
+    rules = [functools.partial(choose, observation) for choose in PLACERS.values()]
+    rule = functools.partial(lax.switch, Placer.named(placer).index, rules)
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
-    changed = gpus != observation.gpus
-    if gpu_type is not None:
-        changed |= (gpus > 0) & (gpu_type != held_type(observation))
+    moves = False if gpu_type is None else (gpus > 0) & (gpu_type != held_type(observation))
+    return rearrange(observation, gpus, moves, rule, gpu_type)
 
-    def take_from_node(carry: tuple[Array, Need]) -> tuple[Array, Need]:
-        gpu_job, need = carry
+
+def rearrange(
+    observation: Observation,
+    gpus: Int[Array, " slots"],
+    moves: Bool[Array, " slots"] | bool,
+    next_node: Callable[[Need], tuple[Array, Array]],
+    gpu_type: Int[Array, " slots"] | None,
+) -> Int[Array, "nodes bays"]:
+    """Places anew the jobs whose count changes, and those that `moves` names."""
+    has_gpu, changed = observation.cluster.has_gpu, (gpus != observation.gpus) | moves
+
+    def take_from_node(need: Need) -> Need:
         offered = need
         if gpu_type is not None:
             of_type = need.free * (observation.cluster.gpu_type == get_row(gpu_type, need.slot))
             offered = need.replace(free=jnp.where(of_type.any(), of_type, need.free))
-        rules = [functools.partial(choose, observation) for choose in PLACERS.values()]
-        node, most = lax.switch(rule, rules, offered)
+        node, most = next_node(offered)
         count = jnp.minimum(most, get_row(need.free, node))
-        bays = take_idle(get_row(gpu_job, node), get_row(has_gpu, node), count, need.slot)
+        bays = take_idle(get_row(need.gpu_job, node), get_row(has_gpu, node), count, need.slot)
         taken = jnp.where(jnp.arange(len(need.free)) == node, count, 0)
-        need = need.replace(
-            gpus=need.gpus - count, taken=need.taken + taken, free=need.free - taken
+        return need.replace(
+            gpus=need.gpus - count,
+            taken=need.taken + taken,
+            free=need.free - taken,
+            gpu_job=set_row(need.gpu_job, node, bays),
         )
-        return set_row(gpu_job, node, bays), need
 
     def place_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gpu_job, free, pending = carry
         slot = first_true(narrow(pending, gpus, -observation.arrival_rank))
-        need = Need(slot, get_row(gpus, slot), jnp.zeros_like(free), free)
-        gpu_job, need = lax.while_loop(lambda c: c[1].gpus > 0, take_from_node, (gpu_job, need))
-        return gpu_job, need.free, set_row(pending, slot, False)
+        need = Need(slot, get_row(gpus, slot), jnp.zeros_like(free), free, gpu_job)
+        need = lax.while_loop(lambda need: need.gpus > 0, take_from_node, need)
+        return need.gpu_job, need.free, set_row(pending, slot, False)
 
-    def rearrange() -> Array:
+    def place_changed() -> Array:
         gpu_job = jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
         free = observation.replace(gpu_job=gpu_job).free_gpus
         fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.num_gpus
@@ -75,5 +86,5 @@ def place(
         gpu_job, _, _ = lax.while_loop(lambda c: c[2].any(), place_next, carry)
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
-    gpu_job: Array = lax.cond(changed.any(), rearrange, lambda: observation.gpu_job)
+    gpu_job: Array = lax.cond(changed.any(), place_changed, lambda: observation.gpu_job)
     return gpu_job

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..errors import check_choice
+from ..ops.option import Option
 from ..ops.rows import first_true, gather, get_row, narrow
 from ..ops.segments import Reduction, segment_reduce
 from ..sim.interface import Observation
@@ -21,6 +21,7 @@ class Need(struct.PyTreeNode):
     gpus: Int[Array, ""]  # still to be found
     taken: Int[Array, " nodes"]  # by this job so far
     free: Int[Array, " nodes"]
+    gpu_job: Int[Array, "nodes bays"]  # the allocation so far
 
 
 # Returns a node that has a free GPU, and the most GPUs to take from it.
@@ -97,20 +98,5 @@ PLACERS: dict[str, NodeRule] = {
 }
 
 
-class Placer(struct.PyTreeNode):
-    """One of `PLACERS` as a traced number, so that trying another compiles nothing."""
-
-    index: int
-
-    @staticmethod
-    def named(name: "str | Placer") -> "Placer":
-        if isinstance(name, Placer):
-            return name
-        check_choice("placer", name, PLACERS)
-        return Placer(list(PLACERS).index(name))
-
-    def is_one_of(self, *names: str) -> Bool[Array, ""]:
-        return jnp.any(jnp.array([list(PLACERS).index(name) for name in names]) == self.index)
-
-    def __str__(self) -> str:
-        return list(PLACERS)[self.index]
+class Placer(Option):
+    NAMES = tuple(PLACERS)

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import InputError, as_tuple, check_choice, check_flag, check_number
-from ..placement.placers import Placer
+from ..errors import InputError, as_tuple, check_choice, check_count, check_flag, check_number
+from ..ops.option import Option
 from ..sim.interface import Policy
 from .afs import Afs
+from .dars.policy import Dars
 from .drf import Drf
 from .easy import Easy
 from .gavel import Gavel
@@ -37,17 +38,18 @@ POLICIES: dict[str, Policy] = {
     "pollux": Pollux(),
     "sia": Sia(),
     "waterfill": Waterfill(),
+    "dars": Dars(),
 }
 
 
 def with_knobs(name: str, knobs: Mapping[str, Any]) -> Policy:
     check_choice("policy", name, POLICIES)
     policy = POLICIES[name]
-    defaults, fields = knobs_of(policy), {field.name: field for field in dataclasses.fields(policy)}
+    fields = {field.name: field for field in dataclasses.fields(policy)}
     for knob in knobs:
-        check_choice(f"knob of {name}", knob, [*defaults, "checkpoint"])
+        check_choice(f"knob of {name}", knob, [*knobs_of(policy), "checkpoint"])
     checked = {
-        knob: _checked(f"{name}.{knob}", value, defaults[knob], fields[knob].metadata)
+        knob: _checked(f"{name}.{knob}", value, getattr(policy, knob), fields[knob].metadata)
         for knob, value in knobs.items()
     }
     return dataclasses.replace(policy, **checked)
@@ -55,17 +57,23 @@ def with_knobs(name: str, knobs: Mapping[str, Any]) -> Policy:
 
 def knobs_of(policy: Policy) -> dict[str, Any]:
     values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
-    named = {
-        key: str(value) if isinstance(value, Placer) else value for key, value in values.items()
+    return {
+        knob: str(value) if isinstance(value, Option) else value
+        for knob, value in values.items()
+        if not callable(value) and knob != "weights"
     }
-    return {knob: value for knob, value in named.items() if not callable(value)}
 
 
 def _checked(key: str, value: Any, default: object, metadata: Mapping[str, Any]) -> object:
+    if isinstance(default, Option):
+        return default.named(value)
     if isinstance(default, str):
-        return Placer.named(value)
+        check_choice(key, value, metadata["choices"])
+        return value
     if isinstance(default, bool):
         return check_flag(key, value)
+    if isinstance(default, int):
+        return check_count(key, value, *metadata["range"])
     if isinstance(default, tuple):
         numbers = tuple(check_number(key, number, *metadata["range"]) for number in as_tuple(value))
         if list(numbers) != sorted(numbers):

@@ -19,6 +19,14 @@ def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
     return struct.field(default=default, metadata=metadata, kw_only=True)
 
 
+def static_knob(
+    default: Any, *to_try: Any, low: int = 0, high: int = 0, choices: tuple[str, ...] = ()
+) -> Any:
+    """A flag, count or name for which each value is compiled anew."""
+    metadata = {"to_try": to_try, "range": (low, high), "choices": choices}
+    return struct.field(default=default, pytree_node=False, metadata=metadata, kw_only=True)
+
+
 class Heuristic(Policy):
     _: KW_ONLY
     placer: Placer | str = knob("topology", *PLACERS)
@@ -34,7 +42,7 @@ class Heuristic(Policy):
 class Elastic(Heuristic):
     """Chooses how many GPUs each job gets."""
 
-    adapt_batch: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+    adapt_batch: bool = static_knob(True)
 
     def services(self) -> Services:
         return Services(adapt_batch=self.adapt_batch)

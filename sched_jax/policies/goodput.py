@@ -10,7 +10,7 @@ from ..placement.place import held_type, place
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Elastic, by_arrival, knob
 from .greedy import speed_on
-from .knapsack import Choice, Offer, choose, pools, sizes_and_speeds
+from .knapsack import Choice, Offer, choose, is_regular, pools, sizes_and_speeds
 from .queue import Queue
 
 _LEAST_SPEEDUP = 1e-3  # added to each, so that an idle job costs much but not everything
@@ -106,8 +106,7 @@ class Sia(Goodput):
             held, kind, most, cut, by_type = get_row(
                 (seen.gpus, kind_held, limit, penalty, seen.gpu_speed), slot
             )
-            regular = jnp.where(gpus < per_node, gpus & (gpus - 1) == 0, gpus % per_node == 0)
-            usable &= (regular | (gpus == gpus[0])) & (gpus <= most)
+            usable &= is_regular(gpus, per_node) & (gpus <= most)
             goodput = gpus[0] * speeds / speeds[0] * (by_type / by_type.min())[:, None]
             free_to_go = (held == 0) | ((gpus == held) & (kinds == kind))
             values = self._value(goodput * jnp.where(free_to_go, 1, cut), usable)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ..ops.rows import first_true, get_row, select, set_row, stable_mean
 from ..ops.segments import segment_reduce
@@ -41,6 +41,18 @@ def sizes_and_speeds(observation: Observation, slot: Array) -> tuple[Array, Arra
     fewest, most = get_row((observation.request.min_gpus, observation.request.max_gpus), slot)
     gpus = fewest + jnp.arange(observation.scaling.shape[1], dtype=jnp.int32)
     return gpus, gpus <= most, get_row(observation.scaling, slot)
+
+
+def is_regular(gpus: Int[Array, " sizes"], per_node: int) -> Bool[Array, " sizes"]:
+    """A job's fewest GPUs, a power of two within a node, or whole nodes."""
+    regular = jnp.where(gpus < per_node, gpus & (gpus - 1) == 0, gpus % per_node == 0)
+    return regular | (gpus == gpus[0])
+
+
+def work_left(observation: Observation) -> Float[Array, " slots"]:
+    """In seconds on one GPU."""
+    per_gpu = observation.scaling[:, 0] / observation.request.min_gpus
+    return jnp.maximum(observation.remaining / per_gpu, 1)
 
 
 def pools(observation: Observation) -> tuple[Int[Array, " types"], Float[Array, " types"]]:

@@ -6,51 +6,70 @@ from jaxtyping import PRNGKeyArray
 
 from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather, get_row
-from ..placement.place import place
-from ..sim.interface import Decision, Observation
-from .base import Elastic, knob
-from .knapsack import Offer, choose, sizes_and_speeds
+from ..placement.place import held_type, place
+from ..sim.interface import Decision, Observation, Services
+from .base import Elastic, knob, static_knob
+from .knapsack import Offer, choose, pools, sizes_and_speeds, work_left
 from .queue import Queue
 
 
 class Waterfill(Elastic):
     """Speed counts in GPUs' worth of work. Jobs with little work left weigh more."""
 
-    work_exponent: float = knob(0.2, 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, high=4)
-    rank_exponent: float = knob(0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, high=4)
+    work_exponent: float = knob(0.2, 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, 1.0, high=4)
+    rank_exponent: float = knob(
+        0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, high=16
+    )
     priority_exponent: float = knob(0.0, 0.0, 0.5, 1.0, high=4)
-    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4)  # for its present size
+    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4, 0.6)  # for staying as is
     # For leaving one node.
-    spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, high=0.99)
+    spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, high=0.99)
     # GPUs' worth of speed given up for each NIC's worth of traffic.
     traffic_penalty: float = knob(0.0, 0.0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 1.0)
+    by_type: bool = static_knob(False, False, True)  # chooses the GPU type too, as Sia does
+
+    def services(self) -> Services:
+        return Services(self.adapt_batch, one_gpu_type=self.by_type)
+
+    def log_weight(self, share_ahead: Array, work: Array, priority: Array) -> Array:
+        return (
+            self.rank_exponent * jnp.log(1 - share_ahead)
+            - self.work_exponent * jnp.log(work / 3600)
+            + self.priority_exponent * jnp.log(priority + 1e-3)
+        )
 
     def decide(
         self, memory: Queue, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Queue, Decision]:
         cluster, request = observation.cluster, observation.request
         per_gpu = observation.scaling[:, 0] / request.min_gpus
-        work = jnp.maximum(observation.remaining / per_gpu, 1)
+        work = work_left(observation)
         queue = memory.sorted(observation.present, work, observation.arrival_rank)
         nic = gather(cluster.topology.capacity, cluster.topology.link_above[NIC_LEVEL]).max()
+        kind_held = held_type(observation) if self.by_type else None
 
         def offer(position: Array, slot: Array) -> Offer:
             gpus, usable, speeds = sizes_and_speeds(observation, slot)
             left, unit, held, priority, traffic = get_row(
                 (work, per_gpu, observation.gpus, request.priority, observation.traffic), slot
             )
-            weight = jnp.exp(
-                self.rank_exponent * jnp.log(1 - position / queue.length)
-                - self.work_exponent * jnp.log(left / 3600)
-                + self.priority_exponent * jnp.log(priority + 1e-3)
-            )
+            weight = jnp.exp(self.log_weight(position / queue.length, left, priority))
+            is_held = (gpus == held)[None]
+            speeds = speeds[None]
+            if kind_held is not None:
+                kind, by_type = get_row((kind_held, observation.gpu_speed), slot)
+                is_held &= jnp.arange(len(by_type))[:, None] == kind
+                speeds *= (by_type / by_type.max())[:, None]
             nodes = gather(cluster.fewest_nodes, gpus)
             sent = jnp.where(nodes > 1, 2 * traffic * speeds * nodes / nic, 0)
             worth = speeds / unit * (1 - self.spread_discount * (nodes > 1))
             # A job must run at some time, so the traffic of its fewest GPUs is free.
-            worth -= self.traffic_penalty * (sent - sent[0])
-            values = weight * worth * (1 + self.keep_bonus * (gpus == held))
-            return Offer(gpus, jnp.where(usable, values, -jnp.inf)[None], 0.0)
+            worth -= self.traffic_penalty * (sent - sent[:, :1])
+            values = weight * worth * (1 + self.keep_bonus * is_held)
+            return Offer(gpus, jnp.where(usable, values, -jnp.inf), 0.0)
 
+        if self.by_type:
+            choice = choose(queue, offer, *pools(observation))
+            return queue, Decision(place(observation, choice.gpus, self.placer, choice.gpu_type))
         gpus = choose(queue, offer, jnp.array([cluster.num_gpus], jnp.int32)).gpus
         return queue, Decision(place(observation, gpus, self.placer))

@@ -121,7 +121,7 @@ def _compile(
     def program(*arguments: Any) -> Any:
         return function(*arguments, **static)
 
-    if function is advance and not static["vectorised"]:
+    if static.get("vectorised") is False:
         return compile_for_cpu(program, *arguments)
     return jax.jit(program).lower(*arguments).compile()
 

@@ -33,11 +33,11 @@ _FAULTS = {
 }
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return bool(jax.default_backend() == "cpu")
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -53,8 +53,8 @@ class Runner:
     slot_steps_per_segment: int = 2**22  # keeps the progress bar and Ctrl-C responsive
     # Accelerators step a chunk's replicas side by side. A CPU core is much faster taking them one
     # after another, since it can then skip whatever a replica does not need.
-    vectorised: bool = field(default_factory=lambda: not _on_cpu())
-    cores: int = field(default_factory=_usable_cores)
+    vectorised: bool = field(default_factory=lambda: not on_cpu())
+    cores: int = field(default_factory=usable_cores)
     on_progress: Callable[[str, int], None] = lambda policy, jobs_ended: None
     compiler: programs.Compiler = field(default_factory=programs.Compiler)
 

@@ -1,0 +1,1 @@
+"""Building blocks of learned policies, which know nothing of clusters."""

@@ -1,0 +1,131 @@
+"""The denoiser and the critic. No parameter depends on the number, or order, of jobs or nodes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, PRNGKeyArray
+
+from ...nets.diffusion import DenoiseFn, embed_level
+from ...nets.sets import times
+from ...nets.weights import Params
+from ...ops.rows import gather
+from .projection import NUM_TERMS
+from .view import GOAL_FEATURES, JOB_FEATURES, NODE_FEATURES, View
+
+WIDTH = 32
+_PAIR_FEATURES = NODE_FEATURES + 7
+_OUTPUTS = NUM_TERMS + _PAIR_FEATURES
+_INITIAL_LOG_SPREAD = -1.5
+
+Dense = partial(nn.Dense, precision=lax.Precision.HIGHEST)
+Rows = Float[Array, "jobs terms_and_nodes"]
+
+
+class Layers(nn.Module):
+    """Each method works on one job."""
+
+    def setup(self) -> None:
+        zeros = nn.initializers.zeros
+        self.embedding, self.context = Dense(WIDTH), Dense(WIDTH)
+        self.step, self.hidden = Dense(WIDTH, use_bias=False), Dense(WIDTH)
+        self.direct = Dense(GOAL_FEATURES * _OUTPUTS, use_bias=False, kernel_init=zeros)
+        self.head = Dense(GOAL_FEATURES * _OUTPUTS, use_bias=False, kernel_init=zeros)
+
+    def embed(self, features: Array) -> Array:
+        return self.embedding(features)
+
+    def encode(
+        self, features: Array, embedded: Array, pooled: Array, goal: Array
+    ) -> tuple[Array, Array]:
+        """What does not change from step to step."""
+        context = self.context(jnp.concatenate([jnp.tanh(embedded), pooled]))
+        return context, _for_goal(self.direct(features), goal)
+
+    def respond(self, encoded: tuple[Array, Array], noisy: Array, goal: Array) -> Array:
+        context, direct = encoded
+        hidden = jnp.tanh(context + self.step(noisy))
+        return direct + _for_goal(self.head(hidden + jnp.tanh(self.hidden(hidden))), goal)
+
+
+def _for_goal(outputs: Array, goal: Array) -> Array:
+    """Each part of the goal has outputs of its own, so that objectives do not get in the way."""
+    parts = outputs.reshape(GOAL_FEATURES, _OUTPUTS)
+    return sum((goal[i] * parts[i] for i in range(1, GOAL_FEATURES)), goal[0] * parts[0])
+
+
+def _responder(params: Params, view: View) -> Callable[..., Array]:
+    """Gives `finish` each job's outputs, and its features by node, for a sample and its level."""
+
+    def call(method: str, *inputs: Any) -> Any:
+        return Layers().apply({"params": params["layers"]}, *inputs, method=method)
+
+    members = view.members
+    embedded = members.map(partial(call, "embed"), view.jobs)
+    pooled = members.mean(embedded)
+    encoded = members.map(lambda *job: call("encode", *job, pooled, view.goal), view.jobs, embedded)
+
+    def respond(noisy: Rows, level: Array, finish: Callable[[Array, Array], Array]) -> Array:
+        others, embedding = members.mean(noisy), embed_level(level)
+
+        def respond_job(row: Array, held: Array, type_speed: Array, code: Any) -> Array:
+            affinity = jnp.tanh(row[NUM_TERMS:] / 2)
+            speed = gather(type_speed, view.node_type)
+            own = [
+                affinity,
+                times(affinity, view.smoothing),
+                others[NUM_TERMS:],
+                held,
+                times(held, view.smoothing),
+                2 * (1 - speed),
+                jnp.ones_like(held),
+            ]
+            pairs = jnp.concatenate([jnp.stack(own), view.nodes])
+            summary = (pairs * affinity).mean(axis=1)
+            inputs = [jnp.tanh(row[:NUM_TERMS] / 4), others[:NUM_TERMS] / 4, summary, embedding]
+            return finish(call("respond", code, jnp.concatenate(inputs), view.goal), pairs)
+
+        return members.map(respond_job, noisy, view.held, view.type_speed, encoded)
+
+    return respond
+
+
+def denoiser(params: Params, view: View) -> DenoiseFn:
+    """A job's last outputs weigh its features on each node, which gives its affinities."""
+
+    def to_row(outputs: Array, pairs: Array) -> Array:
+        return jnp.concatenate([outputs[:NUM_TERMS], times(outputs[NUM_TERMS:], pairs)])
+
+    return partial(_responder(params, view), finish=to_row)
+
+
+def gaussian(params: Params, view: View) -> tuple[Rows, Float[Array, " terms_and_nodes"]]:
+    """The mean and log spread of the control that samples in one pass, on the same network."""
+    nodes = len(view.node_type)
+    nothing = jnp.zeros((len(view.jobs), NUM_TERMS + nodes), jnp.float32)
+    spread = params["log_spread"]
+    log_spread = jnp.concatenate([spread[:NUM_TERMS], jnp.full(nodes, spread[NUM_TERMS])])
+    return denoiser(params, view)(nothing, jnp.float32(1)), log_spread
+
+
+def value(params: Params, view: View, action: Rows) -> Float[Array, ""]:
+    """A critic: the same layers read an action, and each job adds to the value."""
+    respond = _responder(params, view)
+    outputs = respond(action, jnp.float32(0), lambda outputs, _: outputs[:2])
+    return outputs[:, 0].sum() / 16 + outputs[0, 1]
+
+
+def initial_params(key: PRNGKeyArray) -> Params:
+    def touch_every_layer(layers: Layers) -> None:
+        features, goal = jnp.zeros(JOB_FEATURES), jnp.zeros(GOAL_FEATURES)
+        embedded = layers.embed(features)
+        noisy = jnp.zeros(2 * NUM_TERMS + _PAIR_FEATURES + len(embed_level(jnp.float32(0))))
+        layers.respond(layers.encode(features, embedded, embedded, goal), noisy, goal)
+
+    return {
+        "layers": Layers().init(key, method=touch_every_layer)["params"],
+        "log_spread": jnp.full(NUM_TERMS + 1, _INITIAL_LOG_SPREAD, jnp.float32),
+    }
