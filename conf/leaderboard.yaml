@@ -8,6 +8,8 @@ defaults:
 replicas: 1024
 seed: 0
 data: null
+study: null
+controls: null
 out: results/leaderboards
 overwrite: false
 
@@ -19,3 +21,5 @@ hydra:
       scenario=NAME  pollux, pollux_paper, parameter_server or genai
       replicas=1024  seed=0  out=DIR  overwrite=true
       data=DIR       holds pollux/, to set pollux_paper beside the published results
+      study=dars     in place of the ranking, dars_SCENARIO.md: other loads and sizes, the frontier,
+                     with data=DIR the Pollux workloads, and with controls=DIR the checkpoints there

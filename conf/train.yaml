@@ -6,15 +6,21 @@ defaults:
   - override hydra/hydra_logging: none
 
 policies: null
-objective: jct
+objective: null
 replicas: 128
+train: {}
 
 hydra:
   help:
     header: |
-      sched-jax train: tune knobs on training seeds, and write checkpoint.json
+      sched-jax train: train a network or tune knobs, and write a checkpoint
 
-      policy=NAME         starts from the scenario's knobs, or from policy.checkpoint=FILE
+      policy=NAME         tunes from the scenario's knobs, or from policy.checkpoint=FILE
       policy.KNOB=        holds that knob fixed
       policies=[A,B]      several, or all, each from its defaults
       objective=jct       or utility; each trial runs 128 replicas by default
+
+      policy=dars         trains anew, or from policy.checkpoint=FILE; validates on the replicas.
+                          The same command with the same out goes on after a kill
+      train.KEY=          method episodes clone_updates rate spread temperature utility_share
+                          loads window validations

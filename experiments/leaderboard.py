@@ -11,9 +11,10 @@ from omegaconf import DictConfig
 
 from sched_jax import InputError, Policy, make_policy, make_scenario
 from sched_jax.comparison import Comparison, runnable_policies
-from sched_jax.errors import check_flag
+from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.text import read_text
 from sched_jax.io.versioned import write_file
+from sched_jax.learn.dars.study import Study, find_controls
 from sched_jax.policies import POLICIES, knobs_of
 from sched_jax.report import markdown
 
@@ -24,32 +25,65 @@ RunFn = Callable[[dict[str, Any], Mapping[str, str | Policy]], pd.DataFrame]
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, ("scenario", "replicas", "seed", "data", "out", "overwrite"))
-    name = values["scenario"]["name"]
-    path = new_file(values["out"], f"{name}.md", check_flag("overwrite", values["overwrite"]))
+    keys = ("scenario", "replicas", "seed", "data", "study", "controls", "out", "overwrite")
+    values = settings(config, keys)
+    name, study = values["scenario"]["name"], values["study"]
+    if study is not None:
+        check_choice("study", study, ["dars"])
+    elif values["controls"] is not None:
+        raise InputError("controls= goes with study=dars")
+    file_name = f"{study}_{name}.md" if study else f"{name}.md"
+    path = new_file(values["out"], file_name, check_flag("overwrite", values["overwrite"]))
+    used = {key: values[key] for key in ("study", "replicas", "seed") if values[key] is not None}
+    used |= {key: "DIR" for key in ("data", "controls") if values[key]}
+    command = " ".join(f"{key}={value}" for key, value in ({"scenario": name} | used).items())
+    scenario = make_scenario(name)
+    sections = _dars_study(name, values) if study else _leaderboard(name, values)
+    heading = [
+        f"# `{study}` in `{name}`" if study else f"# Leaderboard: `{name}`",
+        f"Written by `sched-jax leaderboard {command}`, at\n"
+        f"`load={scenario.load}` and `knowledge={scenario.knowledge}`.\n"
+        "Means over replicas with 95% intervals; changes are paired by replica.",
+    ]
+    write_file(path, "\n\n".join([*heading, *sections]))
+    show("\n\n".join([*(sections if study else sections[:1]), f"Wrote {path}"]))
+
+
+def _dars_study(name: str, values: dict[str, Any]) -> list[str]:
+    study, workloads, controls = Study(name, values["replicas"], values["seed"]), [], None
+    if values["data"] and name == "pollux":
+        folder = Path(values["data"]).expanduser() / "pollux"
+        if not (workloads := sorted(folder.glob("workloads/workload-*.csv"))):
+            raise InputError(f"{folder}: holds no workloads/workload-N.csv")
+    if values["controls"]:
+        controls = find_controls(Path(values["controls"]).expanduser(), name)
+    return [
+        *study.conditions(workloads),
+        *(study.frontier() if name == "genai" else []),
+        *(study.controls(controls) if controls else []),
+        *study.sampling(),
+    ]
+
+
+def _leaderboard(name: str, values: dict[str, Any]) -> list[str]:
     options = {key: values[key] for key in ("replicas", "seed")}
 
     def replicas_of(changes: dict[str, Any], policies: Mapping[str, str | Policy]) -> pd.DataFrame:
-        comparison = Comparison(make_scenario(name, **changes), policies, **options)
+        size = {"replicas": changes.pop("replicas", options["replicas"])}
+        comparison = Comparison(make_scenario(name, **changes), policies, **options | size)
         return comparison.run(progress=True).replicas
 
-    studies = []
+    studies: list[str] = []
     if name == "pollux_paper" and values["data"]:
         studies = _published(Path(values["data"]).expanduser() / "pollux")
     scenario = make_scenario(name)
     names = {policy: policy for policy in runnable_policies(scenario)}
     main = replicas_of({}, names)
     if name == "genai":
-        studies = _contention(main, replicas_of, names) + _frontier(replicas_of)
+        studies = _contention(main, replicas_of, names)
     if name == "parameter_server":
         studies = _optimus_studies(replicas_of)
-    used = {"scenario": name, **options} | ({"data": "DIR"} if values["data"] else {})
-    command = " ".join(f"{key}={value}" for key, value in used.items())
-    sections = [
-        f"# Leaderboard: `{name}`",
-        f"Written by `sched-jax leaderboard {command}`, at\n"
-        f"`load={scenario.load}` and `knowledge={scenario.knowledge}`.\n"
-        "Means over replicas with 95% intervals; changes are paired by replica.",
+    return [
         markdown.ranking(main),
         *studies,
         "## Knobs",
@@ -58,8 +92,6 @@ def run(config: DictConfig) -> None:
             ["policy", "knobs"], [[policy, _changed(policy, name)] for policy in names], 2
         ),
     ]
-    write_file(path, "\n\n".join(sections))
-    show(f"{sections[2]}\n\nWrote {path}")
 
 
 def _changed(name: str, scenario: str) -> str:
@@ -71,22 +103,16 @@ def _changed(name: str, scenario: str) -> str:
 
 
 def _contention(main: pd.DataFrame, replicas_of: RunFn, names: dict[str, str]) -> list[str]:
-    halved, doubled = (replicas_of({"physics": {"contention": x}}, names) for x in (0.5, 2.0))
-    return [
-        "## With contention halved or doubled",
-        "Rank and mean JCT (s), with the knobs tuned at `physics.contention=1`.",
-        markdown.ranks_side_by_side({"1": main, "0.5": halved, "2": doubled}),
-    ]
-
-
-def _frontier(replicas_of: RunFn) -> list[str]:
-    policies = {
-        f"`traffic_penalty={penalty}`": make_policy("waterfill", "genai", traffic_penalty=penalty)
-        for penalty in (0, 0.1, 0.3, 1, 3, 10)
+    count = -(-main["replica"].nunique() // 4)  # enough to rank by, in half the whole time
+    runs = {
+        str(x): replicas_of({"physics": {"contention": x}, "replicas": count}, names)
+        for x in (0.5, 2)
     }
     return [
-        "## Utility against traffic in `waterfill`",
-        markdown.ranking(replicas_of({}, policies)),
+        "## With contention halved or doubled",
+        f"Rank and mean JCT (s) on the first {count} replicas, with the knobs tuned at "
+        "`physics.contention=1`.",
+        markdown.ranks_side_by_side({"1": main[main["replica"] < count], **runs}),
     ]
 
 

@@ -14,19 +14,20 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .errors import InputError, PolicyError, check_choice
+from .errors import InputError, PolicyError, TrainingError, check_choice
 
 COMMANDS = {
     "compare": "run several policies on the same replicas",
     "simulate": "run one policy: the unit of a sweep",
-    "train": "tune a policy's knobs on training seeds",
+    "train": "train dars, or tune another policy's knobs",
     "leaderboard": "rank every policy on a scenario, as Markdown",
+    "figures": "draw figures, with their data",
     "bench": "measure speed and memory against baselines",
     "fit": "fit model profiles to measurements",
 }
 # Their keys have defaults in the library, which also checks them, so Hydra need not know them.
-_OPEN_SECTIONS = ("cluster.", "workload.", "physics.", "estimator.", "policy.", "knobs.")
-_TEXT_KEYS = ("trace", "out", "data", "peer", "steps", "name")
+_OPEN_SECTIONS = ("cluster.", "workload.", "physics.", "estimator.", "policy.", "knobs.", "train.")
+_TEXT_KEYS = ("trace", "out", "data", "controls", "peer", "steps", "name")
 
 
 def main() -> None:
@@ -58,7 +59,7 @@ def _errors_as_messages(command: str) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         _fail(_explain(error, command))
-    except (InputError, PolicyError, OSError, YAMLError) as error:
+    except (InputError, PolicyError, TrainingError, OSError, YAMLError) as error:
         _fail(" ".join(str(error).split("\n")))
     except KeyboardInterrupt:
         print("sched-jax: interrupted", file=sys.stderr)

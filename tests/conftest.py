@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,26 @@ def trace_file(tmp_path_factory):
         return path
 
     return write
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `sched-jax` in an empty folder, and gives its exit status and output."""
+    # Imported here, so that the other tests run where Hydra is absent.
+    from hydra.core.global_hydra import GlobalHydra
+
+    from sched_jax import cli
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sched-jax", *arguments])
+        GlobalHydra.instance().clear()
+        try:
+            cli.main()
+            status = 0
+        except SystemExit as stopped:
+            status = stopped.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,31 +1,11 @@
 import json
-import sys
 
 import pandas as pd
 import pytest
-from hydra.core.global_hydra import GlobalHydra
 
 from sched_jax import cli
 
 ROWS = [("007", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("cpu", 3, 0, 5)]
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs `sched-jax` in an empty folder, and gives its exit status and output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["sched-jax", *arguments])
-        GlobalHydra.instance().clear()
-        try:
-            cli.main()
-            status = 0
-        except SystemExit as stopped:
-            status = stopped.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Tuning policies on training seeds."""
+"""Tuning knobs, and training networks."""

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..comparison import Comparison
-from ..errors import PolicyError, check_choice, check_count
+from ..errors import PolicyError, check_choice
 from ..policies import knobs_of, with_knobs
 from ..presets import Scenario
 from ..results import Results
 from ..sim.interface import Policy
+from .seeds import training_and_validation
 
 OBJECTIVES = {"jct": ("mean_jct", 1), "utility": ("utility", -1)}  # the metric, and its sign
-# Added to the seed, so that seed=0 trains, validates and reports on three different sets.
-_TRAINING_SEEDS, _VALIDATION_SEEDS = 2**31, 2**31 + 2**30
 _MAX_PASSES = 3
 _MIN_GAIN = 1e-3  # a smaller one is noise
 
@@ -40,16 +39,14 @@ def tune(
 ) -> Tuned:
     """Tries each knob's candidates in turn, on the same replicas, until none is better."""
     check_choice("objective", objective, OBJECTIVES)
-    seed = check_count("seed", seed, 0, 2**30 - 1)
+    training_seed, validation_seed = training_and_validation(seed)
     metric, sign = OBJECTIVES[objective]
     losses: dict[str, float] = {}
 
     def loss(knobs: dict[str, Any]) -> float:
         if repr(knobs) not in losses:
             policy = {name: with_knobs(name, knobs)}
-            run = Comparison(
-                scenario, policy, replicas=replicas, trim=trim, seed=_TRAINING_SEEDS + seed
-            )
+            run = Comparison(scenario, policy, replicas=replicas, trim=trim, seed=training_seed)
             try:
                 losses[repr(knobs)] = sign * run.run().replicas[metric].mean()
             except PolicyError:  # such as a lease shorter than the pause
@@ -73,7 +70,5 @@ def tune(
         if best is before:
             break
     both = {"before": start, "after": with_knobs(name, best)}
-    validation = Comparison(
-        scenario, both, replicas=replicas, trim=trim, seed=_VALIDATION_SEEDS + seed
-    )
+    validation = Comparison(scenario, both, replicas=replicas, trim=trim, seed=validation_seed)
     return Tuned(best, validation.run())

@@ -1,0 +1,48 @@
+"""Imitating a teacher's actions."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, PRNGKeyArray
+
+from ..nets.diffusion import denoising_errors
+from ..nets.weights import Params
+from .task import Experience, Learner, Task, decayed
+
+_BATCH = 32
+_RATE = 6e-3
+
+
+def clone(
+    task: Task,
+    params: Params,
+    teacher: Experience,
+    key: PRNGKeyArray,
+    *,
+    updates: int,
+    diffusion: bool,
+    emphasis: Float[Array, " width"] | float = 1.0,
+) -> Params:
+    """With the denoising loss or, for a Gaussian policy, the squared error of its mean."""
+
+    def loss(params: Params, batch: Experience, key: PRNGKeyArray) -> Array:
+        def errors(step: Experience, key: PRNGKeyArray) -> Array:
+            if diffusion:
+                return denoising_errors(task.denoiser(params, step.state), step.action, key)
+            return (task.gaussian(params, step.state)[0] - step.action) ** 2
+
+        squared = jax.vmap(errors)(batch, jax.random.split(key, _BATCH))
+        return batch.mean(jnp.mean(squared * emphasis, axis=-1))
+
+    @jax.jit
+    def fit(params: Params, teacher: Experience, key: PRNGKeyArray) -> Params:
+        def update(index: Array, learner: Learner) -> Learner:
+            batch_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
+            (batch,) = teacher.batch(batch_key, _BATCH)
+            gradient = jax.grad(loss)(learner.params, batch, noise_key)
+            return learner.descend(gradient, decayed(_RATE, index / updates))
+
+        fitted: Learner = lax.fori_loop(0, updates, update, Learner.of(params))
+        return fitted.params
+
+    return dict(fit(params, teacher, key))

@@ -1,0 +1,96 @@
+"""An actor that climbs the lesser of two critics.
+
+With a Gaussian actor and an entropy bonus this is SAC (Haarnoja et al., 2018). With a diffusion
+actor, differentiated through its whole reverse process, it is the method of D2SAC and GDMOPT.
+Simulating costs less than learning, so each iteration learns from new episodes and none are kept.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from ..nets.weights import Params
+from .task import Experience, Learner, Task, decayed
+
+_DISCOUNT = 0.95
+_RETURN_STEPS = 3
+_CRITIC_RATE = 1e-3
+_TARGET_RATE = 0.02
+_WARM_UP = 0.1  # the share of a run in which only the critics learn
+
+
+@dataclass(frozen=True)
+class ActorCritic:
+    task: Task
+    rate: float = 1e-5
+    temperature: float = 0.0  # of the entropy bonus, which needs a Gaussian actor
+    episodes: int = 16
+    updates: int = 16
+    batch: int = 64
+
+    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
+        twins = jax.vmap(self.task.new_critic)(jax.random.split(key))
+        return Learner.of(params, Learner.of(twins, extras=twins))
+
+    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
+        episode_key, key = jax.random.split(key)
+        experience = self.task.collect(learner.params, episode_key, self.episodes)
+        rate = decayed(self.rate, done) * (done >= _WARM_UP)
+        updated: Learner = self._learn(learner, experience, key, rate)
+        return updated
+
+    def _values(self, twins: Params, state: Any, action: Array) -> Array:
+        return jax.vmap(lambda critic: self.task.value(critic, state, action))(twins)
+
+    def _worth(self, params: Params, twins: Params, batch: Experience, key: PRNGKeyArray) -> Array:
+        """Of each state, by one action that the actor draws there."""
+
+        def of_state(state: Any, key: PRNGKeyArray) -> Array:
+            worth = self._values(twins, state, self.task.explore(params, state, key)).min()
+            if self.temperature:
+                worth += self.temperature * self.task.gaussian(params, state)[1].mean()
+            return worth
+
+        return jax.vmap(of_state)(batch.state, jax.random.split(key, self.batch))
+
+    @partial(jax.jit, static_argnums=0)
+    def _learn(
+        self, learner: Learner, experience: Experience, key: PRNGKeyArray, rate: Array
+    ) -> Learner:
+        last = experience.reward.shape[1] - 1
+
+        def targets(learner: Learner, episode: Array, step: Array, key: PRNGKeyArray) -> Array:
+            total, factor = jnp.zeros(self.batch), jnp.ones(self.batch)
+            for _ in range(_RETURN_STEPS):
+                total += factor * experience.reward[episode, step]
+                factor *= _DISCOUNT * experience.goes_on[episode, step]
+                step = jnp.minimum(step + 1, last)
+            (later,) = experience.at((episode, step))
+            return total + factor * self._worth(learner.params, learner.extras.extras, later, key)
+
+        def critic_loss(twins: Params, batch: Experience, target: Array) -> Array:
+            values = jax.vmap(partial(self._values, twins))(batch.state, batch.action)
+            return jnp.mean((values - target[:, None]) ** 2)
+
+        def update(learner: Learner, key: PRNGKeyArray) -> tuple[Learner, None]:
+            pick_key, target_key, actor_key = jax.random.split(key, 3)
+            episode, step = experience.pick(pick_key, self.batch)
+            (batch,), critics = experience.at((episode, step)), learner.extras
+            target = targets(learner, episode, step, target_key)
+            gradient = jax.grad(critic_loss)(critics.params, batch, target)
+            critics = critics.descend(gradient, _CRITIC_RATE)
+            slow = optax.incremental_update(critics.params, critics.extras, _TARGET_RATE)
+
+            def actor_loss(params: Params) -> Array:
+                return -self._worth(params, critics.params, batch, actor_key).mean()
+
+            learner = learner.descend(jax.grad(actor_loss)(learner.params), rate)
+            return learner.replace(extras=critics.replace(extras=slow)), None
+
+        return lax.scan(update, learner, jax.random.split(key, self.updates))[0]

@@ -1,0 +1,141 @@
+"""Whole replicas in a fixed window, each under a policy of its own, without leaving the device."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from ..ops.split import Split
+from ..sim import engine
+from ..sim.interface import Policy
+from ..sim.programs import Compiler
+from ..sim.runner import on_cpu, usable_cores
+from ..sim.state import Fault, State, World
+from ..workload.jobs import Jobs
+from ..workload.sources import Source
+
+_CHUNK = 4  # episodes that a CPU core takes at a time
+_MAX_STEPS = 2**30
+
+
+class Totals(struct.PyTreeNode):
+    """The metrics so far, in which a job that has not ended counts with its age."""
+
+    mean_jct: Float[Array, "*batch"]
+    utility: Float[Array, "*batch"]
+    cross_node_bytes: Float[Array, "*batch"]
+    cross_rack_bytes: Float[Array, "*batch"]
+    finished: Bool[Array, "*batch"]
+    faulty: Bool[Array, "*batch"]
+
+
+class Plan(struct.PyTreeNode):
+    """What sets one episode apart from the others."""
+
+    policy: Any  # with a leading axis on each knob and weight
+    seed: Int[np.ndarray, "*batch"]
+    replica: Int[np.ndarray, "*batch"]
+    load_factor: Float[np.ndarray, "*batch"]
+
+
+def totals(jobs: Jobs, state: State) -> Totals:
+    slots, has_ended = state.slots, state.accounts.starts > 0
+    jct = jnp.where(has_ended, state.end.since(jobs.submit), 0)
+    ages = jnp.where(slots.present, state.now.since(slots.facts.submit), 0)
+    utility = jobs.request.priority * jax.nn.sigmoid(4 * (1 - jct / jobs.request.target))
+
+    def sent(by_job: Array, by_slot: Array) -> Array:
+        return by_job.sum() + jnp.where(slots.present, by_slot, 0).sum()
+
+    return Totals(
+        mean_jct=(jct.sum() + ages.sum()) / len(jct),
+        utility=jnp.mean(utility * has_ended),
+        cross_node_bytes=sent(state.accounts.node_bytes, slots.account.node_bytes),
+        cross_rack_bytes=sent(state.accounts.rack_bytes, slots.account.rack_bytes),
+        finished=state.ended == len(jct),
+        faulty=state.fault != Fault.NONE,
+    )
+
+
+def _begin(world: World, source: Source, plans: Plan, *, window: int) -> tuple[Jobs, State]:
+    def begin(plan: Plan) -> tuple[Jobs, State]:
+        key: PRNGKeyArray = jax.random.fold_in(jax.random.key(plan.seed), plan.replica)
+        jobs_key, policy_key = jax.random.split(key)
+        # Replica 0 of a trace is the file itself, which is for reporting on.
+        jobs = source.draw(jobs_key, plan.replica + 1)
+        jobs = jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
+        return jobs, engine.init(world, plan.policy, jobs, policy_key, window)
+
+    return jax.vmap(begin)(plans)
+
+
+def _each(function: Callable[..., Any], vectorised: bool, *episodes: Any) -> Any:
+    if vectorised:
+        return jax.vmap(function)(*episodes)
+    return lax.map(lambda episode: function(*episode), episodes)
+
+
+def _play(world: World, policies: Policy, jobs: Jobs, states: State, *, vectorised: bool) -> Any:
+    def play(policy: Policy, jobs: Jobs, state: State) -> Totals:
+        return totals(jobs, engine.run(world, policy, jobs, state, _MAX_STEPS))
+
+    return _each(play, vectorised, policies, jobs, states)
+
+
+def _record(world: World, policies: Policy, jobs: Jobs, states: State, *, vectorised: bool) -> Any:
+    def record(policy: Policy, jobs: Jobs, state: State) -> Any:
+        def step(before: State, _: None) -> tuple[State, Any]:
+            after = engine.run(world, policy, jobs, before, 1)
+            return after, (after.memory[1], after.decisions > before.decisions, totals(jobs, after))
+
+        return lax.scan(step, state, length=2 * len(jobs.duration) + 1)[1]
+
+    return _each(record, vectorised, policies, jobs, states)
+
+
+@dataclass
+class Episodes:
+    """An episode in which more jobs are present than the window holds stops, unfinished."""
+
+    world: World
+    source: Source
+    window: int
+    vectorised: bool = field(default_factory=lambda: not on_cpu())
+    compiler: Compiler = field(default_factory=Compiler)
+
+    def play(self, plans: Plan) -> Totals:
+        played: Totals = self._in_chunks(_play, plans)
+        return played
+
+    def record(self, plans: Plan) -> tuple[Any, Bool[Array, "episodes steps"], Totals]:
+        """After each step: the second part of the policy's memory, whether it decided, the totals.
+
+        There is a step for each arrival and each completion; other events cut the record short.
+        """
+        recorded: tuple[Any, Array, Totals] = self._in_chunks(_record, plans)
+        return recorded
+
+    def _in_chunks(self, program: Callable[..., Any], plans: Plan) -> Any:
+        count = len(plans.replica)
+        size = count if self.vectorised else _CHUNK
+        plans = jax.tree.map(np.asarray, plans)
+
+        def run(first: int) -> Any:
+            rows = np.arange(first, first + size) % count
+            chunk = jax.tree.map(lambda array: array[rows], plans)
+            begun = self.compiler.call(_begin, self.world, self.source, chunk, window=self.window)
+            arguments = (self.world, chunk.policy, *begun)
+            return jax.device_get(
+                self.compiler.call(program, *arguments, vectorised=self.vectorised)
+            )
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            chunks = list(pool.map(run, range(0, count, size)))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chunks)

@@ -1,0 +1,107 @@
+"""A training run: validation, checkpoints, and going on after a kill."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ..errors import InputError, TrainingError
+from ..io.tensors import read_tensors, shaped_like, write_tensors
+from ..nets.weights import Params
+from .task import Learner, Trainer
+
+RESUME_VERSION = 1
+RESUME_FILE = "resume.safetensors"
+_SECONDS_BETWEEN_SAVES = 30
+
+Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
+
+
+@dataclass(frozen=True)
+class Run:
+    """An iteration's randomness follows from the seed and its number: a break leaves no mark."""
+
+    trainer: Trainer
+    iterations: int
+    validations: int
+    seed: int
+    config: dict[str, Any]  # only a run with the same one may go on from this one's file
+    folder: Path
+    validate: Callable[[Params], dict[str, float]]
+    publish: Callable[[Params, Curve], None]  # gets the best parameters so far, by validation
+
+    def train(
+        self, like: Params, first: Callable[[PRNGKeyArray], Params], *, resume: bool
+    ) -> Curve:
+        """`first` makes the parameters to start from, in the structure of `like`."""
+        first_key, start_key, key = jax.random.split(jax.random.key(self.seed), 3)
+        began = saved = time.perf_counter()
+        curve: Curve = []
+        if resume:
+            header, arrays = read_resume(self.folder)
+            template = (self.trainer.start(like, start_key), like)
+            learner, best = shaped_like(template, arrays, self.folder / RESUME_FILE)
+            done, curve = header["progress"]["iterations"], header["progress"]["curve"]
+            began -= header["progress"]["seconds"]
+            self.publish(best, curve)
+        else:
+            best = first(first_key)
+            learner, done = self.trainer.start(best, start_key), -1
+        due = set(np.linspace(0, self.iterations, self.validations + 1).round().astype(int))
+
+        for iteration in range(done + 1, self.iterations + 1):
+            if iteration > 0:
+                share = (iteration - 1) / self.iterations
+                learner = self.trainer.iterate(learner, jax.random.fold_in(key, iteration), share)
+            self._check_finite(learner, iteration)
+            if iteration in due:
+                row = {
+                    "episodes": iteration * self.trainer.episodes,
+                    **self.validate(learner.params),
+                }
+                self._check_finite(row["loss"], iteration)
+                if all(row["loss"] < earlier["loss"] for earlier in curve):
+                    best = learner.params
+                curve.append(row | {"seconds": round(time.perf_counter() - began, 1)})
+            if iteration in due or time.perf_counter() > saved + _SECONDS_BETWEEN_SAVES:
+                saved = time.perf_counter()
+                self._save(learner, best, iterations=iteration, curve=curve, seconds=saved - began)
+            if iteration in due:
+                self.publish(best, curve)
+        return curve
+
+    def _save(self, learner: Learner, best: Params, **progress: Any) -> None:
+        header = {"format_version": RESUME_VERSION, "config": self.config, "progress": progress}
+        write_tensors(self.folder / RESUME_FILE, "resume", header, (learner, best))
+
+    def _check_finite(self, tree: Any, iteration: int) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
+            kept = (
+                f"the last good checkpoint is in {self.folder}" if iteration else "none was saved"
+            )
+            raise TrainingError(
+                f"training reached NaN in iteration {iteration}; {kept}. Try a lower train.rate"
+            )
+
+
+def read_resume(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    return read_tensors(folder / RESUME_FILE, "resume", RESUME_VERSION, "config", "progress")
+
+
+def can_resume(folder: Path, config: dict[str, Any]) -> bool:
+    """Refuses a folder that holds another run."""
+    if not (folder / RESUME_FILE).exists():
+        return False
+    stored = read_resume(folder)[0]["config"]
+    for key in config:
+        if stored.get(key) != config[key]:
+            raise InputError(
+                f"{folder} holds a run with other settings for {key}; repeat those to go on "
+                "with it, choose another out, or set overwrite=true"
+            )
+    return True
