@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.installed
-	$(BIN)/sched-jax compare replicas=1024 out=results/demo overwrite=true
+	$(BIN)/sched-jax compare 'policies=[fifo,srtf,tiresias,optimus,waterfill,dars]' \
+		replicas=1024 out=results/demo overwrite=true
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
