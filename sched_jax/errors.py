@@ -4,6 +4,8 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
 
 
 class InputError(ValueError):
@@ -26,7 +28,23 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     raise InputError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
 
 
+def to_python(key: str, value: Any) -> Any:
+    """Turns NumPy and JAX values, also those inside a list, into Python numbers and lists."""
+    if type(value) in (list, tuple):
+        return type(value)(to_python(key, item) for item in value)
+    if not hasattr(value, "tolist"):
+        return value
+    try:
+        return value.tolist()
+    except TypeError as error:  # JAX's ConcretizationTypeError
+        raise InputError(
+            f"{key} must be a concrete value, but is traced; make the scenario or policy outside "
+            "jax.jit, jax.vmap and jax.grad, and pass the result in"
+        ) from error
+
+
 def check_number(key: str, value: object, low: float, high: float = 1e9) -> float:
+    value = to_python(key, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InputError(f"{key} must be a number, not {value!r}")
     if math.isnan(value) or not low <= float(value) <= high:
@@ -35,6 +53,7 @@ def check_number(key: str, value: object, low: float, high: float = 1e9) -> floa
 
 
 def check_count(key: str, value: object, low: int, high: int) -> int:
+    value = to_python(key, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InputError(f"{key} must be a whole number, not {value!r}")
     if not low <= int(value) <= high:
@@ -43,11 +62,14 @@ def check_count(key: str, value: object, low: int, high: int) -> int:
 
 
 def check_flag(key: str, value: object) -> bool:
+    value = to_python(key, value)
     if not isinstance(value, bool):
         raise InputError(f"{key} must be true or false, not {value!r}")
     return value
 
 
 def as_tuple(value: object) -> tuple[object, ...]:
-    """Lets a key that takes a list take a single value too."""
+    """Lets a key that takes a list take a single value, or an array, too."""
+    with suppress(InputError):  # the check that follows refuses a tracer under its key's name
+        value = to_python("", value)
     return tuple(value) if isinstance(value, list | tuple) else (value,)

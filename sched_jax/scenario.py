@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
 from .cluster.cluster import Cluster
-from .cluster.spec import CLUSTER_KEYS, ClusterSpec
-from .errors import InputError, as_tuple, check_choice, check_flag, check_number
+from .cluster.spec import CLUSTER_KEYS, MATRIX_KEY, ClusterSpec
+from .errors import InputError, as_tuple, check_choice, check_flag, check_number, to_python
 from .estimate.online import Online
 from .io import clusters
 from .io.formats.records import ReadSpec
+from .io.topologies.matrices import bandwidths_from_array
 from .io.traces import read_trace
 from .io.versioned import read_versioned
 from .presets import SCENARIOS, Scenario
@@ -48,7 +50,7 @@ _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
 def make_scenario(
     name: str = "pollux",
     *,
-    trace: str | os.PathLike[str] | None = None,
+    trace: str | os.PathLike[str] | pd.DataFrame | None = None,
     read: Mapping[str, Any] | None = None,
     load: float | None = None,
     cluster: Mapping[str, Any] | None = None,
@@ -60,11 +62,14 @@ def make_scenario(
 ) -> Scenario:
     """A preset with some of its settings changed. The keys are those of the command line.
 
-    `physics` is the name of a preset, or keys such as `{"preset": "ideal", "round": 60}`.
+    `trace` is a file of jobs, or a data frame with the columns of one. `physics` is the name of a
+    preset, or keys such as `{"preset": "ideal", "round": 60}`. `cluster={"bandwidth_gbps": matrix}`
+    gives the Gb/s between each two nodes as an array, nested list or data frame. Any number may be
+    a NumPy or JAX scalar and any list an array, provided that JAX is not tracing it.
     """
     check_choice("scenario", name, SCENARIOS)
     preset = SCENARIOS[name]
-    physics = {"preset": physics} if isinstance(physics, str) else dict(physics or {})
+    physics = {"preset": physics} if isinstance(physics, str) else _section("physics", physics)
     base = preset.physics
     if (physics_name := physics.pop("preset", None)) is not None:
         check_choice("physics", physics_name, PHYSICS)
@@ -75,11 +80,11 @@ def make_scenario(
         raise InputError("the estimator keys apply only with knowledge=online")
     if load is not None:
         load = check_number("load", load, 1e-4, 1e4)
-    _check_section("read", read)
+    read = _section("read", read)
     if read and trace is None:
         raise InputError("the read keys apply only with trace=")
     if trace is not None:
-        for key in (workload or {}).keys() & _GENERATOR_KEYS:
+        for key in _section("workload", workload).keys() & _GENERATOR_KEYS:
             raise InputError(f"workload.{key} shapes generated jobs, so it cannot go with trace=")
     scenario = dataclasses.replace(
         preset,
@@ -90,8 +95,8 @@ def make_scenario(
         estimator=_changed("estimator", preset.estimator, estimator).checked(),
         load=preset.load if load is None and trace is None else load,
         resample=check_flag("resample", resample),
-        trace=None if trace is None else read_trace(trace, ReadSpec.of(read or {})),
-        read=dict(read or {}),
+        trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
+        read=read,
     )
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
@@ -127,14 +132,18 @@ def _check_together(scenario: Scenario) -> None:
 
 def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterSpec:
     """The user's keys go before the files', and those before the preset's."""
-    _check_section("cluster", changes)
-    given = dict(changes or {})
+    given = _section("cluster", changes)
     for key in given:
-        check_choice("cluster key", key, CLUSTER_KEYS)
-    if given.get("file") is None:
+        check_choice("cluster key", key, (*CLUSTER_KEYS, MATRIX_KEY))
+    matrix, files, source = given.pop(MATRIX_KEY, None), [], "cluster.file"
+    if given.get("file") is not None:
+        given["file"] = tuple(str(path) for path in as_tuple(given["file"]))
+        files = [clusters.describe(Path(path).expanduser()) for path in given["file"]]
+    if matrix is not None:
+        source = f"cluster.{MATRIX_KEY}"
+        files.append(bandwidths_from_array(source, matrix))
+    if not files:
         return dataclasses.replace(preset, **given)
-    given["file"] = tuple(str(path) for path in as_tuple(given["file"]))
-    files = [clusters.describe(Path(path).expanduser()) for path in given["file"]]
     # The preset's lists are for its own nodes.
     plain: dict[str, Any] = {key: as_tuple(getattr(preset, key))[0] for key in CLUSTER_KEYS}
     known = {kind for model in catalog.shipped_models().values() for kind in model.gpu_speed}
@@ -142,26 +151,32 @@ def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterS
     keys = clusters.cluster_keys(files, sorted(known), default_type)
     named = any(file.nodes is not None or file.measured_gbps is not None for file in files)
     if named and given.get("nodes", keys["nodes"]) != keys["nodes"]:
-        raise InputError(f"cluster.nodes cannot change the {keys['nodes']:,} nodes of cluster.file")
+        raise InputError(f"cluster.nodes cannot change the {keys['nodes']:,} nodes of {source}")
     if "nodes_per_rack" in given and keys["layout"].switches is not None:
         raise InputError("cluster.nodes_per_rack cannot change the racks of cluster.file")
     defaults = [key for key in _WORTH_A_NOTE if key not in keys | given]
     if defaults:
         values = ", ".join(f"cluster.{key}={plain[key]}" for key in defaults)
-        keys["layout"].notes += (f"Not in the cluster's file, so from the scenario: {values}.",)
+        where = "the cluster's file" if given.get("file") else source
+        keys["layout"].notes += (f"Not in {where}, so from the scenario: {values}.",)
     return ClusterSpec(**plain | keys | given)
 
 
-def _check_section(section: str, changes: object) -> None:
+def _section(section: str, changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A section's keys, with Python's own numbers in place of NumPy's and JAX's."""
     if not isinstance(changes, Mapping | None):
         raise InputError(f"{section} takes keys, such as {section}.KEY=VALUE, not {changes!r}")
+    return {
+        key: value if key == MATRIX_KEY else to_python(f"{section}.{key}", value)
+        for key, value in (changes or {}).items()
+    }
 
 
 def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Part:
-    _check_section(section, changes)
-    for key in changes or {}:
+    given = _section(section, changes)
+    for key in given:
         check_choice(f"{section} key", key, [known.name for known in dataclasses.fields(part)])
-    return dataclasses.replace(part, **(changes or {}))
+    return dataclasses.replace(part, **given)
 
 
 def build(scenario: Scenario) -> tuple[World, Workload]:

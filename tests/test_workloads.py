@@ -125,3 +125,26 @@ def test_the_shipped_profiles_are_what_the_fit_gives(shared):
         assert model["costs"] == pytest.approx(shipped["server_models"][name]["costs"], rel=1e-3)
     for name in POLLUX_MODELS:
         assert fitted["errors"][name]["step_time"] <= 0.10
+
+
+def test_the_load_in_the_span_leaves_out_work_after_the_last_submission(trace_file):
+    def loads(rows, **settings):
+        workload = build(sj.make_scenario(trace=trace_file(rows), **settings))[1]
+        return workload.offered_load, workload.load_in_span
+
+    rows = [(0, 0, 16, 900), (1, 50, 32, 10), (2, 100, 8, 160)]
+    assert loads(rows) == pytest.approx((2.5, (16 * 100 + 32 * 10) / 6400))
+    assert loads(rows, load=1.25) == pytest.approx((1.25, (16 * 200 + 32 * 10) / 12_800))
+    assert np.isnan(loads(rows[:1])).all()
+    assert build(sj.make_scenario(load=0.3))[1].load_in_span == 0.3
+
+
+def test_jobs_without_a_duration_are_marked_as_timed_by_their_model(trace_file):
+    scenario = sj.make_scenario(
+        trace=trace_file([(i, i, 1, 5) for i in range(3)]), workload={"history": 1}
+    )
+    scenario.trace.jobs.loc[1, ["model", "duration"]] = "bert", np.nan
+    workload = build(scenario)[1]
+    assert workload.timed_by_model.tolist() == [True, False]
+    assert build(sj.make_scenario("pollux"))[1].timed_by_model.all()
+    assert not build(sj.make_scenario("genai"))[1].timed_by_model.any()

@@ -39,7 +39,7 @@ class ClusterSpec:
     # Of a rack; in a list, then of each level above. Those left out carry all that is below them.
     uplink_gbps: float | Sequence[float] = 9
     file: str | Sequence[str] | None = None
-    layout: Layout | None = None  # from the files
+    layout: Layout | None = None  # from the files, or from `cluster.bandwidth_gbps`
 
     def build(self) -> Cluster:
         nodes = check_count("cluster.nodes", self.nodes, 1, MAX_NODES)
@@ -120,3 +120,4 @@ class ClusterSpec:
 
 
 CLUSTER_KEYS = tuple(key.name for key in dataclasses.fields(ClusterSpec) if key.name != "layout")
+MATRIX_KEY = "bandwidth_gbps"  # kept in `layout`, which a run's config records by its digest

@@ -48,10 +48,9 @@ def cluster_keys(
         if "gpus_per_node" in nodes:
             nodes["gpus_per_node"] = nodes["gpus_per_node"].astype(int)
         keys |= {key: tuple(nodes[key].tolist()) for key in nodes} | {"nodes": len(nodes)}
-    for file in files:
-        if file.measured_gbps is not None:
-            measured = _measured(file, nodes)
-            keys = _under_matrix(measured, switches is None) | keys | {"nodes": len(measured)}
+    for file in [file for file in files if file.measured_gbps is not None][-1:]:
+        measured = _measured(file, nodes)
+        keys = _under_matrix(measured, switches is None) | keys | {"nodes": len(measured)}
     return keys | {"layout": Layout(switches, measured, notes)}
 
 
@@ -68,7 +67,7 @@ def _joined(files: Sequence[Description]) -> pd.DataFrame | None:
     return nodes
 
 
-def _check_same_nodes(first: object, names: pd.Index, second: Path, others: pd.Index) -> None:
+def _check_same_nodes(first: object, names: pd.Index, second: object, others: pd.Index) -> None:
     for name in names.symmetric_difference(others)[:1]:
         has, lacks = (first, second) if name in names else (second, first)
         raise InputError(f"the node {name!r} is in {has}, but not in {lacks}")

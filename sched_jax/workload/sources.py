@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from ..cluster.cluster import Cluster
 from ..errors import InputError
@@ -22,7 +23,7 @@ from .profile import Profile
 from .replay import Replay
 from .servers import MAX_SERVERS, ServerProfile, ServerRequest
 from .spec import WorkloadSpec
-from .tables import rigid_jobs, ring_jobs, server_jobs
+from .tables import rigid_jobs, ring_jobs, server_jobs, timed_by_model
 from .trace import Trace
 
 Source = Generator | Replay
@@ -39,6 +40,10 @@ class Workload:
     models: tuple[str, ...] = ()  # the names of the profiles, unless jobs have servers
     seats: int = 0  # for parameter servers, on a node
     first_row: int = 0  # of a trace; those before it are only history
+    # The offered load without the work that would fall after the last submission.
+    load_in_span: float = field(kw_only=True)
+    # Whether a row of `table` has its duration from its model's profile on this cluster.
+    timed_by_model: Bool[np.ndarray, " rows"] = field(kw_only=True)
 
     @property
     def table(self) -> Jobs:
@@ -48,6 +53,14 @@ class Workload:
 
 def _gpu_seconds(jobs: Jobs) -> np.ndarray:
     return np.asarray(np.asarray(jobs.duration, np.float64) * np.asarray(jobs.request.gpus))
+
+
+def _load_in_span(jobs: Jobs, submit: Float[np.ndarray, " jobs"], cluster: Cluster) -> float:
+    """The share of the cluster that jobs would use up to the last submission, if none waited."""
+    if not submit[-1]:
+        return math.nan
+    seconds = np.minimum(np.asarray(jobs.duration, np.float64), submit[-1] - submit)
+    return float((seconds * np.asarray(jobs.request.gpus)).sum() / submit[-1] / cluster.num_gpus)
 
 
 def _num_sizes(request: Request) -> int:
@@ -139,10 +152,18 @@ def generated(
         converge=spec.sizes in ("genai", "parameter_server"),
         deadlines=spec.sizes == "genai",
     )
-    if jobs.request.servers is not None:
-        seats = _seats(jobs.request.servers, cluster)
-        return Workload(generator, profiles, 1, load, notes, seats=seats)
-    return Workload(generator, profiles, _num_sizes(jobs.request), load, notes, names)
+    servers = jobs.request.servers
+    return Workload(
+        generator,
+        profiles,
+        _num_sizes(jobs.request) if servers is None else 1,
+        load,
+        notes,
+        names,
+        seats=0 if servers is None else _seats(servers, cluster),
+        load_in_span=load,
+        timed_by_model=timed_by_model(kinds),
+    )
 
 
 def replayed(
@@ -209,5 +230,14 @@ def replayed(
         block=min(spec.block or math.isqrt(len(submit)), len(submit)) if resample else None,
     )
     offered = load or (busy_seconds / submit[-1] if submit[-1] else math.nan)
-    num_sizes = _num_sizes(jobs.request)
-    return Workload(replay, profiles, num_sizes, float(offered), notes, names, first_row=first)
+    return Workload(
+        replay,
+        profiles,
+        _num_sizes(jobs.request),
+        float(offered),
+        notes,
+        names,
+        first_row=first,
+        load_in_span=_load_in_span(jobs, submit, cluster),
+        timed_by_model=timed_by_model(rows[first:]),
+    )

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
+from jaxtyping import Bool
 
 from ..cluster.cluster import Cluster
 from ..errors import check_choice
@@ -33,6 +34,11 @@ def _floats(values: object) -> Array:
 def _given_or(rows: pd.DataFrame, key: str, default: np.ndarray | float) -> np.ndarray:
     given = np.asarray(rows.get(key, np.full(len(rows), np.nan)), np.float64)
     return np.where(np.isnan(given), default, given)
+
+
+def timed_by_model(rows: pd.DataFrame) -> Bool[np.ndarray, " rows"]:
+    """Marks the rows that give no duration, which their model's profile then supplies."""
+    return np.asarray(np.isnan(_given_or(rows, "duration", np.nan)))
 
 
 def rigid_jobs(rows: pd.DataFrame, model: np.ndarray) -> Jobs:
@@ -88,7 +94,7 @@ def ring_jobs(
     def of_model(key: str) -> np.ndarray:
         return np.asarray(np.take([getattr(values, key) for values in models.values()], model))
 
-    gpus, by_model = rows["num_gpus"].to_numpy(), np.isnan(_given_or(rows, "duration", np.nan))
+    gpus, by_model = rows["num_gpus"].to_numpy(), timed_by_model(rows)
     adaptive = by_model | (_given_or(rows, "adaptive", 0) > 0)
     batch = _given_or(rows, "batch_size", gpus * of_model("typical_local_batch"))
     if by_model.any():

@@ -9,7 +9,7 @@ import pandas as pd
 
 @dataclass
 class Description:
-    path: Path
+    path: Path | str  # or the key that gave it
     format: str
     keys: dict[str, Any] = field(default_factory=dict)  # `cluster.` keys that hold for all nodes
     # By node name: any `cluster.` keys that differ, and `switches`, from the top down to the rack.

@@ -5,12 +5,14 @@ import itertools
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from ...cluster.spec import MAX_MEASURED_NODES
-from ...errors import InputError
+from ...errors import InputError, to_python
 from .. import cells
 from ..text import lines_of
 from .description import Description
@@ -113,13 +115,9 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
     is_own = np.eye(len(grid), dtype=bool)
     if len(grid) < 2 or np.isnan(values[~is_own]).mean() >= 0.5:
         return None
-    if len(grid) > MAX_MEASURED_NODES:
-        raise InputError(f"{path}: a measured matrix has at most {MAX_MEASURED_NODES:,} nodes")
+    _check_size(path, len(grid))
     is_blank = flat.str.lower().isin(_NO_ENTRY).to_numpy().reshape(grid.shape)
-    bad = ~((values >= 1e-3) & (values <= 1e9)) & ~(is_blank & (is_own | ~is_blank.T))
-    bad &= ~(is_own & (values == 0))
-    if (values[is_own] > 0).any():  # the bandwidth inside nodes is given for all, or for none
-        bad |= is_own & ~(values > 0)
+    bad = _bad_entries(values, is_blank)
     if mark is None:
         bad |= cells.ambiguous_numbers(flat, delimiter).to_numpy().reshape(grid.shape)
     for row, column in np.argwhere(bad)[:1]:
@@ -127,11 +125,73 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
             f"{path}, line {grid.index[row]}: a bandwidth must be a positive number of Gb/s that "
             f"reads one way, but is {grid.iat[row, column][:40]!r}"
         )
+    return _described(path, values, names)
+
+
+def bandwidths_from_array(key: str, matrix: Any) -> Description:
+    """Reads an array, nested list or data frame of Gb/s. NaN or infinity is an empty cell."""
+    names = None
+    if isinstance(matrix, pd.DataFrame):
+        names, matrix = _labelled(key, matrix)
+    if isinstance(matrix, list | tuple) or getattr(matrix, "ndim", 0):
+        _check_size(key, len(matrix))
+    rows = to_python(key, matrix)
+    try:
+        values = np.array(rows, np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{key} must be rows of numbers, all of one length") from error
+    if values.ndim != 2 or not 2 <= len(values) == values.shape[1]:
+        raise InputError(
+            f"{key} must be a square matrix with a row for each of 2 or more nodes, "
+            f"but its shape is {values.shape}"
+        )
+    is_blank = np.isnan(values) | np.isposinf(values)
+    entries = np.where(is_blank, np.nan, values)
+    for row, column in np.argwhere(_bad_entries(entries, is_blank))[:1]:
+        raise InputError(
+            f"{key}[{row}][{column}] must be from 0.001 to 1e9 Gb/s, not {values[row, column]:g}"
+            + ("; the diagonal is given for all nodes or for none" if row == column else "")
+        )
+    return _described(key, entries, names)
+
+
+def _labelled(key: str, frame: pd.DataFrame) -> tuple[list[str] | None, np.ndarray]:
+    """The nodes' names, if the frame has any, and its cells with the columns in that order."""
+    axes = [list(map(str, axis)) for axis in frame.axes if not isinstance(axis, pd.RangeIndex)]
+    values = frame.astype(object).where(frame.notna(), np.nan).to_numpy()
+    if len(axes) == 2:
+        side, top = ([name.lower() for name in axis] for axis in axes)
+        if sorted(side) != sorted(top):
+            raise InputError(f"{key}: its index and its columns must name the same nodes")
+        values = values[:, [top.index(name) for name in side]]
+    return next(iter(axes), None), values
+
+
+def _check_size(source: Path | str, num_nodes: int) -> None:
+    if num_nodes > MAX_MEASURED_NODES:
+        raise InputError(f"{source}: a measured matrix has at most {MAX_MEASURED_NODES:,} nodes")
+
+
+def _bad_entries(
+    values: Float[np.ndarray, "nodes nodes"], is_blank: Bool[np.ndarray, "nodes nodes"]
+) -> Bool[np.ndarray, "nodes nodes"]:
+    """An entry may be left out on the diagonal, or where its mirror is given."""
+    is_own = np.eye(len(values), dtype=bool)
+    bad = ~((values >= 1e-3) & (values <= 1e9)) & ~(is_blank & (is_own | ~is_blank.T))
+    bad &= ~(is_own & (values == 0))
+    if (values[is_own] > 0).any():  # the bandwidth inside nodes is given for all, or for none
+        bad |= is_own & ~(values > 0)
+    return np.asarray(bad)
+
+
+def _described(
+    source: Path | str, values: Float[np.ndarray, "nodes nodes"], names: list[str] | None
+) -> Description:
     if names is not None and len(set(names)) < len(names):
-        raise InputError(f"{path}: names a node twice")
+        raise InputError(f"{source}: names a node twice")
     # A ring sends both ways, so the narrower direction counts.
     matrix = pd.DataFrame(np.fmin(values, values.T), names, names)
-    return Description(path, "bandwidth_matrix", measured_gbps=matrix)
+    return Description(source, "bandwidth_matrix", measured_gbps=matrix)
 
 
 def _are_names(top: list[str], side: list[str], corner: str) -> bool:
