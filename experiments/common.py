@@ -14,10 +14,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
-from sched_jax.comparison import Comparison, versions
+from sched_jax.comparison import Comparison
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
 from sched_jax.ops import hosts
+from sched_jax.provenance import versions
 from sched_jax.results import check_out, read_replicas
 
 from . import targets
@@ -93,7 +94,7 @@ def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]
     scenario = scenario_from(values)
     made = {label: policy_from(label, config, scenario) for label, config in configs.items()}
     options = {key: values[key] for key in ("replicas", "seed", "trim", "job_replicas")}
-    sources = {label: source for label, (_, source) in made.items() if source}
+    sources = {label: {"source": source} for label, (_, source) in made.items() if source}
     policies = {label: policy for label, (policy, _) in made.items()}
     comparison = Comparison(scenario, policies, sources=sources, **options)
     out, overwrite = out_folder(values["out"]), check_flag("overwrite", values["overwrite"])

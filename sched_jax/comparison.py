@@ -1,30 +1,24 @@
 """Runs policies on the same replicas of a scenario."""
 
-import dataclasses
-import hashlib
-import json
+import functools
 import math
-import os
-import platform
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from .cluster.layout import Layout
 from .errors import InputError, check_count, check_number
 from .memory import check_memory
-from .nets.weights import Weights
 from .ops import hosts
-from .ops.option import Option
 from .placement.placers import ModelPlacer
 from .policies import POLICIES
 from .presets import Scenario
+from .provenance import describe
+from .provenance import versions as versions
 from .report.progress import progress_bars
 from .results import FORMAT_VERSION, Results
 from .scenario import build, make_scenario
@@ -85,7 +79,7 @@ class Comparison:
         seed: int = 0,
         trim: float = 0.0,
         job_replicas: int | None = None,
-        sources: Mapping[str, str] | None = None,  # a digest of the code of users' policies
+        sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
     ) -> None:
         self.sources = sources or {}
         self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
@@ -116,60 +110,42 @@ class Comparison:
 
     @property
     def warning(self) -> str | None:
-        load = self.workload.offered_load
+        # Work that outlasts the submissions builds no queue, so the offered load may overstate it.
+        load = self.workload.load_in_span
         if not load > 1:
             return None
         return (
-            f"the offered load is {load:.2f} times the cluster's GPUs, so the queue grows for as "
-            "long as jobs arrive; lower it with load= or add nodes"
+            f"the offered load is {load:.2f} times the cluster's GPUs while jobs arrive, so the "
+            "queue grows; lower it with load= or add nodes"
         )
 
-    @property
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """Everything that the results depend on, as plain JSON values."""
-        scenario, trace = self.scenario, self.scenario.trace
-        digest = None
-        if trace is not None:
-            rows = pd.util.hash_pandas_object(trace.jobs.drop(columns="line"))
-            digest = hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()
-        config = {
-            "scenario": scenario.name,
-            "trace": None if trace is None else str(trace.path),
-            "trace_digest": digest,
-            "read": scenario.read or None,
-            "load": scenario.load,
-            "resample": scenario.resample,
-            "cluster": dataclasses.asdict(scenario.cluster),
-            "workload": dataclasses.asdict(scenario.workload),
-            "physics": dataclasses.asdict(scenario.physics),
-            "knowledge": scenario.knowledge,
-            "estimator": dataclasses.asdict(scenario.estimator)
-            if scenario.knowledge == "online"
-            else None,
-            "policies": {
-                label: _describe(policy)
-                | ({"source": self.sources[label]} if label in self.sources else {})
-                for label, policy in self.policies.items()
-            },
-            "replicas": self.replicas,
-            "seed": self.seed,
-            "trim": self.trim,
-            "job_replicas": self.job_replicas,
-        }
-        return dict(json.loads(json.dumps(config, default=_plain)))
+        """The settings and inputs that the results depend on, as plain JSON values."""
+        return describe(
+            self.scenario,
+            self.policies,
+            self.sources,
+            replicas=self.replicas,
+            seed=self.seed,
+            trim=self.trim,
+            job_replicas=self.job_replicas,
+        )
 
     def run(
         self, *, progress: bool = False, timeline: bool = False, **runner_options: Any
     ) -> Results:
         """`timeline` follows replica 0 for the report, at some cost in time."""
-        source, load = self.workload.source, self.workload.offered_load
+        source = self.workload.source
+        loads = {key: getattr(self.workload, key) for key in ("offered_load", "load_in_span")}
+        config, made_by = self.config, versions()  # before the run, during which files may change
         timelines = {
             label: Timeline.of(self.world.cluster, source.num_jobs)
             for label in self.policies
             if timeline
         }
         if hosts.count() > 1:
-            hosts.check_same(self.config | {"trace": None})  # its digest stands for a trace
+            hosts.check_same(config | {"trace": None})  # its digest stands for a trace
             progress = False
         began = time.perf_counter()
         with progress_bars(self.policies, self.replicas * source.num_jobs, progress) as advance:
@@ -191,15 +167,15 @@ class Comparison:
         device = jax.local_devices()[0]
         run = {
             "format_version": FORMAT_VERSION,
-            "config": self.config,
+            "config": config,
             "workload": {
                 "jobs": source.num_jobs,
                 "gpus": self.world.cluster.num_gpus,
-                "offered_load": None if math.isnan(load) else load,
+                **{key: None if math.isnan(load) else load for key, load in loads.items()},
                 "skipped": self.scenario.trace.skipped if self.scenario.trace else {},
             },
             "notes": self.workload.notes,
-            "versions": versions(),
+            "versions": made_by,
             "device": {
                 "platform": device.platform,
                 "kind": device.device_kind,
@@ -236,16 +212,6 @@ def runnable_policies(scenario: Scenario) -> list[str]:
     return [name for name, policy in POLICIES.items() if not why_unfit(policy, world, workload)]
 
 
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("sched_jax", "jax", "jaxlib", "numpy"):
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = "unknown"
-    return found
-
-
 def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:
     if not isinstance(policies, Mapping):
         names = [policies] if isinstance(policies, str | Policy) else list(policies)
@@ -261,19 +227,3 @@ def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:
         str(label): policy if isinstance(policy, Policy) else make_policy(policy, scenario)
         for label, policy in policies.items()
     }
-
-
-def _describe(policy: Policy) -> dict[str, Any]:
-    values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
-    return {"class": type(policy).__name__, **values}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Option | Weights | ModelPlacer | Layout | os.PathLike):
-        return str(value)
-    if callable(value):
-        value = value.func if isinstance(value, jax.tree_util.Partial) else value
-        return getattr(value, "__name__", type(value).__name__)
-    if hasattr(value, "shape"):
-        return value.tolist() if value.size <= 64 else f"array{value.shape}"
-    return type(value).__name__

@@ -141,10 +141,13 @@ def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> s
             return {label: _LATER_KNOBS | knobs for label, knobs in value.items()}
         return defaults.get(key, {}) | value
 
-    keys = dict.fromkeys([*config, *stored])
-    return next(
-        (k for k in keys if completed(k, stored.get(k)) != completed(k, config.get(k))), None
-    )
+    def differs(key: str) -> bool:
+        if key == "batching" or (key == "profiles_digest" and key not in stored):
+            return False  # no result depends on the first, and older runs did not record the second
+        old, new = (completed(key, settings.get(key)) for settings in (stored, config))
+        return bool(old != new and not (old in (None, {}) and new in (None, {})))
+
+    return next(filter(differs, dict.fromkeys([*config, *stored])), None)
 
 
 _LATER_KNOBS = {"mapper": "heavy_edge", "by_arrival": False}

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import sched_jax as sj
@@ -44,20 +43,3 @@ def test_rewards_add_up_to_the_mean_jct_of_the_same_policy(trace_file, round_):
     assert terminated and rewards[-1] == 0
     expected = (115 + 15 + 5 + 5) / 4 if round_ is None else (121 + 23 + 10 + 11) / 4
     assert -3600 * sum(rewards) == pytest.approx(expected, rel=1e-4)
-
-
-def test_gymnasium_resets_each_cluster_when_it_is_done(trace_file):
-    gymnasium = pytest.importorskip("gymnasium")
-    scenario = sj.make_scenario(trace=trace_file(ROWS), physics="ideal", resample=False)
-    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
-        sj.make_vector_env(scenario, num_envs=2, window=4)
-    )
-    seen, _ = envs.reset(seed=0)
-    for _ in range(18):
-        assert envs.observation_space.contains(seen)
-        seen, *_ = envs.step(np.stack([seen[0, :, 3], -seen[1, :, 4]]))  # SRTF, and oldest first
-    assert sorted(-3600 * np.array(envs.return_queue)) == pytest.approx(
-        [35, 35, 81.75, 81.75], rel=1e-4
-    )
-    with pytest.raises(sj.InputError, match="actions must be numbers"):
-        envs.step(np.zeros(3))

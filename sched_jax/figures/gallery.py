@@ -11,11 +11,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..comparison import versions
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
 from ..io.folders import check_new, check_writable, staged
 from ..io.text import read_text
 from ..io.versioned import read_versioned, write_file
+from ..provenance import versions
 from ..report import plots
 from .base import Lab
 from .catalogue import FIGURES, PAPERS

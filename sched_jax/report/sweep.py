@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
-_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed")
+_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching")
 _KNOB = "policy."
 
 

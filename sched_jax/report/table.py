@@ -71,6 +71,9 @@ def change(row: Any) -> str:
 def title_of(run: Mapping[str, Any]) -> str:
     config, facts = run["config"], run["workload"]
     load = "" if facts["offered_load"] is None else f", offered load {facts['offered_load']:.2f}"
+    in_span = facts.get("load_in_span")  # older runs lack it
+    if load and in_span is not None:
+        load += f" ({in_span:.2f} while jobs arrive)"
     replicas = f"{config['replicas']:,} replica{'s' * (config['replicas'] > 1)}"
     return (
         f"{config['trace'] or config['scenario']}: {replicas} of {facts['jobs']:,} jobs on "

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ...checkpoints import CHECKPOINT_FILE, write_weights
-from ...comparison import Comparison, versions
+from ...comparison import Comparison
 from ...errors import InputError
 from ...nets.weights import Params, Weights
 from ...policies import knobs_of
@@ -22,6 +22,7 @@ from ...policies.dars.projection import NUM_TERMS
 from ...policies.dars.view import JOB_FEATURES
 from ...policies.waterfill import Waterfill
 from ...presets import Scenario
+from ...provenance import versions
 from ...report.curves import write_curve
 from ...settings import make_policy
 from ..clone import clone

@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from ...checkpoints import CHECKPOINT_FILE, part_of, read_network_file, write_placer
-from ...comparison import Comparison, versions
+from ...comparison import Comparison
 from ...errors import InputError, check_count
 from ...nets.weights import Params, digest
 from ...placement.learned import Greedy, initial_params
 from ...presets import Scenario
+from ...provenance import versions
 from ...report.curves import write_curve
 from ...settings import allocator_of, shipped_placer_file
 from ..run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
