@@ -34,8 +34,9 @@ class Inspection:
         )
         types = ", ".join(f"{count:,} {kind}" for kind, count in cluster["gpus_by_type"].items())
         hours = trace["span_seconds"] / 3600
+        encoding = f" ({trace['encoding']})" if trace.get("encoding") else ""
         lines = [
-            f"Trace: {trace['format']}, {trace['jobs']:,} jobs over {hours:,.1f} h, "
+            f"Trace: {trace['format']}{encoding}, {trace['jobs']:,} jobs over {hours:,.1f} h, "
             f"{seconds}at most {trace['max_gpus']:,} GPUs a job",
             *(
                 f"  read.{key}: " + ", ".join(f"{n} ({c:,})" for n, c in list(counts.items())[:12])
@@ -86,6 +87,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         "format_version": FORMAT_VERSION,
         "trace": {
             "format": "generated" if trace is None else trace.format,
+            "encoding": None if trace is None else trace.encoding,
             "jobs": len(jobs),
             "gpu_seconds": gpu_seconds,
             "skipped": {} if trace is None else trace.skipped,

@@ -1,12 +1,17 @@
+import bz2
 import contextlib
 import gzip
+import lzma
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sched_jax as sj
+from sched_jax.inspection import inspect
 from sched_jax.io import text
+from sched_jax.io.formats.records import ReadSpec
 from sched_jax.io.traces import read_trace
 from sched_jax.scenario import build
 
@@ -28,6 +33,12 @@ def with_times(*times):
 FORMS = {
     "clean": CLEAN,
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "xz": lzma.compress(CLEAN.encode()),
+    "bz2": bz2.compress(CLEAN.encode("utf-16")),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "dos": CLEAN + "\x1a",
+    "no-break spaces": CLEAN.replace(",", ";").replace("1200.5", "1\u00a0200,5").encode("cp1252"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
@@ -84,6 +95,7 @@ BAD = {
     "no job is left to replay; its rows are 1 with no GPUs": HEADER + "a,0,0,5\n",
     "line 2: job 'a' has min_gpus 3": HEADER.replace("\n", ",min_gpus\n") + "a,0,2,5,3\n",
     "damaged or cut short": gzip.compress(CLEAN.encode(), mtime=0)[:-9],
+    "data is damaged or cut": lzma.compress(CLEAN.encode())[:30] + b"x" * 40,
     "Excel": b"PK\x03\x04...",
     "not a text file": b"\x7fELF\0\0\0",
 }
@@ -93,6 +105,30 @@ BAD = {
 def test_a_bad_file_is_named_with_its_cause(tmp_path, message):
     with pytest.raises(sj.InputError, match=f"my jobs.csv.*{message}"):
         read(tmp_path, BAD[message])
+
+
+def test_the_content_and_not_the_suffix_tells_the_compression(tmp_path):
+    (tmp_path / "jobs.csv.gz").write_text(CLEAN, "utf-8")
+    assert len(read_trace(tmp_path / "jobs.csv.gz").jobs) == 3
+
+
+def test_the_encoding_is_named_and_can_be_set(tmp_path):
+    late = HEADER + "".join(f"{job},0,1,5\n" for job in range(25_000)) + "é,1,1,5\n"
+    for encoding in ("utf-8", "cp1252"):
+        trace = read(tmp_path, late.encode(encoding))
+        assert (trace.encoding, trace.jobs["job_id"].iloc[-1]) == (encoding, "é")
+    path = read(tmp_path, CLEAN.replace("é", "作业").encode("gbk")).path
+    scenario = sj.make_scenario(trace=path, read={"encoding": "GBK"})
+    assert scenario.trace.jobs["job_id"].iloc[-1] == "作业"
+    assert str(inspect(scenario)).startswith("Trace: sched_jax (gbk), 3 jobs")
+    for name, message in [("utf-8", "line 4: is not utf-8 text"), ("klingon", "unknown encoding")]:
+        with pytest.raises(sj.InputError, match=message):
+            read_trace(path, ReadSpec(encoding=name))
+
+
+def test_a_terminal_s_colours_are_text(tmp_path):
+    (tmp_path / "topo.txt").write_text(coloured := "\t\x1b[4mGPU0\tGPU1\x1b[0m\n")
+    assert text.read_text(tmp_path / "topo.txt") == coloured
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):

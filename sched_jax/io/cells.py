@@ -20,8 +20,9 @@ def _grouped(mark: str) -> str:
 def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
     """Point or comma, if the table has a number that can be read only one way."""
     for mark, other in (".,", ",."):
+        whole = rf"[\d{other}{_GROUPING[1:-1]}]"
         for text in columns:
-            decimal = text.str.fullmatch(rf"[-+]?(?:\d[\d {other}]*)?[{mark}]\d+(?:[eE][-+]?\d+)?")
+            decimal = text.str.fullmatch(rf"[-+]?(?:\d{whole}*)?[{mark}]\d+(?:[eE][-+]?\d+)?")
             if (decimal & ~text.str.fullmatch(_grouped(mark))).any():
                 return mark
             if text.str.fullmatch(_grouped(other) + "{2,}").any():
@@ -81,5 +82,21 @@ def _year_first(text: pd.Series) -> np.ndarray:
     hours = 12 * (half[1].str.lower() == "p").astype(int) - 12 * (half[0] == "12").astype(int)
     text = text.str.replace(r"(?i)\s*[ap]m$", "", regex=True)
     parsed = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    seconds = (parsed - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds()
-    return np.asarray(seconds + 3600 * hours, np.float64)
+    return since_1970(parsed) + 3600 * floats(hours)
+
+
+def since_1970(times: pd.Series) -> np.ndarray:
+    return floats((times - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds())
+
+
+def floats(column: pd.Series) -> np.ndarray:
+    return np.array(column.to_numpy(np.float64, na_value=np.nan))
+
+
+def spelled(column: pd.Series) -> pd.Series:
+    """Writes typed cells as text, for names and messages. The number 7.0 is written as 7."""
+    if column.dtype.kind == "f":
+        given = floats(column.dropna())
+        if (np.abs(given) < 2**53).all() and (given % 1 == 0).all():
+            column = pd.Series(floats(column), column.index).astype("Int64")
+    return column.astype(str).where(column.notna(), "")

@@ -22,21 +22,44 @@ _DELIMITERS = ",;\t| "
 HEADER_WITHIN_LINES = 200
 _TITLE_LINES = 8  # above a table without a header
 _ROWS_A_CHUNK = 65_536
-_NO_TIME = ("", "Unknown", "None", "N/A", "NaT", "nan", "NULL")
+_NO_VALUE = ["", "-", "Unknown", "None", "INVALID", "N/A", "#N/A", "NA", "NaT", "NaN", "NULL"]
+_NO_VALUE += [word.lower() for word in _NO_VALUE]
 
 
 @dataclass(frozen=True)
 class Table:
+    """Columns of text or, from a data frame, also of numbers and times."""
+
     path: Path
     layout: str  # which of the layouts that were looked for
     columns: dict[str, pd.Series]
     lines: np.ndarray  # in the file, of each row
     delimiter: str
+    row_name: str = "line"  # what `lines` counts
 
     def text(self, column: str) -> pd.Series:
         """A column that the file lacks reads as empty cells."""
         found = self.columns.get(column)
-        return pd.Series("", range(len(self.lines)), dtype=str) if found is None else found
+        if found is None:
+            return pd.Series("", range(len(self.lines)), dtype=str)
+        return cells.spelled(found) if self.is_typed(column) else found
+
+    def is_typed(self, column: str) -> bool:
+        return self._kind(column) in "iufMm"
+
+    def _kind(self, column: str) -> str:
+        return str(self.columns[column].dtype.kind) if column in self.columns else "O"
+
+    def is_missing(self, column: str) -> np.ndarray:
+        """Finds the cells that are empty, or hold a word such as `Unknown`."""
+        if self.is_typed(column):
+            return np.asarray(self.columns[column].isna())
+        return np.asarray(self.text(column).isin(_NO_VALUE))
+
+    def has_dates(self, column: str) -> bool:
+        if self.is_typed(column):
+            return self._kind(column) == "M"
+        return cells.are_dates(self.text(column)[~self.is_missing(column)])
 
     def with_text(self, column: str, text: pd.Series) -> "Table":
         return dataclasses.replace(self, columns=self.columns | {column: text})
@@ -51,7 +74,7 @@ class Table:
             value = self.text(column)[rows[0]]
             more = f" ({len(rows) - 1:,} more rows too)" if len(rows) > 1 else ""
             raise InputError(
-                f"{self.path}, line {self.lines[rows[0]]}: {column} {reason}, "
+                f"{self.path}, {self.row_name} {self.lines[rows[0]]}: {column} {reason}, "
                 f"but is {repr(value[:60]) if value else 'empty'}{more}"
             )
 
@@ -70,6 +93,22 @@ class Table:
         seconds; plain numbers are multiplied by `unit`."""
         if optional and column not in self.columns:
             return np.full(len(self.lines), np.nan)
+        values = self.parsed(column, clock=clock, unit=unit)
+        if (unread := np.isnan(values)).any():
+            is_wrong = unread & ~self.is_missing(column) if optional else unread
+            self.reject(is_wrong, column, "must be a number")
+        self.reject(values < 0, column, "must not be negative")
+        self.reject((values < low) | (values > high), column, f"must be from {low:g} to {high:g}")
+        if whole:
+            self.reject(values % 1 > 0, column, "must be a whole number")
+        return np.asarray(values)
+
+    def parsed(self, column: str, *, clock: bool = False, unit: float = 1) -> np.ndarray:
+        """Reads a column's numbers without checking their range. Any other cell gives NaN."""
+        if self._kind(column) == "m" and clock:
+            return cells.floats(self.columns[column].dt.total_seconds())
+        if self._kind(column) in "iuf":
+            return cells.floats(self.columns[column]) * unit
         text = self.text(column)
         if self._decimal_mark is None:
             self.reject(
@@ -79,35 +118,28 @@ class Table:
                 "not three digits; this one reads two ways",
             )
         values = cells.numbers(text, self._decimal_mark or ".") * unit
-        if clock:
-            values = np.where(np.isnan(values), cells.clock_times(text), values)
-        self.reject(np.isnan(values) & ((text != "") | (not optional)), column, "must be a number")
-        self.reject(values < 0, column, "must not be negative")
-        self.reject((values < low) | (values > high), column, f"must be from {low:g} to {high:g}")
-        if whole:
-            self.reject(values % 1 > 0, column, "must be a whole number")
-        return np.asarray(values)
+        return np.where(np.isnan(values), cells.clock_times(text), values) if clock else values
 
     def instants(self, column: str, *, optional: bool = False, unit: float = 1) -> np.ndarray:
         """Seconds, from a column of numbers or of dates."""
-        text = self.text(column)
-        if optional:
-            is_given, seconds = ~text.isin(_NO_TIME).to_numpy(), np.full(len(text), np.nan)
-            seconds[is_given] = self.where(is_given).instants(column, unit=unit)
-            return seconds
-        if not cells.are_dates(text):
-            return self.numbers(column, clock=True, unit=unit)
-        readings = cells.dates(text)
-        self.reject(np.isnan(readings[0]), column, "must be a date such as 2024-01-31 08:00:00")
+        if not self.has_dates(column):
+            return self.numbers(column, optional=optional, clock=True, unit=unit)
+        if self.is_typed(column):
+            readings = [cells.since_1970(pd.to_datetime(self.columns[column], utc=True))]
+        else:
+            readings = cells.dates(self.text(column))
+        is_needed = ~(self.is_missing(column) & optional)
+        reason = "must be a date such as 2024-01-31 08:00:00"
+        self.reject(np.isnan(readings[0]) & is_needed, column, reason)
         for other in readings[1:]:
-            if not np.isnan(other).any():
+            if not np.isnan(other[is_needed]).any():
                 reason = "must be written year first (2024-01-31) if day and month can be swapped"
-                self.reject(other != readings[0], column, reason)
+                self.reject((other != readings[0]) & is_needed, column, reason)
         return readings[0]
 
     @cached_property
     def _decimal_mark(self) -> str | None:
-        return cells.decimal_mark([self.text(column) for column in self.columns])
+        return cells.decimal_mark([self.text(c) for c in self.columns if not self.is_typed(c)])
 
 
 def normal(name: str) -> str:
@@ -134,6 +166,7 @@ def closest_layout(
     lines: Iterable[Iterable[tuple[str, list[str]]]],
     layouts: Mapping[str, Sequence[str]],
     advice: str = "",
+    has_lines: bool = True,
 ) -> tuple[int, str, str, list[str]]:
     """The first line, and delimiter, that give all the columns of a layout; it, and the names."""
     closest: tuple[float, int, str, list[str]] = (0, 0, next(iter(layouts)), [])
@@ -149,10 +182,12 @@ def closest_layout(
     if share < 0.5:
         wanted = ",".join(next(iter(layouts.values())))
         others = ", or those of another known format" if len(layouts) > 1 else ""
-        raise InputError(f"{path}: no header line with the columns {wanted}{others}{advice}")
+        lacks = "no header line with" if has_lines else "does not have"
+        raise InputError(f"{path}: {lacks} the columns {wanted}{others}{advice}")
     missing = ", ".join(column for column in layouts[layout] if column not in names)
+    where = f"{path}, line {number + 1}" if has_lines else path
     raise InputError(
-        f"{path}, line {number + 1}: missing column {missing} "
+        f"{where}: missing column {missing} "
         f"(a {layout} table has {', '.join(layouts[layout])}){advice}"
     )
 

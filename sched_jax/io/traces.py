@@ -13,10 +13,16 @@ from ..workload.trace import Trace
 from . import cells
 from .formats import headed, headerless, philly_log, sacct
 from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, ReadSpec, Records
+from .frames import frame_table, with_index_as_columns
 from .parquet import is_parquet, read_parquet
-from .table import parse_table
-from .text import read_text
+from .table import closest_layout, normal, parse_table
+from .text import text_and_encoding
 
+_DATA_FRAME = Path("<data frame>")
+_ADVICE = (
+    "A trace needs a submit time, a GPU count and a duration for each job; name your columns "
+    "for them with read.columns.submit_time= and so on"
+)
 _COLUMNS = ["line", "job_id", "submit_time", "num_gpus", "duration", *OPTIONAL_NUMBERS]
 _COLUMNS += ["model", "user", "group"]
 _REASONS_TO_SKIP: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
@@ -33,10 +39,20 @@ def _is_sum_of_others(column: pd.Series) -> np.ndarray:
     return np.asarray(np.isclose(2 * column, column.sum()))
 
 
-def read_trace(path: str | os.PathLike[str], spec: ReadSpec | None = None) -> Trace:
-    """Every row of the file is a job of the trace, or is counted in its `skipped`."""
-    file, spec = Path(os.path.expanduser(path)), spec or ReadSpec()
-    records = _records(file, spec)
+def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | None = None) -> Trace:
+    """Reads a file or a data frame. Every row is a job of the trace, or is counted in `skipped`."""
+    spec, encoding = spec or ReadSpec(), None
+    if isinstance(path, pd.DataFrame):
+        file = _DATA_FRAME
+        records = _from_frame(file, with_index_as_columns(path), spec)
+    elif not isinstance(path, str | os.PathLike):
+        raise InputError(f"trace must be a file or a pandas DataFrame, not {type(path).__name__}")
+    elif is_parquet(file := Path(os.path.expanduser(path))):
+        records = _from_frame(file, read_parquet(file), spec)
+    else:
+        text, encoding = text_and_encoding(file, encoding=spec.encoding)
+        records = _from_text(file, text, spec)
+        del text  # it may be most of the memory in use
     for key in OPTIONAL_NUMBERS + OPTIONAL_TEXT:
         if key not in records.jobs:
             records.jobs = records.jobs.assign(**{key: "" if key in OPTIONAL_TEXT else np.nan})
@@ -63,15 +79,20 @@ def read_trace(path: str | os.PathLike[str], spec: ReadSpec | None = None) -> Tr
         tuple(records.notes),
         pd.Timestamp(first, unit="s").isoformat(" ") if records.has_dates else first,
         {key: jobs[key][jobs[key] != ""].value_counts().to_dict() for key in ("state", "vc")},
+        encoding,
+        "line" if encoding else "row",
     )
     _check(trace)
     return trace
 
 
-def _records(path: Path, spec: ReadSpec) -> Records:
-    if is_parquet(path):
-        return headed.read(read_parquet(path, headed.layouts(spec)), spec)
-    text = read_text(path)
+def _from_frame(path: Path, frame: pd.DataFrame, spec: ReadSpec) -> Records:
+    names = [normal(str(name)) for name in frame.columns]
+    layout = closest_layout(path, [[("", names)]], headed.layouts(spec), _ADVICE, False)[2]
+    return headed.read(frame_table(path, frame, layout, names), spec)
+
+
+def _from_text(path: Path, text: str, spec: ReadSpec) -> Records:
     if not spec.columns:
         records = None
         if philly_log.is_json(text):
@@ -86,9 +107,7 @@ def _records(path: Path, spec: ReadSpec) -> Records:
                     f"{path}: {records.format} is in seconds; leave read.time_unit out"
                 )
             return records
-    advice = "A trace needs a submit time, a GPU count and a duration for each job; name your "
-    advice += "columns for them with read.columns.submit_time= and so on"
-    return headed.read(parse_table(path, text, headed.layouts(spec), spec.fields, advice), spec)
+    return headed.read(parse_table(path, text, headed.layouts(spec), spec.fields, _ADVICE), spec)
 
 
 def _select(path: Path, records: Records, spec: ReadSpec) -> None:

@@ -13,7 +13,7 @@ from ..errors import InputError
 class Trace:
     """`jobs` has a row for each job, in order of submission; what the file omits is NaN or ''."""
 
-    path: Path
+    path: Path  # `<data frame>` if the jobs came from one
     format: str
     jobs: pd.DataFrame
     skipped: dict[str, int]  # rows, by reason
@@ -21,6 +21,8 @@ class Trace:
     notes: tuple[str, ...]  # on how its format was taken
     first_submit: str | float  # as the file has it
     labels: dict[str, dict[str, int]]  # how many jobs have each `state`, and each `vc`
+    encoding: str | None = None  # of a text file
+    row_name: str = "line"  # what the column `line` counts
 
     @property
     def remarks(self) -> list[str]:
@@ -35,6 +37,6 @@ class Trace:
             job = self.jobs[bad].sort_values("line").iloc[0]
             more = f" ({bad.sum() - 1:,} more jobs too)" if bad.sum() > 1 else ""
             raise InputError(
-                f"{self.path}, line {job['line']}: job {job['job_id']!r} "
+                f"{self.path}, {self.row_name} {job['line']}: job {job['job_id']!r} "
                 f"{reason.format(**job)}{more}"
             )

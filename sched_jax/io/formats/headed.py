@@ -8,7 +8,6 @@ import pandas as pd
 
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS, MIN_SECONDS
-from ..cells import are_dates
 from ..table import Table, normal
 from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered, reject_day_numbers
 
@@ -119,7 +118,7 @@ def read(table: Table, spec: ReadSpec) -> Records:
         table.layout,
         jobs,
         ignored_columns=tuple(column for column in table.columns if column not in used),
-        has_dates=are_dates(table.text(names["submit_time"])),
+        has_dates=table.has_dates(names["submit_time"]),
     )
     _apply_quirks(table, records, spec)
     if "start_time" in names and "duration" not in names:

@@ -26,6 +26,7 @@ class ReadSpec:
 
     fields: tuple[str, ...] = ()  # the names of the columns, where the file has no header
     columns: Mapping[str, str] = field(default_factory=dict)  # the file's name for each of ours
+    encoding: str | None = None  # of the text; by default it is detected
     time_unit: str = "s"  # of times and durations that are plain numbers
     throughputs: str | None = None  # Gavel's table, for its traces
     start: str | float | None = None  # a date, or seconds from the first submission
@@ -53,6 +54,7 @@ class ReadSpec:
         return dataclasses.replace(
             given,
             fields=names(given.fields),
+            encoding=None if given.encoding is None else str(given.encoding),
             columns={ours: str(theirs) for ours, theirs in given.columns.items()},
             vc=names(given.vc),
             state=names(given.state),
