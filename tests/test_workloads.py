@@ -148,3 +148,40 @@ def test_jobs_without_a_duration_are_marked_as_timed_by_their_model(trace_file):
     assert workload.timed_by_model.tolist() == [True, False]
     assert build(sj.make_scenario("pollux"))[1].timed_by_model.all()
     assert not build(sj.make_scenario("genai"))[1].timed_by_model.any()
+
+
+def default_speeds(scenario):
+    workload = build(scenario)[1]
+    row = workload.models.index(scenario.workload.model)
+    return np.asarray(workload.profiles.gpu_speed)[row], workload
+
+
+@pytest.mark.parametrize("name", ["pollux", "genai", "interference"])
+@pytest.mark.parametrize("gpu_type", ["t4", "rtx2080ti", "v100", "a100", "h100", "l40s"])
+def test_a_job_known_by_its_duration_runs_on_any_type(trace_file, name, gpu_type):
+    trace = trace_file([(0, 0, 2, 100)])
+    speeds, workload = default_speeds(
+        sj.make_scenario(name, trace=trace, cluster={"gpu_type": gpu_type})
+    )
+    assert speeds[0] > 0 and workload.table.duration.tolist() == [100]
+
+
+def test_a_speed_that_was_not_measured_follows_the_other_models_and_is_noted():
+    cluster = {"gpu_type": ["t4", "a100", "h100", "l40s"]}
+    speeds, workload = default_speeds(
+        sj.make_scenario(cluster=cluster, workload={"sizes": "lognormal"})
+    )
+    # Four models are 1.5 times as fast on H100 as on A100, and five about 2.23 times.
+    h100 = 2.032 * (1.5**4 * 2.23**5) ** (1 / 9)
+    assert speeds == pytest.approx([1, 2.032, h100, h100], rel=0.01)
+    (note,) = workload.notes
+    assert "imagenet was not measured on h100, l40s" in note
+    assert "t4 0.26, a100 0.53, h100 1, l40s 1" in note
+
+
+def test_no_duration_is_computed_from_an_assumed_speed(trace_file):
+    trace = trace_file([(0, 0, 1, 5), (1, 1, 1, 5)])
+    scenario = sj.make_scenario(trace=trace, cluster={"gpu_type": "h100"})
+    scenario.trace.jobs.loc[1, ["model", "duration"]] = "imagenet", np.nan
+    with pytest.raises(sj.InputError, match="imagenet has no speed on 'h100'"):
+        build(scenario)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -81,6 +83,30 @@ def checked_models(content: Mapping[str, Any], source: str) -> dict[str, Model]:
             low = 0 if key.startswith(("latency", "gradient", "compute_fixed", "noise")) else 1e-12
             check_number(f"{source}: {name}.{key}", numbers[key], low, 1e15)
     return models
+
+
+def with_assumed_speeds(
+    model: Model, models: Mapping[str, Model], gpu_types: Sequence[str]
+) -> Model:
+    """Gives a model a speed on each of `gpu_types` that it was not measured on.
+
+    It gains from one type to another what the models measured on both gain, as a geometric mean.
+    A type that no model links to its own is taken to be as fast as its fastest.
+    """
+    speeds, measured = dict(model.gpu_speed), [other.gpu_speed for other in models.values()]
+    while set(gpu_types) - set(speeds):
+        ratios: dict[tuple[str, str], list[float]] = {}
+        for other in measured:
+            for known, new in itertools.product(other, other):
+                if known in speeds and new not in speeds:
+                    ratios.setdefault((known, new), []).append(other[new] / other[known])
+        if not ratios:
+            break
+        known, new = max(ratios, key=lambda pair: len(ratios[pair]))
+        speeds[new] = speeds[known] * statistics.geometric_mean(ratios[known, new])
+    here = [speeds[kind] for kind in gpu_types if kind in speeds]
+    fastest = max(here or model.gpu_speed.values(), default=1.0)
+    return dataclasses.replace(model, gpu_speed=dict.fromkeys(gpu_types, fastest) | speeds)
 
 
 def to_profiles(models: Mapping[str, Model], gpu_types: Sequence[str]) -> Profile:

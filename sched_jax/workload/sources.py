@@ -13,7 +13,7 @@ from ..cluster.cluster import Cluster
 from ..errors import InputError
 from ..ops.split import Split
 from . import recurring
-from .catalog import Model
+from .catalog import Model, with_assumed_speeds
 from .generate import DURATIONS, Generator
 from .jobs import MAX_SECONDS, Jobs, Request
 from .mixes import kinds_of
@@ -89,6 +89,32 @@ def _check_span(seconds: float, load: float) -> None:
         )
 
 
+def _with_default_on_all_types(
+    models: Mapping[str, Model], name: str, rows: pd.DataFrame, cluster: Cluster, notes: list[str]
+) -> Mapping[str, Model]:
+    """Lets jobs that are known only by their duration run on types that their model lacks.
+
+    A duration is never computed from an assumed speed: such a job is refused later.
+    """
+    if name not in models or set(cluster.gpu_types) <= set(models[name].gpu_speed):
+        return models
+    if (
+        not (rows["model"] == "").any()
+        or timed_by_model(rows[rows["model"].isin(["", name])]).any()
+    ):
+        return models
+    model = with_assumed_speeds(models[name], models, cluster.gpu_types)
+    lacked = ", ".join(kind for kind in cluster.gpu_types if kind not in models[name].gpu_speed)
+    note = f"{name} was not measured on {lacked}, so a speed is assumed"
+    if len(cluster.gpu_types) == 1:
+        notes.append(f"{note}. It sets only how much the network slows a job.")
+    else:
+        speeds = {kind: model.gpu_speed[kind] for kind in cluster.gpu_types}
+        listed = ", ".join(f"{kind} {x / max(speeds.values()):.2g}" for kind, x in speeds.items())
+        notes.append(f"{note}. Durations hold on the fastest type; relative speeds: {listed}.")
+    return {**models, name: model}
+
+
 def _kinds(spec: WorkloadSpec, cluster: Cluster, notes: list[str]) -> pd.DataFrame:
     if spec.sizes in DURATIONS:
         kinds = pd.DataFrame(spec.shares_by_gpus(), columns=["num_gpus", "share"])
@@ -133,6 +159,7 @@ def generated(
         jobs, profiles = server_jobs(kinds := _kinds(spec, cluster, notes), cluster)
     else:
         kinds = _kinds(spec, cluster, notes)
+        models = _with_default_on_all_types(models, spec.model, kinds, cluster, notes)
         jobs, profiles, names = ring_jobs(kinds, models, spec.model, cluster)
     shares = (kinds["share"] / kinds["share"].sum()).to_numpy()
     mean_gap = float(shares @ _gpu_seconds(jobs)) / (load * cluster.num_gpus)
@@ -200,12 +227,14 @@ def replayed(
     notes = trace.remarks
     elsewhere = [n for n, model in models.items() if set(cluster.gpu_types) - set(model.gpu_speed)]
     unknown |= (rows["model"].isin(elsewhere) & rows["duration"].notna()).to_numpy()
-    if unknown.any():
-        some = ", ".join(rows["model"][unknown].unique()[:5])
+    if (others := unknown & (rows["model"] != spec.model).to_numpy()).any():
+        some = ", ".join(rows["model"][others].unique()[:5])
         notes.append(
-            f"Jobs of models with no profile ({some}) run like {spec.model}: {unknown.sum():,}."
+            f"Jobs of models with no profile ({some}) run like {spec.model}: {others.sum():,}."
         )
+    if unknown.any():
         rows = rows.assign(model=rows["model"].mask(unknown, ""))
+    models = _with_default_on_all_types(models, spec.model, rows[first:], cluster, notes)
     if first:
         notes.append(f"The first {first:,} jobs are history, and not simulated (workload.history).")
     jobs, profiles, names = ring_jobs(rows[first:], models, spec.model, cluster)
