@@ -147,8 +147,11 @@ def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterS
     # The preset's lists are for its own nodes.
     plain: dict[str, Any] = {key: as_tuple(getattr(preset, key))[0] for key in CLUSTER_KEYS}
     known = {kind for model in catalog.shipped_models().values() for kind in model.gpu_speed}
-    default_type = str(as_tuple(given.get("gpu_type", plain["gpu_type"]))[0])
-    keys = clusters.cluster_keys(files, sorted(known), default_type)
+    firsts = {key: value for key in given for value in as_tuple(given[key])[:1]}
+    keys = clusters.cluster_keys(files, sorted(known), plain | firsts)
+    for file in files:
+        if file.lacks_gpus and "gpus_per_node" not in keys | given:
+            raise InputError(f"{file.path}: {file.lacks_gpus}. Or set cluster.gpus_per_node")
     named = any(file.nodes is not None or file.measured_gbps is not None for file in files)
     if named and given.get("nodes", keys["nodes"]) != keys["nodes"]:
         raise InputError(f"cluster.nodes cannot change the {keys['nodes']:,} nodes of {source}")

@@ -1,6 +1,7 @@
 """Clusters from files."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -31,6 +32,12 @@ SAMPLES = {
     "GPU1\tNV2\t X \tPHB\t0-7\nGPU2\tSYS\tPHB\t X \t8-15\n\nLegend:\n  X = Self\n",
     "yaml": "nic_gbps: 1e2\nnodes:\n  - {name: 'n[08-10]', gpus: 8, rack: 010}\n"
     "  - {name: m1, gpus: 2, rack: 10}\n",
+    "slurm_conf": "NodeName=DEFAULT CPUs=8\nNodeName=n[08-10] Gres=gpu:t4:8\n"
+    "NodeName=m1 Gres=gpu:2 RealMemory=2048\nPartitionName=all Nodes=ALL\n",
+    "scontrol_nodes": "NodeName=m1 Arch=x86_64\n   CPUTot=8\n   Gres=gpu:v100:2(S:0)\n\n"
+    "NodeName=n08 Arch=x86_64\n   CPUTot=8\n   Gres=gpu:t4:8(S:0-1)\n",
+    "sinfo": "NODELIST   NODES CPUS GRES\nn[08-10]       3 8    gpu:t4:8\n"
+    "m1             1 8    gpu:2\n",
 }
 
 
@@ -88,6 +95,53 @@ def test_each_kind_reads_alike_however_it_was_saved(folder, kind):
         assert facts(cluster(folder, form(SAMPLES[kind].replace("\\\n", "")))) == clean
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "gpu_card_num,Server ID\n8,1\n2,2\n",
+        "Host Name;# GPUs;GPU memory (GB)\na;8;80\nb;2;40\n",
+        "machineId,nGPUs,gpus_used\na,8,1\nb,2,0\n",
+        "node,GPU,GPUCount\na,A100,8\nb,T4,2\n",
+        "hostname GPUs/node\na 8\nb 2\n",
+        "NAME,nvidia.com/gpu\na,8\nb,2\n",
+        "id,accelerators,count\na,8,1\nb,2,1\n",
+        "node,gpu_node,num_gpu\na,1,8\nb,1,2\n",
+        'node,gres\na,"gpu:a100:8,shard:64"\nb,gpu:2\n',
+        "NODELIST,STATE,gpus\na,idle,8\nb,idle,2\n",
+        "node_id,gpus\n1,8\n2,2\n",
+        "m31,8, 24GB\nm7,2, 12GB\n",
+        f"{'a' * 24},V100,96,512,8\n{'b' * 24},T4,96,512,2\n",
+        f"machine,gpu_type,cap_gpu,cap_cpu,cap_mem\n{'a' * 24},T4,8,9,9\n{'b' * 24},T4,2,9,9\n",
+    ],
+)
+def test_the_count_of_gpus_is_found_under_its_many_names(folder, content):
+    assert facts(cluster(folder, content))[0] == [8, 2]
+
+
+def test_other_names_for_a_nodes_type_cpus_and_memory(folder):
+    built = cluster(folder, "node,model,GPU,gpu_num,cpu_num,RAM (MiB)\na,R750,A100,2,96,2048\n")
+    assert (built.gpu_types, built.cpus[0], built.memory_gb[0]) == (("a100",), 96, 2)
+    assert cluster(folder, "node,gpus,cpu\na,2,Xeon\n").cpus[0] == 48
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "nic_gbps,a,b\na,9,1\nb,4,9\n",
+        "a,b\n9,1\n4,9\n",
+        "GPUs\n9 1\n4 9\n",
+        "nodes: [{name: a, gpus: 1}, {name: b, gpus: 1}]\nbandwidth_gbps: [[9, 1], [4, 9]]\n",
+    ],
+)
+def test_a_lopsided_matrix_is_still_a_matrix(folder, content):
+    assert gbps(cluster(folder, content)) == [[9, 1], [1, 9]]
+
+
+def test_a_matrix_without_names_says_how_it_was_read(folder):
+    cluster(folder, "5,5\n5,5\n")
+    assert describe(folder / "file 0").notes == ["file 0 is read as Gb/s between 2 nodes."]
+
+
 def test_host_ranges():
     assert expand_hosts("r[1-2]n[09-10,3],cpu1", "") == [
         *("r1n09", "r1n10", "r1n3", "r2n09", "r2n10", "r2n3", "cpu1")
@@ -113,6 +167,21 @@ def test_host_ranges():
         ([SAMPLES["nvidia_smi"].replace("SYS\tPHB", "SYS\tPIX")], {}, "differs from its mirror"),
         (["nodes: 4\ngpus_per_nod: 8\n"], {}, "did you mean 'gpus_per_node'"),
         (["nodes: [[[1]]]\n"], {}, "each entry of nodes"),
+        (["node,gpus,cpus\na,8,64\nb,8,\nc,4,32\n"], {}, "line 3: cpus must be a number"),
+        (["node gpus cpus\na 8 64\nb 8 x\nc 4 32\n"], {}, "line 3: cpus must be a number"),
+        (["Knoten,gpus,cpus\n1,8,64\n2,8,64\n3,4,32\n"], {}, "line 1: missing column node"),
+        (["Knoten,Karten,Kerne\n1,8,64\n2,8,64\n3,4,32\n"], {}, "could be a table of nodes or a"),
+        (["a,8,64,512\nb,8,64,512\nc,0,32,256\n"], {}, "could be a table of nodes or a"),
+        (["1,8,64\n2,8,64\n3,4,32\n"], {}, "could be a table of nodes or a"),
+        (["node,cpus,gpus_free\na,64,8\n"], {}, "column gpus_free may hold the number"),
+        (["node,gpu_type\na,A100\n", "host,cpus,H100s\na,8,8\n"], {}, "h100s may hold"),
+        (["node,GPU\na,8x A100\n"], {}, "line 2: gpu must be a number"),
+        (["node,gpu_num,gpu_count\na,8,8\nb,8,4\n"], {}, "line 3: gpu_count must equal gpu_num"),
+        (["name,nodes,gpus\npool,16,8\n"], {}, "line 2: nodes must be the number of nodes"),
+        (["node,total_gpus\nn[1-4],32\n"], {}, "of each or of all"),
+        (["job_id,node,gpus\n1,a,8\n"], {}, "holds jobs"),
+        (["nodes: 3\nbandwidth_gbps: [[0, 1], [1, 0]]\n"], {}, "has 2 rows for 3 nodes"),
+        (["bandwidth_gbps: [[0, 1], [1]]\n"], {}, "must be a square of numbers"),
         (["hello\n"], {}, "A cluster's file is a topology.conf"),
     ],
 )
@@ -163,3 +232,30 @@ def test_published_totals(shared, name):
     assert (built.num_nodes, count, describe(shared / "data" / name).counts) == (PUBLISHED | GPUS)[
         name
     ]
+
+
+def test_published_types(shared):
+    path = shared / "data/alibaba_gpu_2023/openb_node_list_all_node.csv"
+    built = sj.make_scenario(cluster={"file": path}).cluster.build()
+    gpus = np.bincount(built.gpu_type, np.asarray(built.has_gpu).sum(axis=1))
+    assert gpus[built.gpu_types.index("v100")] == 195 + 204
+
+
+def test_ordinary_cluster_files_give_their_totals(shared):
+    read = []
+    for path in sorted(shared.glob("inputs/*/expected.json")):
+        expected = json.loads(path.read_text())
+        keys = dict(word.split("=") for word in expected["arguments"] if "cluster." in word)
+        if "cluster.file" not in keys:
+            continue
+        given = {"file": path.parent / keys.pop("cluster.file")}
+        given |= {key.removeprefix("cluster."): int(value) for key, value in keys.items()}
+        if path.parent.name == "bad-cell-message":
+            with pytest.raises(sj.InputError, match="line 3: memory_gb must"):
+                sj.make_scenario(cluster=given)
+            continue
+        built = sj.make_scenario(cluster=given).cluster.build()
+        totals = {"nodes": built.num_nodes, "gpus": built.num_gpus, "racks": built.num_racks}
+        assert expected | totals == {"racks": built.num_racks} | expected, path
+        read.append(path)
+    assert len(read) >= 6

@@ -1,7 +1,7 @@
 """Reads the files that describe a cluster, recognising each by its content, and joins them."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,61 +9,91 @@ import numpy as np
 import pandas as pd
 
 from ..cluster.layout import Layout
-from ..errors import InputError
+from ..errors import InputError, as_tuple
 from .text import read_text
-from .topologies import matrices, slurm, tables
-from .topologies.description import Description
+from .topologies import matrices, nvidia_smi, sinfo, slurm_nodes, slurm_topology, tables, yaml_files
+from .topologies.description import MAX_BYTES, Description
 
-_MAX_BYTES = 64 * 2**20
+# A test of a file's text, and the reader for it. The first that passes is used.
+_READERS = (
+    (slurm_topology.is_topology_conf, slurm_topology.read_topology_conf),
+    (slurm_nodes.has_node_names, slurm_nodes.read_nodes),
+    (nvidia_smi.is_nvidia_smi, nvidia_smi.read_nvidia_smi),
+    (sinfo.is_sinfo, sinfo.read_sinfo),
+    (yaml_files.is_yaml, yaml_files.read_yaml),
+)
 
 
 def describe(path: Path) -> Description:
-    text = read_text(path, _MAX_BYTES)
-    if slurm.is_topology_conf(text):
-        return slurm.read_topology_conf(path, text)
-    if matrices.is_nvidia_smi(text):
-        return matrices.read_nvidia_smi(path, text)
-    if tables.is_yaml(text):
-        return tables.read_yaml(path, text)
+    text = read_text(path, MAX_BYTES)
+    for is_its_kind, read in _READERS:
+        if is_its_kind(text):
+            return read(path, text)
     try:
         return tables.read_node_table(path, text)
     except InputError:
-        if (matrix := matrices.read_bandwidths(path, text)) is None:
+        # A table of nodes with a fault in it must not pass for a matrix because it is square.
+        matrix = matrices.read_bandwidths(path, text, needs_labels=tables.has_node_header(text))
+        if matrix is None:
             raise
         return matrix
 
 
 def cluster_keys(
-    files: Sequence[Description], known_types: Collection[str], default_type: str
+    files: Sequence[Description], known_types: Collection[str], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The `cluster.` keys that the files give, and their `layout`. Later files prevail."""
+    """Joins the files into `cluster.` keys and their `layout`. Later files prevail.
+
+    `defaults` has the values for nodes of which the files say less than of the others.
+    """
     keys = {key: value for file in files for key, value in file.keys.items()}
     notes = [note for file in files for note in file.notes]
-    nodes, switches, measured = _joined(files), None, None
+    nodes, switches, measured = _joined(files, notes), None, None
     if nodes is not None:
         if "switches" in nodes:
             nodes, switches = _in_network_order(nodes)
         if "gpu_type" in nodes:
-            nodes["gpu_type"] = _with_profiles(nodes, known_types, default_type, notes)
+            default = str(defaults["gpu_type"])
+            nodes["gpu_type"] = _with_profiles(nodes, known_types, default, notes)
+        for key in nodes.columns[nodes.isna().any()]:
+            value = as_tuple(keys.get(key, defaults[key]))[0]
+            notes.append(
+                f"Nodes without their own {key} have {value}: {nodes[key].isna().sum():,}."
+            )
+            nodes[key] = nodes[key].astype(object).where(nodes[key].notna(), value)
         if "gpus_per_node" in nodes:
             nodes["gpus_per_node"] = nodes["gpus_per_node"].astype(int)
         keys |= {key: tuple(nodes[key].tolist()) for key in nodes} | {"nodes": len(nodes)}
     for file in [file for file in files if file.measured_gbps is not None][-1:]:
         measured = _measured(file, nodes)
-        keys = _under_matrix(measured, switches is None) | keys | {"nodes": len(measured)}
+        if keys.setdefault("nodes", len(measured)) != len(measured):
+            raise InputError(f"{file.path}: has {len(measured):,} rows for {keys['nodes']} nodes")
+        keys = _under_matrix(measured, switches is None) | keys
     return keys | {"layout": Layout(switches, measured, notes)}
 
 
-def _joined(files: Sequence[Description]) -> pd.DataFrame | None:
+def _joined(files: Sequence[Description], notes: list[str]) -> pd.DataFrame | None:
     named = [(file.path, file.nodes) for file in files if file.nodes is not None]
     if not named:
         return None
-    (first, nodes), *others = named
+    # A site's list of nodes has login and CPU nodes, which its other files often leave out.
+    names = [set(table.index) for _, table in named]
+    idle = {
+        name
+        for _, table in named
+        if "gpus_per_node" in table
+        for name in table.index[table["gpus_per_node"] == 0]
+    } - set.intersection(*names)
+    if idle:
+        notes.append(f"Nodes without GPUs that not every file names are left out: {len(idle):,}.")
+    (first, nodes), *others = [(path, table[~table.index.isin(idle)]) for path, table in named]
     nodes = nodes.copy()
     for path, table in others:
         _check_same_nodes(first, nodes.index, path, table.index)
         for key in table:
-            nodes[key] = table[key]
+            nodes[key] = table[key].fillna(nodes[key]) if key in nodes else table[key]
+    if nodes.index.empty:
+        raise InputError(f"{first}: none of its nodes has a GPU or is in the other files")
     return nodes
 
 
@@ -89,14 +119,13 @@ def _with_profiles(
     nodes: pd.DataFrame, known: Collection[str], default: str, notes: list[str]
 ) -> pd.Series:
     def known_as(name: str) -> str | None:
-        plain = re.sub(r"nvidia|tesla|geforce|[\W_]", "", name.lower())
+        plain = re.sub(r"nvidia|tesla|geforce|[dh]gx|[\W_]", "", name.lower())
+        plain = re.sub("^(?=2080)", "rtx", plain)
         return next((kind for kind in known if re.match(rf"{kind}(?!0)", plain)), None)
 
     has_gpus = nodes.get("gpus_per_node", pd.Series(1, nodes.index)) > 0
     kinds = nodes["gpu_type"].map(known_as).where(has_gpus)
-    if len(
-        unknown := nodes["gpu_type"][has_gpus & kinds.isna() & (nodes["gpu_type"] != "")].unique()
-    ):
+    if len(unknown := nodes["gpu_type"][has_gpus & kinds.isna()].replace("", "(unnamed)").unique()):
         notes.append(f"GPU types without profiles run as {default}: {', '.join(unknown[:10])}.")
     kinds = kinds.mask(has_gpus & kinds.isna(), default)
     return kinds.fillna(kinds.dropna().iloc[0] if has_gpus.any() else default)

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+MAX_BYTES = 64 * 2**20  # of one file
+
 
 @dataclass
 class Description:
@@ -13,7 +15,10 @@ class Description:
     format: str
     keys: dict[str, Any] = field(default_factory=dict)  # `cluster.` keys that hold for all nodes
     # By node name: any `cluster.` keys that differ, and `switches`, from the top down to the rack.
+    # A number that the file gives for only some nodes is NaN for the others.
     nodes: pd.DataFrame | None = None
     measured_gbps: pd.DataFrame | None = None  # with a RangeIndex if the nodes have no names
     notes: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # for `inspect`
+    # Why the scenario's GPUs a node would be wrong here; an error unless something else gives them.
+    lacks_gpus: str | None = None

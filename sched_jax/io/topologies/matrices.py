@@ -1,9 +1,7 @@
-"""Matrices of links: between a node's GPUs, from `nvidia-smi topo -m`, or between nodes."""
+"""Matrices of the bandwidth between nodes, from a file or an array."""
 
 import csv
 import itertools
-import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,54 +15,7 @@ from .. import cells
 from ..text import lines_of
 from .description import Description
 
-# Assumed, in one direction: an NVLink, and PCIe from the nearest to the farthest.
-_NVLINK_GBPS = 200
-_PCIE_GBPS = {"PIX": 100, "PXB": 100, "PHB": 80, "NODE": 64, "SYS": 48, "SOC": 48}
-_GPU_ROW = re.compile(r"(?i)GPU\d+")
 _NO_ENTRY = ("", "-", "x", "nan", "n/a", "na", "inf")
-
-
-def _gpu_rows(text: str) -> list[tuple[int, list[str]]]:
-    plain = (re.sub(r"\x1b\[[\d;]*m", "", line).upper() for line in lines_of(text))
-    split = enumerate((re.findall(r'[^\s,;|"]+', line) for line in plain), 1)
-    return [
-        (number, words[1:])
-        for number, words in split
-        if len(words) > 1
-        and _GPU_ROW.fullmatch(words[0])
-        and not re.match("GPU|CPU|NIC|MLX", words[1])
-    ]
-
-
-def is_nvidia_smi(text: str) -> bool:
-    return any(words[0] == "X" for _, words in _gpu_rows(text[:65_536]))
-
-
-def read_nvidia_smi(path: Path, text: str) -> Description:
-    """The node's bandwidth is the narrowest link of the widest tree that joins its GPUs."""
-    rows = _gpu_rows(text)
-    gbps, pairs = np.zeros((len(rows), len(rows))), Counter[str]()
-    for own, (number, words) in enumerate(rows):
-        links = words[: len(rows)]
-        more = words[len(rows) : len(rows) + 1] if own == len(rows) - 1 else []
-        if len(links) < len(rows) or links[own] != "X" or any(w.startswith("NV") for w in more):
-            raise InputError(
-                f"{path}, line {number}: expected links to {len(rows)} GPUs, with X for its own"
-            )
-        for other, link in enumerate(links[:own]):
-            bonded = re.fullmatch("NV([1-9][0-9]?)", link)
-            if not (bonded or link in _PCIE_GBPS) or link != rows[other][1][own]:
-                raise InputError(
-                    f"{path}, line {number}: {link[:20]!r} is unknown, or differs from its mirror"
-                )
-            gbps[own, other] = _NVLINK_GBPS * int(bonded[1]) if bonded else _PCIE_GBPS[link]
-            pairs[link] += 1
-    keys: dict[str, float] = {"gpus_per_node": len(rows)}
-    if len(rows) > 1:
-        from scipy.sparse.csgraph import minimum_spanning_tree  # slow to import
-
-        keys["inside_node_gbps"] = float(-minimum_spanning_tree(-gbps).data.max())
-    return Description(path, "nvidia_smi", keys, counts=dict(pairs))
 
 
 def _grid(text: str) -> tuple[pd.DataFrame, str]:
@@ -89,8 +40,11 @@ def _grid(text: str) -> tuple[pd.DataFrame, str]:
     return grid.loc[:, (grid != "").any()], delimiter
 
 
-def read_bandwidths(path: Path, text: str) -> Description | None:
-    """In Gb/s, with or without the nodes' names. None if the file is no square of numbers."""
+def read_bandwidths(path: Path, text: str, *, needs_labels: bool) -> Description | None:
+    """Reads a square of Gb/s, or returns None if the file is no square of numbers.
+
+    With `needs_labels`, it is one only if its first row and column name the same nodes.
+    """
     if max(text.count("\n"), text.count("\r")) > 4 * MAX_MEASURED_NODES:
         return None
     try:
@@ -100,7 +54,7 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
     if min(grid.shape) < 2 or abs(grid.shape[0] - grid.shape[1]) > 1:
         return None
     top, side = grid.iloc[0].tolist(), grid.iloc[:, 0].tolist()
-    names = None
+    names, is_labelled = None, False
     if grid.shape[0] != grid.shape[1]:
         has_top = grid.shape[0] > grid.shape[1]
         names, grid = (top, grid.iloc[1:]) if has_top else (side, grid.iloc[:, 1:])
@@ -109,6 +63,9 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
         if sorted(top[1:]) != sorted(rows):
             return None
         names, grid = side[1:], grid.iloc[1:, [top.index(name, 1) for name in rows]]
+        is_labelled = True
+    if needs_labels and not is_labelled:
+        return None
     flat = pd.Series(grid.to_numpy().ravel(), dtype=str)
     mark = cells.decimal_mark([flat])
     values = cells.numbers(flat, mark or ".").reshape(grid.shape)
@@ -116,6 +73,11 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
     if len(grid) < 2 or np.isnan(values[~is_own]).mean() >= 0.5:
         return None
     _check_size(path, len(grid))
+    if not is_labelled and _could_be_nodes(values):
+        raise InputError(
+            f"{path}: could be a table of nodes or a matrix of bandwidths. Give a table a header "
+            "such as node,gpus, and a matrix its nodes' names in both its first row and column"
+        )
     is_blank = flat.str.lower().isin(_NO_ENTRY).to_numpy().reshape(grid.shape)
     bad = _bad_entries(values, is_blank)
     if mark is None:
@@ -125,7 +87,22 @@ def read_bandwidths(path: Path, text: str) -> Description | None:
             f"{path}, line {grid.index[row]}: a bandwidth must be a positive number of Gb/s that "
             f"reads one way, but is {grid.iat[row, column][:40]!r}"
         )
-    return _described(path, values, names)
+    described = _described(path, values, names)
+    if not is_labelled:
+        described.notes.append(f"{path.name} is read as Gb/s between {len(values):,} nodes.")
+    return described
+
+
+def _could_be_nodes(values: Float[np.ndarray, "nodes nodes"]) -> bool:
+    """Whether a square of numbers is so unlike a network that its columns may be GPUs and CPUs.
+
+    Links are about as wide in both directions, and a diagonal is empty or the widest in its row.
+    """
+    own = np.diag(values)
+    if not (own > 0).any() or not (values > own[:, None]).any():
+        return False
+    there, back = (np.abs(side[np.triu_indices(len(values), 1)]) for side in (values, values.T))
+    return bool((np.maximum(there, back) > 1.5 * np.minimum(there, back)).mean() >= 0.5)
 
 
 def bandwidths_from_array(key: str, matrix: Any) -> Description:

@@ -1,19 +1,20 @@
-"""Slurm's host ranges and its `topology.conf`."""
+"""The syntax that Slurm's files share: host ranges, Key=Value statements and GRES."""
 
 import itertools
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import pandas as pd
-
-from ...cluster.spec import MAX_LEVELS, MAX_NODES
+from ...cluster.spec import MAX_GPUS_PER_NODE, MAX_NODES
 from ...errors import InputError
-from ..text import lines_of
-from .description import Description
+from ..text import lines_of, read_text
+from .description import MAX_BYTES
 
-_MAX_MENTIONS = 16 * MAX_NODES  # of nodes and switches, in a whole file
+MAX_MENTIONS = 16 * MAX_NODES  # of nodes and switches, in a whole file
+_MAX_INCLUDED = 64
 
 
 def expand_hosts(hosts: str, where: str) -> list[str]:
@@ -44,77 +45,71 @@ def _range(item: str, where: str) -> tuple[range, int]:
     return range(int(ends[0]), int(ends[-1]) + 1), len(ends[0])
 
 
-def is_topology_conf(text: str) -> bool:
-    return bool(re.search(r"(?im)(?:^|\r)[ \t]*(switch|block)name[ \t]*=", text))
+def statements(path: Path, text: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields the file and line of each statement in one of Slurm's `.conf` files, and its words.
+
+    Comments are dropped, continued lines are joined, and `Include` is followed.
+    """
+    return _statements(path, text, {path.resolve()})
 
 
-def _statements(path: Path, text: str) -> Iterator[tuple[str, dict[str, str]]]:
+def _statements(path: Path, text: str, seen: set[Path]) -> Iterator[tuple[str, list[str]]]:
     pending, start = "", 1
     for number, line in enumerate(lines_of(text + "\n\n"), 1):
         start = start if pending else number
-        pending += line.partition("#")[0].strip()
+        pending += line.partition("#")[0].rstrip()
         if pending.endswith("\\"):
             pending = pending[:-1]
             continue
-        words = re.sub(r"\s*([=,])\s*", r"\1", " ".join(pending.split())).split()
-        where, pending = f"{path}, line {start}", ""
-        pairs = {k.lower(): v.strip('"') for k, _, v in (word.partition("=") for word in words)}
-        is_switch = pairs.keys() & {"switchname", "blockname"}
-        if is_switch and not all("=" in word for word in words):
-            raise InputError(f"{where}: expected only Key=Value, with no spaces inside a value")
-        if is_switch:
-            yield where, pairs
-        elif pairs.keys() - {"blocksizes"} and ("=" in line or words[0].lower() == "include"):
-            raise InputError(f"{where}: expected SwitchName=, BlockName= or BlockSizes=")
+        tight = re.sub(r" ?([=,]) ?", r"\1", " ".join(pending.split()))
+        words, where = re.findall(r'(?:"[^"]*"|\S)+', tight), f"{path}, line {start}"
+        pending = ""
+        if len(words) == 2 and words[0].lower() == "include":
+            included = _included(path, Path(words[1].strip('"')), where, seen)
+            if included.stat().st_size > 2:  # sites keep empty files, which `read_text` refuses
+                yield from _statements(included, read_text(included, MAX_BYTES), seen)
+        elif words:
+            yield where, words
 
 
-def read_topology_conf(path: Path, text: str) -> Description:
-    """A node or switch under several switches is taken to be under the first."""
-    leaf: dict[str, str] = {}
-    parent: dict[str, str] = {}
-    named_at: dict[str, str] = {}
-    defined: set[str] = set()
-    node_mentions = mentions = 0
-    for where, pairs in _statements(path, text):
-        name = pairs.get("switchname") or pairs.get("blockname")
-        unknown = pairs.keys() - {"switchname", "blockname", "nodes", "switches", "linkspeed"}
-        if unknown or not name or name in defined:
-            problem = f"unknown key {min(unknown)!r}" if unknown else "needs a name of its own"
-            raise InputError(f"{where}: {problem}")
-        defined.add(name)
-        nodes, switches = (expand_hosts(pairs.get(key, ""), where) for key in ("nodes", "switches"))
-        node_mentions += len(nodes)
-        mentions += len(nodes) + len(switches)
-        for node in nodes:
-            leaf.setdefault(node, name)
-        for switch in switches:
-            parent.setdefault(switch, name)
-            named_at.setdefault(switch, where)
-        if len(leaf) > MAX_NODES or mentions > _MAX_MENTIONS:
-            raise InputError(
-                f"{where}: past the limit of {MAX_NODES:,} nodes, or {_MAX_MENTIONS:,} names"
-            )
-    for switch in parent.keys() - defined:
-        raise InputError(f"{named_at[switch]}: the switch {switch!r} is never defined")
-    if not leaf:
-        raise InputError(f"{path}: names no nodes")
+def _included(path: Path, name: Path, where: str, seen: set[Path]) -> Path:
+    """Finds an included file. One that was copied from a cluster lies beside the copy."""
+    beside, named = path.parent / name.name, path.parent / name
+    places = (beside, named) if name.is_absolute() else (named, beside)
+    found = next(filter(os.path.isfile, places), None)
+    if found is None:
+        raise InputError(
+            f"{where}: cannot find the included {name.name[:80]!r}; copy it beside {path.name}, or "
+            "delete the line if it names no nodes"
+        )
+    if found.resolve() in seen or len(seen) > _MAX_INCLUDED:
+        raise InputError(f"{where}: includes a file twice, or more than {_MAX_INCLUDED} files")
+    seen.add(found.resolve())
+    return found
 
-    def path_to(switch: str) -> tuple[str, ...]:
-        chain = [switch]
-        while chain[-1] in parent:
-            chain.append(parent[chain[-1]])
-            if len(chain) > MAX_LEVELS:
-                raise InputError(
-                    f"{path}: switches above {switch!r} form a loop, or over {MAX_LEVELS} levels"
-                )
-        return tuple(reversed(chain))
 
-    paths = {switch: path_to(switch) for switch in set(leaf.values())}
-    nodes_table = pd.DataFrame(
-        {"switches": [paths[switch] for switch in leaf.values()]}, list(leaf)
-    )
-    described = Description(path, "slurm_topology", nodes=nodes_table)
-    described.counts = {"switches": len(defined), "node_mentions": node_mentions}
-    if repeats := node_mentions - len(leaf):
-        described.notes.append(f"Nodes named again stay under their first switch: {repeats:,}.")
-    return described
+def pairs_of(words: Iterable[str], where: str) -> dict[str, str]:
+    """Reads words of the form Key=Value, with the keys in lower case."""
+    split = [word.partition("=") for word in words]
+    if not all(sign for _, sign, _ in split):
+        raise InputError(f"{where}: expected only Key=Value, with no spaces inside a value")
+    return {key.lower(): value.strip('"') for key, _, value in split}
+
+
+def gres_items(gres: str) -> list[list[str]]:
+    """Splits `gpu:a100:8(S:0,1),shard:64` into each resource's name, type and count."""
+    items = re.sub(r"\([^()]*(?:\)|$)", "", gres).lower().split(",")
+    return [[part for part in item.strip().split(":") if part != "no_consume"] for item in items]
+
+
+def gpus_in_gres(gres: str, where: str) -> Counter[str]:
+    """Counts a node's GPUs by type, which is '' if not given. Shards and MPS are not GPUs."""
+    gpus = Counter[str]()
+    for parts in [item[1:] for item in gres_items(gres) if item[:1] == ["gpu"]]:
+        count = int(parts.pop()) if parts and re.fullmatch("[0-9]{1,9}", parts[-1]) else 1
+        if len(parts) > 1 or not all(re.fullmatch(r"\w[\w.+-]*", part) for part in parts):
+            raise InputError(f"{where}: expected GPUs such as gpu:a100:8, not {gres[:80]!r}")
+        gpus["".join(parts)] += count
+    if gpus.total() > MAX_GPUS_PER_NODE:
+        raise InputError(f"{where}: past the limit of {MAX_GPUS_PER_NODE:,} GPUs a node")
+    return +gpus

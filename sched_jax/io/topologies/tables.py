@@ -1,55 +1,67 @@
-"""Tables with a row for each node, Tiresias's one-row table, and YAML."""
+"""Tables with a row for each node, and Tiresias's one-row table."""
 
 import dataclasses
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import yaml
 
-from ...cluster.spec import CLUSTER_KEYS, MAX_GPUS_PER_NODE, MAX_NODES
-from ...errors import InputError, check_choice
-from ..cells import TOTAL
-from ..table import Table, normal, parse_table, positional_table
+from ...cluster.spec import MAX_GPUS_PER_NODE, MAX_NODES
+from ...errors import InputError
+from .. import cells
+from ..table import HEADER_WITHIN_LINES, Table, normal, parse_table, positional_table
+from ..text import lines_of
+from . import node_columns as names
 from .description import Description
-from .slurm import expand_hosts
+from .slurm import expand_hosts, gpus_in_gres
+from .slurm_nodes import add_gpus, mig_notes
 
-_HOSTS = ("node", "host", "hostname", "sn", "ip", "machine", "node_name", "nodelist", "name")
-# For each key, the columns that give it, and the factor on their numbers.
-_NUMBERS: dict[str, dict[str, float]] = {
-    "gpus_per_node": dict.fromkeys(("gpus", "gpu", "num_gpus", "gpu_count", "cap_gpu"), 1.0),
-    "cpus_per_node": {"cpus": 1, "cap_cpu": 1, "cpu_milli": 1e-3},
-    "memory_gb": {"memory_gb": 1, "cap_mem": 1, "memory_mib": 2**-10},
-    "nic_gbps": {"nic_gbps": 1},
-    "inside_node_gbps": {"inside_node_gbps": 1},
-}
-_TYPES = ("gpu_type", "model", "gpu_model")
-_SWITCHES = ("dsw", "core", "psw", "spine", "pod", "block", "asw", "leaf", "tor", "switch", "rack")
-_KNOWN = {*_TYPES, *_SWITCHES, *(column for columns in _NUMBERS.values() for column in columns)}
 _TIRESIAS = ("num_switch", "num_node_p_switch", "num_gpu_p_node", "num_cpu_p_node", "mem_p_node")
-_PAI_MACHINES = ("machine", "gpu_type", "cap_cpu", "cap_mem", "cap_gpu")
-_MAX_YAML_CHARACTERS = 2**21
-_ADVICE = "A cluster's file is a topology.conf, nvidia-smi's matrix, a table of nodes, a square "
-_ADVICE += "of bandwidths or YAML"
+# Published lists that have no header: their columns, and how a row of theirs looks.
+_HEADERLESS = {
+    ("machine", "gpu_type", "cap_cpu", "cap_mem", "cap_gpu"): r"[0-9a-f]{24},[^,]*(,\d+){3}",
+    ("machine", "gpus", "single_gpu_mem"): r"m\d+,\d+,\d+ ?GB",
+}
+_ADVICE = (
+    "A cluster's file is a topology.conf or topology.yaml, slurm.conf, the output of scontrol, "
+    "sinfo or nvidia-smi, a table of nodes, a square of bandwidths, or YAML"
+)
 
 
-def is_pai_machines(row: list[str]) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{24}", row[0])) and all(map(str.isdigit, row[2:]))
+def _headings(text: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Splits each of the first lines as a header: at any delimiter, and at spaces."""
+    for line in itertools.islice(lines_of(text), HEADER_WITHIN_LINES):
+        if re.search("[A-Za-z]", head := line[:4096]):
+            yield [*map(normal, re.split("[,;|\t]", head))], [*map(normal, head.split())]
+
+
+def has_node_header(text: str) -> bool:
+    """Whether a line looks like the header of a table of nodes, rather than like a title."""
+    return any(
+        (sum(map(bool, delimited)) > 1 and any(map(names.describes_node, delimited)))
+        or sum(map(names.describes_node, spaced)) > 1
+        for delimited, spaced in _headings(text)
+    )
 
 
 def read_node_table(path: Path, text: str) -> Description:
-    if table := positional_table(path, text, _PAI_MACHINES, is_pai_machines):
-        return _nodes(table, "machine")
-    layouts = {
-        f"{host},{other}": (host, other) for host in _HOSTS for other in ("gpus", *sorted(_KNOWN))
-    }
-    table = parse_table(path, text, layouts | {"tiresias": _TIRESIAS}, advice=_ADVICE)
-    if "submit_time" in table.columns or "creation_time" in table.columns:
+    headings = dict.fromkeys(name for ways in _headings(text) for way in ways for name in way)
+    hosts = [name for name in names.HOSTS if name in headings] or ["node"]
+    others = [name for name in headings if names.describes_node(name)][:64] or ["gpus"]
+    layouts = {f"{host},{other}": (host, other) for host in hosts for other in others}
+    try:
+        table = parse_table(path, text, layouts | {"tiresias": _TIRESIAS}, advice=_ADVICE)
+    except InputError:
+        if has_node_header(text) or (headerless := _headerless(path, text)) is None:
+            raise
+        return nodes_of(headerless, "machine")
+    if table.columns.keys() & {"submit_time", "creation_time", "job_id"}:
         raise InputError(f"{path}: holds jobs; give it as trace=")
     if table.layout != "tiresias":
-        return _nodes(table, table.layout.split(",")[0])
+        return nodes_of(table, table.layout.split(",")[0])
     table.reject(np.arange(len(table.lines)) > 0, "num_switch", "must be given once")
     racks, per_rack, gpus, cpus, memory = (
         int(table.numbers(column, low=1, high=1e9, whole=True)[0]) for column in _TIRESIAS
@@ -60,87 +72,103 @@ def read_node_table(path: Path, text: str) -> Description:
     )
 
 
-def _nodes(table: Table, host: str) -> Description:
-    table.reject(table.text(host) == "", host, "must be given")
-    table.reject(table.text(host).str.fullmatch(TOTAL), host, "must name a node, not a sum")
-    rows, names = [], []
-    for row, (line, hosts) in enumerate(zip(table.lines, table.text(host), strict=True)):
-        expanded = expand_hosts(hosts, f"{table.path}, line {line}")
-        rows += [row] * len(expanded)
-        names += expanded
-        if len(names) > MAX_NODES:
-            raise InputError(f"{table.path}, line {line}: past the limit of {MAX_NODES:,} nodes")
-    columns = {name: text[rows].reset_index(drop=True) for name, text in table.columns.items()}
-    columns[host] = pd.Series(names, dtype=str)
-    table = dataclasses.replace(table, columns=columns, lines=table.lines[rows])
-    table.reject(table.text(host).duplicated(), host, "must differ from those above")
+def _headerless(path: Path, text: str) -> Table | None:
+    for columns, pattern in _HEADERLESS.items():
 
-    nodes: dict[str, Any] = {}
-    for key, factors in _NUMBERS.items():
-        for column in [name for name in factors if name in columns][:1]:
-            is_count = key == "gpus_per_node"
-            limits: dict[str, Any] = (
-                {"high": MAX_GPUS_PER_NODE} if is_count else {"low": 1e-3, "high": 1e9}
-            )
-            nodes[key] = table.numbers(column, whole=is_count, unit=factors[column], **limits)
-    for column in [name for name in _TYPES if name in columns][:1]:
-        nodes["gpu_type"] = list(table.text(column))
-    if switches := [name for name in _SWITCHES if name in columns]:
+        def fits(row: list[str], pattern: str = pattern) -> bool:
+            return bool(re.fullmatch(pattern, ",".join(row)))
+
+        if table := positional_table(path, text, columns, fits):
+            return table
+    return None
+
+
+def nodes_of(table: Table, host: str) -> Description:
+    """Describes the nodes that the column `host` names, each by the other cells of its row."""
+    table = _one_row_each(table, host)
+    nodes = pd.DataFrame(index=list(table.text(host)))
+    described, used = Description(table.path, "node_list", nodes=nodes), [host, *names.NODE_COUNTS]
+    used += _add_gpus(described, table)
+    for key, factors in names.NUMBERS.items():
+        loose = names.LOOSE_NUMBERS.get(key, {})
+        found = [name for name in factors if name in table.columns]
+        for column in [*found, *(name for name in loose if _are_numbers(table, name).all())][:1]:
+            nodes[key] = table.numbers(column, low=1e-3, high=1e9, unit=(factors | loose)[column])
+            used.append(column)
+    if switches := [name for name in names.SWITCHES if name in table.columns]:
         for column in switches:
             table.reject(table.text(column) == "", column, "must be given")
         nodes["switches"] = list(zip(*map(table.text, switches), strict=True))
-    kind = "node_list" if "gpus_per_node" in nodes else "host_switches"
-    described = Description(table.path, kind, nodes=pd.DataFrame(nodes, names))
-    if ignored := [name for name in columns if name not in (*_KNOWN, host)]:
+    if ignored := [name for name in table.columns if name not in (*used, *switches)]:
         described.notes.append(f"Ignored columns of {table.path.name}: {', '.join(ignored)}.")
+    if "gpus_per_node" not in nodes:
+        described.format = "host_switches"
+        for column in [name for name in table.columns if names.may_count_gpus(name)][:1]:
+            described.lacks_gpus = (
+                f"its column {column} may hold the number of a node's GPUs; if so, name it gpus "
+                "and keep only the number"
+            )
     return described
 
 
-def is_yaml(text: str) -> bool:
-    keys = "|".join(("cluster", *CLUSTER_KEYS))
-    return bool(re.search(rf'(?m)(?:^|\r)[ {{]*"?({keys})"? *:', text[:65_536]))
+def _one_row_each(table: Table, host: str) -> Table:
+    """Repeats a row for each node in its host range."""
+    table.reject(table.text(host) == "", host, "must be given")
+    table.reject(table.text(host).str.fullmatch(cells.TOTAL), host, "must name a node, not a sum")
+    rows, hosts = [], []
+    for row, (line, cell) in enumerate(zip(table.lines, table.text(host), strict=True)):
+        expanded = expand_hosts(cell, f"{table.path}, line {line}")
+        rows += [row] * len(expanded)
+        hosts += expanded
+        if len(hosts) > MAX_NODES:
+            raise InputError(f"{table.path}, line {line}: past the limit of {MAX_NODES:,} nodes")
+    named = np.bincount(rows, minlength=len(table.lines))
+    table.reject(named == 0, host, "must name a node")
+    for column in [name for name in names.NODE_COUNTS if name in table.columns]:
+        reason = f"must be the number of nodes that {host} names, as in gpu[1-16]"
+        table.reject(table.numbers(column) != named, column, reason)
+    counts = [name for name in table.columns if names.is_gpu_count(name)]
+    if counts and all("total" in name for name in counts):
+        reason = f"must name one node, or {counts[0]} could count the GPUs of each or of all"
+        table.reject(named > 1, host, reason)
+    columns = {name: text[rows].reset_index(drop=True) for name, text in table.columns.items()}
+    columns[host] = pd.Series(hosts, dtype=str)
+    table = dataclasses.replace(table, columns=columns, lines=table.lines[rows])
+    table.reject(table.text(host).duplicated(), host, "must differ from those above")
+    return table
 
 
-def read_yaml(path: Path, text: str) -> Description:
-    """The `cluster.` keys. `nodes` may be a list of rows, as of a table of nodes."""
-    if len(text) > _MAX_YAML_CHARACTERS:
-        raise InputError(f"{path}: past the limit of 2 MiB for YAML")
-    try:
-        # Every value stays text, so that a name such as 010 or no does.
-        content = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: broken YAML ({' '.join(str(error).split())[:200]})") from error
-    content = content.get("cluster", content) if isinstance(content, dict) else None
-    if not isinstance(content, dict):
-        raise InputError(f"{path}: expected keys such as nodes and gpus_per_node")
-    rows = content.pop("nodes") if isinstance(content.get("nodes"), list) else None
-    described = Description(path, "yaml") if rows is None else _nodes(_as_table(path, rows), "name")
-    for key, value in content.items():
-        check_choice(f"key in {path}", key, [known for known in CLUSTER_KEYS if known != "file"])
-        values = tuple(
-            _scalar(path, key, each) for each in (value if isinstance(value, list) else [value])
-        )
-        described.keys[key] = values if isinstance(value, list) else values[0]
-    return dataclasses.replace(described, format="yaml")
+def _are_numbers(table: Table, column: str) -> np.ndarray:
+    return np.asarray(table.text(column).str.fullmatch(r"0*[1-9][0-9]{0,8}(\.0)?"))
 
 
-def _scalar(path: Path, key: str, value: object) -> object:
-    if not isinstance(value, str):
-        raise InputError(f"{path}: {key} must be a value, or a list of values")
-    if key != "gpu_type" and re.fullmatch(r"[0-9]{1,18}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", value):
-        return int(value) if value.isdigit() else float(value)
-    return value
+def _is_worded(text: pd.Series) -> bool:
+    return bool(text.str.contains("[A-Za-z]").sum() > (text != "").sum() / 2)
 
 
-def _as_table(path: Path, rows: list[Any]) -> Table:
-    """Its lines are the entries' numbers."""
-    for row in rows or [None]:
-        if not (isinstance(row, dict) and all(isinstance(value, str) for value in row.values())):
-            raise InputError(
-                f"{path}: each entry of nodes must be like {{name: 'n[1-4]', gpus: 8}}"
-            )
-    frame = pd.DataFrame([{normal(key): value for key, value in row.items()} for row in rows])
-    for key in frame:
-        check_choice(f"key of a node in {path}", key, ["name", *sorted(_KNOWN)])
-    columns = {key: frame[key].fillna("").astype(str) for key in frame}
-    return Table(path, "yaml", columns, np.arange(1, len(rows) + 1), ",")
+def _add_gpus(described: Description, table: Table) -> list[str]:
+    """Adds each node's count and type of GPUs, and returns the columns that gave them."""
+    nodes = described.nodes
+    assert nodes is not None
+    candidates = [name for name in table.columns if names.is_gpu_count(name)]
+    # A column that is called just GPU often holds the type.
+    worded = [name for name in candidates if _is_worded(table.text(name))]
+    counts = [name for name in candidates if name not in worded] or worded
+    counts = [name for name in counts if "total" not in name] or counts
+    counts = ["gpus"] if "gpus" in counts else counts
+    for column in counts:
+        gpus = table.numbers(column, whole=True, high=MAX_GPUS_PER_NODE)
+        reason = f"must equal {counts[0]}, since either could count the GPUs (keep one of them)"
+        table.reject(gpus != np.asarray(nodes.get("gpus_per_node", gpus)), column, reason)
+        nodes["gpus_per_node"] = gpus
+    if not counts and "gres" in table.columns:
+        cells_at = zip(table.text("gres"), table.lines, strict=True)
+        add_gpus(described, [gpus_in_gres(gres, f"{table.path}, line {n}") for gres, n in cells_at])
+        counts = ["gres"]
+    types = [name for name in (*names.TYPES[:-1], *worded, "model") if name in table.columns][:1]
+    if "gpu_type" in nodes or not types:
+        return counts
+    nodes["gpu_type"] = list(table.text(types[0]))
+    if "gpus_per_node" in nodes:
+        described.notes += mig_notes(zip(nodes["gpu_type"], nodes["gpus_per_node"], strict=True))
+    return counts + types

@@ -1,0 +1,153 @@
+"""Slurm's nodes and their GPUs, from `slurm.conf` and `scontrol show node`."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from ...cluster.spec import MAX_NODES
+from ...errors import InputError
+from ..text import lines_of
+from .description import Description
+from .slurm import MAX_MENTIONS, expand_hosts, gpus_in_gres, pairs_of, statements
+
+_MIB_PER_GB = 1024
+_OUT_OF_SERVICE = re.compile(r"(?i)down|drain|drng|fail")
+
+
+class Node(NamedTuple):
+    """What a line of Slurm's says of each node that it names. A number not given is NaN."""
+
+    gpus: Counter[str] | None  # by type; None if the file has no place for them
+    cpus: float
+    memory_mib: float
+    state: str
+
+
+Entry = tuple[str, list[str], Node]  # where it is, the names, and what each of them has
+
+
+def has_node_names(text: str) -> bool:
+    return bool(re.search(r"(?im)(?:^|\r)[ \t]*(node|cluster|partition)name[ \t]*=", text))
+
+
+def read_nodes(path: Path, text: str) -> Description:
+    """Reads the nodes of `slurm.conf`, or of `scontrol show node` with or without `-o`."""
+    if re.search(r"\s(CPUTot|CfgTRES|Arch)=", text):
+        return described_nodes(path, "scontrol_nodes", _shown(path, text))
+    return described_nodes(path, "slurm_conf", _configured(path, text))
+
+
+def _configured(path: Path, text: str) -> Iterator[Entry]:
+    defaults: dict[str, str] = {}
+    for where, words in statements(path, text):
+        keys = [word.partition("=")[0].lower() for word in words]
+        if keys[0] != "nodename":
+            if {"gres", "realmemory", "nodename"} & {*keys} and any("=" in w for w in words):
+                raise InputError(f"{where}: a line about nodes must begin with NodeName=")
+            continue
+        if {"name", "autodetect", "file"} & {*keys}:
+            raise InputError(f"{where}: this is gres.conf; give slurm.conf, which counts the GPUs")
+        pairs = defaults | pairs_of(words, where)
+        if pairs["nodename"].lower() == "default":
+            defaults = pairs
+        else:
+            yield where, expand_hosts(pairs["nodename"], where), _node(pairs, where)
+
+
+def _shown(path: Path, text: str) -> Iterator[Entry]:
+    records: list[tuple[str, dict[str, str]]] = []
+    for number, line in enumerate(lines_of(text), 1):
+        if line.lstrip().startswith("NodeName="):
+            records.append((f"{path}, line {number}", {}))
+        if records and not line.lstrip().startswith("#"):
+            # Free text, such as a node's Reason, comes last and must not replace what is above it.
+            for key, value in re.findall(r"(?<!\S)(\w+)=(\S*)", line):
+                records[-1][1].setdefault(key.lower(), value)
+    for where, pairs in records:
+        if "gres" not in pairs:
+            if "cfgtres" not in pairs:
+                raise InputError(f"{where}: the node has no Gres=; is the file cut short?")
+            counts = re.findall(r"gres/gpu=([^,]*)", pairs["cfgtres"])
+            pairs["gres"] = ",".join(f"gpu:{count}" for count in counts)
+        yield where, expand_hosts(pairs["nodename"], where), _node(pairs, where)
+
+
+def _node(pairs: Mapping[str, str], where: str) -> Node:
+    def number(key: str) -> float:
+        return count_in(pairs[key], key, where) if key in pairs else math.nan
+
+    totals = [number(key) for key in ("cputot", "cpus", "procs") if key in pairs]
+    per_board = "socketsperboard" in pairs
+    factors = ("boards", "socketsperboard") if per_board else ("sockets",)
+    parts = [number(key) for key in (*factors, "corespersocket", "threadspercore") if key in pairs]
+    cpus = totals[0] if totals else math.prod(parts or [math.nan])
+    gpus = gpus_in_gres(pairs.get("gres", ""), where)
+    return Node(gpus, cpus, number("realmemory"), pairs.get("state", ""))
+
+
+def count_in(text: str, key: str, where: str) -> float:
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise InputError(f"{where}: {key} must be a whole number, but is {text[:40]!r}")
+    return float(text)
+
+
+def described_nodes(path: Path, kind: str, entries: Iterable[Entry]) -> Description:
+    """Gathers the nodes. One may be named again, as under each partition, with the same GPUs."""
+    nodes: dict[str, Node] = {}
+    mentions = 0
+    for where, names, node in entries:
+        for name in names:
+            if nodes.setdefault(name, node).gpus != node.gpus:
+                raise InputError(f"{where}: the node {name!r} has other GPUs further up")
+        mentions += len(names)
+        if len(nodes) > MAX_NODES or mentions > MAX_MENTIONS:
+            raise InputError(
+                f"{where}: past the limit of {MAX_NODES:,} nodes, or {MAX_MENTIONS:,} names"
+            )
+    present = {name: node for name, node in nodes.items() if "fut" not in node.state.lower()}
+    if not present:
+        raise InputError(f"{path}: names no nodes (in slurm.conf, with NodeName=)")
+    table = pd.DataFrame(
+        {
+            "cpus_per_node": [node.cpus or math.nan for node in present.values()],
+            # Slurm takes a node to have 1 MiB when it is not told.
+            "memory_gb": [
+                node.memory_mib / _MIB_PER_GB if node.memory_mib > 1 else math.nan
+                for node in present.values()
+            ],
+        },
+        list(present),
+    ).dropna(axis=1, how="all")
+    described = Description(path, kind, nodes=table)
+    add_gpus(described, [node.gpus or Counter() for node in present.values()])
+    if future := len(nodes) - len(present):
+        described.notes.append(f"Nodes in the state FUTURE are left out: {future:,}.")
+    if idle := sum(bool(_OUT_OF_SERVICE.search(node.state)) for node in present.values()):
+        described.notes.append(f"Nodes that are down or drained count as working: {idle:,}.")
+    return described
+
+
+def add_gpus(described: Description, gpus: list[Counter[str]]) -> None:
+    """Gives each of the described nodes the count of its GPUs, and their commonest type."""
+    assert described.nodes is not None
+    if not any(gpus):
+        described.lacks_gpus = "no node has a GRES such as gpu:8"
+        return
+    described.nodes["gpus_per_node"] = [own.total() for own in gpus]
+    if any(kind for own in gpus for kind in own):
+        described.nodes["gpu_type"] = [max(own, key=own.__getitem__, default="") for own in gpus]
+    if mixed := sum(len(own) > 1 for own in gpus):
+        described.notes.append(f"Nodes with several GPU types run as their commonest: {mixed:,}.")
+    described.notes += mig_notes(item for own in gpus for item in own.items())
+
+
+def mig_notes(gpus: Iterable[tuple[str, float]]) -> list[str]:
+    """Says how many of these GPUs, given as types and counts, are slices such as `1g.10gb`."""
+    pattern = re.compile(r"(?i)\dg[._-]?\d+gb|(?<![a-z])mig(?![a-z])")
+    slices = sum(count for kind, count in gpus if pattern.search(kind))
+    return [f"MIG slices count as whole GPUs: {slices:,.0f}."] if slices else []
