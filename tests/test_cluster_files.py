@@ -91,6 +91,7 @@ def test_each_kind_reads_alike_however_it_was_saved(folder, kind):
     if kind in ("host_switches", "node_list", "bandwidth_matrix"):
         forms += [lambda text: delimited(text, ";", ","), lambda text: delimited(text, "\t")]
         forms += [lambda text: "Our cluster\n# as of May\n" + text.replace("gpus", "GPUs")]
+    forms += [lambda text: f"```text\n\x1b[4m{text}\x1b[0m\n```\n"]
     for form in forms:
         assert facts(cluster(folder, form(SAMPLES[kind].replace("\\\n", "")))) == clean
 
@@ -182,6 +183,9 @@ def test_host_ranges():
         (["job_id,node,gpus\n1,a,8\n"], {}, "holds jobs"),
         (["nodes: 3\nbandwidth_gbps: [[0, 1], [1, 0]]\n"], {}, "has 2 rows for 3 nodes"),
         (["bandwidth_gbps: [[0, 1], [1]]\n"], {}, "must be a square of numbers"),
+        (["#DIV/0!,2,3\n2,9,4\n3,4,9\n"], {}, "line 1: .* but is '#DIV/0!'"),
+        (["5,0,4\n3,4,0\n"], {}, "a matrix must be square"),
+        (["gpu_type,gpus,node\nT4,8,1\nT4,8,2\nTotal,16,3\n"], {}, "line 4: .* not a sum"),
         (["hello\n"], {}, "A cluster's file is a topology.conf"),
     ],
 )

@@ -77,7 +77,7 @@ empty                         0 0     0        (null)
 32|262144|x|0/1/0/1 |(null) |login |idle |idle
 0|0||0/0/0/0 |(null) | |n/a |n/a
 """,
-    "sinfo with commas": "NODELIST,GRES,CPUS,MEMORY\ng[1,3],gpu:a100:8(S:0,1),64,524288\n"
+    "sinfo with commas": "NodeList,Gres,CPUs,Memory\ng[1,3],gpu:a100:8(S:0,1),64,524288\n"
     "v1,gpu:v100:16,32,262144\nlogin,(null),32,262144\n",
 }
 NODES["scontrol -o show node"] = NODES["scontrol show node"].replace("\n   ", " ")
@@ -230,6 +230,9 @@ def test_fabrics_that_slurm_keeps_apart_are_noted(read):
         ("NODELIST   GRES\ngpu-node-0 gpu:4\ngpu-node-0 gpu:4", "line 3: NODELIST is cut short"),
         ("NODELIST  CPUS GRES\ngpu-node-064   gpu:4", "line 2: 2 values under 3 columns"),
         ("NODELIST,GRES\na,b,gpu:4", "line 2: 3 values under 2 columns"),
+        ("NODELIST|GRES\na|gpu:4\nTotal|", "line 3: must name nodes, not a sum"),
+        ("NODELIST|GRES\na|gpu:4\nb|**gpu:4**", "line 3: expected GRES such as"),
+        ('NodeName=a Gres=gpu:4\nNodeName="b Gres=gpu:4"', "line 2: expected only Key=Value"),
         ('{"meta": {},\n "nodes": [{"name": "a"}]}', "without --json"),
         ("BlockName=a Nodes=n1\nBlockSizes=4,6", "line 2: block sizes must be"),
         ("- {topology: a, flat: true}", "names no nodes in a tree or in blocks"),

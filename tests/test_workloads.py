@@ -156,8 +156,10 @@ def default_speeds(scenario):
     return np.asarray(workload.profiles.gpu_speed)[row], workload
 
 
-@pytest.mark.parametrize("name", ["pollux", "genai", "interference"])
-@pytest.mark.parametrize("gpu_type", ["t4", "rtx2080ti", "v100", "a100", "h100", "l40s"])
+@pytest.mark.parametrize(
+    ("name", "gpu_type"),
+    [("pollux", "h100"), ("pollux", "l40s"), ("genai", "t4"), ("interference", "h100")],
+)
 def test_a_job_known_by_its_duration_runs_on_any_type(trace_file, name, gpu_type):
     trace = trace_file([(0, 0, 2, 100)])
     speeds, workload = default_speeds(

@@ -14,6 +14,7 @@ from .text import read_text
 from .topologies import matrices, nvidia_smi, sinfo, slurm_nodes, slurm_topology, tables, yaml_files
 from .topologies.description import MAX_BYTES, Description
 
+_PASTED = re.compile(r"(?m)\x1b\[[\d;]*m|^```\w*")  # a terminal's colours, and Markdown's fences
 # A test of a file's text, and the reader for it. The first that passes is used.
 _READERS = (
     (slurm_topology.is_topology_conf, slurm_topology.read_topology_conf),
@@ -25,7 +26,7 @@ _READERS = (
 
 
 def describe(path: Path) -> Description:
-    text = read_text(path, MAX_BYTES)
+    text = _PASTED.sub("", read_text(path, MAX_BYTES))
     for is_its_kind, read in _READERS:
         if is_its_kind(text):
             return read(path, text)

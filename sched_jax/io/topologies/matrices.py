@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..text import lines_of
 from .description import Description
 
 _NO_ENTRY = ("", "-", "x", "nan", "n/a", "na", "inf")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's error, such as #DIV/0!
 
 
 def _grid(text: str) -> tuple[pd.DataFrame, str]:
@@ -23,7 +25,7 @@ def _grid(text: str) -> tuple[pd.DataFrame, str]:
     lines = {
         n: line.strip("\n") for n, line in enumerate(lines_of(text), 1) if line.strip(",; \t\n")
     }
-    lines = {number: line for number, line in lines.items() if not line.startswith("#")}
+    lines = {number: line for number, line in lines.items() if not _COMMENT.match(line)}
     last = list(lines.values())[-1] if lines else ""
     delimiter = next((mark for mark in "\t;," if mark in last), " ")
     rows = {
@@ -87,10 +89,21 @@ def read_bandwidths(path: Path, text: str, *, needs_labels: bool) -> Description
             f"{path}, line {grid.index[row]}: a bandwidth must be a positive number of Gb/s that "
             f"reads one way, but is {grid.iat[row, column][:40]!r}"
         )
+    if names is not None and not is_labelled and _are_bandwidths(names, mark or "."):
+        raise InputError(
+            f"{path}: a matrix must be square; if its first row or column names the nodes, give "
+            "the names in both"
+        )
     described = _described(path, values, names)
     if not is_labelled:
         described.notes.append(f"{path.name} is read as Gb/s between {len(values):,} nodes.")
     return described
+
+
+def _are_bandwidths(names: list[str], mark: str) -> bool:
+    """Whether what would name the nodes is rather a part of a matrix that has lost a line."""
+    numbers = cells.numbers(pd.Series(names, dtype=str), mark)
+    return bool(np.isnan(numbers).mean() <= 0.5 and not (np.diff(numbers) == 1).all())
 
 
 def _could_be_nodes(values: Float[np.ndarray, "nodes nodes"]) -> bool:
@@ -110,7 +123,7 @@ def bandwidths_from_array(key: str, matrix: Any) -> Description:
     names = None
     if isinstance(matrix, pd.DataFrame):
         names, matrix = _labelled(key, matrix)
-    if isinstance(matrix, list | tuple) or getattr(matrix, "ndim", 0):
+    if isinstance(matrix, list | tuple) or getattr(matrix, "ndim", 0) > 0:
         _check_size(key, len(matrix))
     rows = to_python(key, matrix)
     try:

@@ -5,14 +5,16 @@ import re
 from ..table import normal
 
 # Those that come first are preferred.
-HOSTS = ("node", "host", "hostname", "sn", "ip", "machine", "node_name", "nodelist", "name")
-HOSTS += tuple(
-    f"{thing}{gap}{label}"
-    for thing in ("node", "host", "machine", "server")
-    for label in ("name", "names", "list", "id")
-    for gap in ("_", "")
+HOSTS = (
+    *("node", "host", "hostname", "sn", "ip", "machine", "node_name", "nodelist", "name"),
+    *(
+        f"{thing}{gap}{label}"
+        for thing in ("node", "host", "machine", "server")
+        for label in ("name", "names", "list", "id")
+        for gap in ("_", "")
+    ),
+    *("server", "id"),
 )
-HOSTS += ("server", "id")
 TYPES = ("gpu_type", "gpu_model", "gpu_name", "gpu_product", "accelerator_type", "model")
 SWITCHES = ("dsw", "core", "psw", "spine", "pod", "block", "asw", "leaf", "tor", "switch", "rack")
 # For each key, the columns that give it, and the factor on their numbers.

@@ -17,8 +17,7 @@ _GPU_ROW = re.compile(r"(?i)GPU\d+")
 
 
 def _gpu_rows(text: str) -> list[tuple[int, list[str]]]:
-    plain = (re.sub(r"\x1b\[[\d;]*m", "", line).upper() for line in lines_of(text))
-    split = enumerate((re.findall(r'[^\s,;|"]+', line) for line in plain), 1)
+    split = enumerate((re.findall(r'[^\s,;|"]+', line) for line in lines_of(text.upper())), 1)
     return [
         (number, words[1:])
         for number, words in split

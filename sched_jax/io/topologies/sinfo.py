@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
+from ..cells import TOTAL
 from ..table import HEADER_WITHIN_LINES, normal
 from ..text import lines_of
 from .description import Description
@@ -48,17 +49,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _header(text: str) -> _Header | None:
     for number, line in enumerate(itertools.islice(lines_of(text), HEADER_WITHIN_LINES), 1):
-        if line.lstrip().startswith("#") or not any(host in line for host in _HOSTS):
+        if line.lstrip().startswith("#") or not any(host in line.upper() for host in _HOSTS):
             continue
         line = line.rstrip("\n")
         for delimiter in "|\t;, ":
-            cells = _cells(line, delimiter)
+            cells = _cells(line.upper() if "gres" in line.lower() else line, delimiter)
             # With a column such as gpus or rack, this is a table that someone made.
             is_table = any(describes_node(normal(name)) for name in {*cells} - {"CPUS", "GRES"})
             if {*_HOSTS} & {*cells} and _OWN_COLUMNS & {*cells} and not is_table:
                 names = [cell.upper() for cell in cells]
                 host = next(name for name in _HOSTS if name in names)
-                return _Header(number, line, delimiter, names, host)
+                return _Header(number, line.upper(), delimiter, names, host)
     return None
 
 
@@ -98,7 +99,7 @@ def _rows(
     names = header.names
     for number, line in itertools.islice(enumerate(lines_of(text), 1), header.line, None):
         cells, where = _cells(line, header.delimiter), f"{path}, line {number}"
-        is_blank = not line.strip("|\t;, \n") or line.lstrip().startswith(("#", "```"))
+        is_blank = not line.strip("|\t;, \n") or line.lstrip().startswith("#")
         if is_blank or [cell.upper() for cell in cells] == names:
             continue
         is_aligned, surplus = header.delimiter == " ", len(cells) - len(names)
@@ -132,6 +133,8 @@ def _entries(path: Path, text: str, header: _Header, doubts: dict[str, str]) -> 
         # Names that were cut alike look like one node that is listed twice.
         is_repeat = host in full and (hosts, row.get("PARTITION", "")) in seen
         seen.add((hosts, row.get("PARTITION", "")))
+        if any(re.fullmatch(TOTAL, cell) for cell in (hosts, row[header.names[0]])):
+            raise InputError(f"{where}: must name nodes, not a sum")
         is_open = hosts.count("[") != hosts.count("]") or hosts.endswith(",")
         names = [] if is_open else expand_hosts(hosts, where)
         if not hosts and row.get("GRES", "(null)") == "(null)":  # a partition without nodes
@@ -156,7 +159,7 @@ def _entries(path: Path, text: str, header: _Header, doubts: dict[str, str]) -> 
 
 def _is_cut(gres: str, fills_column: bool) -> bool:
     """Whether a GRES cell ends before its count of GPUs, or in a number that may not be one."""
-    name, *rest = gres_items(gres)[-1] or [""]
+    name, *rest = gres_items(gres)[-1]
     if name != "gpu":
         return gres.endswith(",") or name in ("g", "gp")
     if not (rest and rest[-1].isdecimal()):

@@ -91,7 +91,8 @@ def _included(path: Path, name: Path, where: str, seen: set[Path]) -> Path:
 def pairs_of(words: Iterable[str], where: str) -> dict[str, str]:
     """Reads words of the form Key=Value, with the keys in lower case."""
     split = [word.partition("=") for word in words]
-    if not all(sign for _, sign, _ in split):
+    is_glued = any("=" in value for key, _, value in split if key.lower().endswith("name"))
+    if is_glued or not all(sign for _, sign, _ in split):
         raise InputError(f"{where}: expected only Key=Value, with no spaces inside a value")
     return {key.lower(): value.strip('"') for key, _, value in split}
 
@@ -99,13 +100,17 @@ def pairs_of(words: Iterable[str], where: str) -> dict[str, str]:
 def gres_items(gres: str) -> list[list[str]]:
     """Splits `gpu:a100:8(S:0,1),shard:64` into each resource's name, type and count."""
     items = re.sub(r"\([^()]*(?:\)|$)", "", gres).lower().split(",")
-    return [[part for part in item.strip().split(":") if part != "no_consume"] for item in items]
+    return [item.strip().replace(":no_consume", "").split(":") for item in items]
 
 
 def gpus_in_gres(gres: str, where: str) -> Counter[str]:
     """Counts a node's GPUs by type, which is '' if not given. Shards and MPS are not GPUs."""
     gpus = Counter[str]()
-    for parts in [item[1:] for item in gres_items(gres) if item[:1] == ["gpu"]]:
+    for name, *parts in gres_items(gres):
+        if not re.fullmatch("[a-z0-9_./-]*", name):
+            raise InputError(f"{where}: expected GRES such as gpu:a100:8, not {gres[:80]!r}")
+        if name != "gpu":
+            continue
         count = int(parts.pop()) if parts and re.fullmatch("[0-9]{1,9}", parts[-1]) else 1
         if len(parts) > 1 or not all(re.fullmatch(r"\w[\w.+-]*", part) for part in parts):
             raise InputError(f"{where}: expected GPUs such as gpu:a100:8, not {gres[:80]!r}")

@@ -111,7 +111,7 @@ def described_nodes(path: Path, kind: str, entries: Iterable[Entry]) -> Descript
             )
     present = {name: node for name, node in nodes.items() if "fut" not in node.state.lower()}
     if not present:
-        raise InputError(f"{path}: names no nodes (in slurm.conf, with NodeName=)")
+        raise InputError(f"{path}: names no nodes" + " (NodeName=)" * (kind != "sinfo"))
     table = pd.DataFrame(
         {
             "cpus_per_node": [node.cpus or math.nan for node in present.values()],

@@ -115,7 +115,7 @@ def _yaml_statements(topology: dict[str, Any], where: str) -> Iterator[_Statemen
 
 
 def _listed(value: object, where: str) -> str:
-    items = value if isinstance(value, list) else [value]
+    items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise InputError(f"{where}: expected a value, or a list of values")
     return ",".join(items)
@@ -198,6 +198,8 @@ def _described(path: Path, network: _Network) -> Description:
     described.counts = {"switches": len(network.nodes), "node_mentions": len(attached)}
     if repeats := len(attached) - len(leaf):
         described.notes.append(f"Nodes named again stay under their first switch: {repeats:,}.")
+    if empty := [name for name, own in network.nodes.items() if not own + network.children[name]]:
+        described.notes.append(f"Switches or blocks without nodes: {', '.join(empty[:10])}.")
     roots = list(dict.fromkeys(above[0] for above in paths.values()))
     tops = [name for name in network.nodes if name not in parent]
     if not network.blocks and all(len(_nodes_below(network, top)) < len(leaf) for top in tops):

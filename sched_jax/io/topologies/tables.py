@@ -114,7 +114,9 @@ def nodes_of(table: Table, host: str) -> Description:
 def _one_row_each(table: Table, host: str) -> Table:
     """Repeats a row for each node in its host range."""
     table.reject(table.text(host) == "", host, "must be given")
-    table.reject(table.text(host).str.fullmatch(cells.TOTAL), host, "must name a node, not a sum")
+    for column in (host, next(iter(table.columns))):
+        is_sum = table.text(column).str.fullmatch(cells.TOTAL)
+        table.reject(is_sum, column, "must name a node, not a sum")
     rows, hosts = [], []
     for row, (line, cell) in enumerate(zip(table.lines, table.text(host), strict=True)):
         expanded = expand_hosts(cell, f"{table.path}, line {line}")

@@ -23,8 +23,9 @@ _KEYS = (*(key for key in CLUSTER_KEYS if key != "file"), MATRIX_KEY)
 
 
 def is_yaml(text: str) -> bool:
-    keys = "|".join(("cluster", "file", "topology", *_KEYS))
-    return bool(re.search(rf"""(?m)(?:^|\r)[- \[{{]*["']?({keys})["']? *:""", text[:65_536]))
+    keys = "|".join(("cluster", "file", *_KEYS))
+    ours, slurms = rf'[ {{]*"?({keys})', r'[ \[]*[-{][ {]*"?(topology|cluster_default)'
+    return bool(re.search(rf'(?m)(?:^|\r)(?:{ours}|{slurms})"? *:', text[:65_536]))
 
 
 def read_yaml(path: Path, text: str) -> Description:
