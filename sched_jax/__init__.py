@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .comparison import OverloadWarning, compare
     from .contract import check_policy
-    from .environment import make_env, make_vector_env
+    from .environment import make_env, make_sim, make_vector_env
     from .errors import InputError, PolicyError
     from .figures.dars import plot_denoising
     from .placement.place import place
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from .runs import load_runs
     from .scenario import make_scenario
     from .settings import make_policy
+    from .sim.core import Sim, replica_key
     from .sim.interface import Decision, Observation, Policy, Services
+    from .sim.stacking import stack
     from .training import adapt, train
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "Results",
     "Scenario",
     "Services",
+    "Sim",
     "adapt",
     "check_policy",
     "compare",
@@ -38,9 +41,12 @@ __all__ = [
     "make_env",
     "make_policy",
     "make_scenario",
+    "make_sim",
     "make_vector_env",
     "place",
     "plot_denoising",
+    "replica_key",
+    "stack",
     "train",
 ]
 
@@ -50,7 +56,7 @@ _HOMES = {
     "figures.dars": ("plot_denoising",),
     "comparison": ("OverloadWarning", "compare"),
     "contract": ("check_policy",),
-    "environment": ("make_env", "make_vector_env"),
+    "environment": ("make_env", "make_sim", "make_vector_env"),
     "errors": ("InputError", "PolicyError"),
     "placement.place": ("place",),
     "policies.priority": ("Priority",),
@@ -59,6 +65,8 @@ _HOMES = {
     "runs": ("load_runs",),
     "scenario": ("make_scenario",),
     "settings": ("make_policy",),
+    "sim.core": ("Sim", "replica_key"),
+    "sim.stacking": ("stack",),
     "sim.interface": ("Decision", "Observation", "Policy", "Services"),
 }
 

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from .errors import InputError, check_count, check_number
+from .errors import InputError, check_choice, check_count, check_number
 from .memory import check_memory
 from .ops import hosts
+from .ops.devices import on_cpu
 from .placement.placers import ModelPlacer
 from .policies import POLICIES
 from .presets import Scenario
@@ -51,6 +52,7 @@ def compare(
     seed: int = 0,
     trim: float = 0.0,
     job_replicas: int | None = None,
+    batching: str = "auto",
     progress: bool = False,
 ) -> Results:
     """Simulates each policy on the same `replicas` workloads: 256 by default, 1 with a trace.
@@ -58,10 +60,11 @@ def compare(
     `policies` lists built-in names, or maps labels to names or `Policy` objects. The first is the
     baseline. `trim` is the share of jobs that per-job metrics leave out at each end of a replica.
     With `job_replicas`, only the first so many replicas have rows in `Results.jobs`.
+    `batching` is `vmap`, which runs replicas side by side as on an accelerator; `serial`, which
+    runs one after another on each core; or `auto`, which is `serial` on a CPU.
     """
-    comparison = Comparison(
-        scenario, policies, replicas=replicas, seed=seed, trim=trim, job_replicas=job_replicas
-    )
+    options: dict[str, Any] = {"trim": trim, "job_replicas": job_replicas, "batching": batching}
+    comparison = Comparison(scenario, policies, replicas=replicas, seed=seed, **options)
     if comparison.warning:
         warnings.warn(comparison.warning, OverloadWarning, stacklevel=2)
     return comparison.run(progress=progress, timeline=True)
@@ -79,9 +82,12 @@ class Comparison:
         seed: int = 0,
         trim: float = 0.0,
         job_replicas: int | None = None,
+        batching: str = "auto",
         sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
     ) -> None:
         self.sources = sources or {}
+        check_choice("batching", batching, ("auto", "vmap", "serial"))
+        self.vectorised = not on_cpu() if batching == "auto" else batching == "vmap"
         self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
         self.policies = _resolve(policies, self.scenario)
         if replicas is None:
@@ -139,11 +145,7 @@ class Comparison:
         source = self.workload.source
         loads = {key: getattr(self.workload, key) for key in ("offered_load", "load_in_span")}
         config, made_by = self.config, versions()  # before the run, during which files may change
-        timelines = {
-            label: Timeline.of(self.world.cluster, source.num_jobs)
-            for label in self.policies
-            if timeline
-        }
+        timelines = {label: Timeline.of(source.num_jobs) for label in self.policies if timeline}
         if hosts.count() > 1:
             hosts.check_same(config | {"trace": None})  # its digest stands for a trace
             progress = False
@@ -157,7 +159,7 @@ class Comparison:
                 self.job_replicas,
                 on_progress=advance,
                 timelines=timelines,
-                **runner_options,
+                **{"vectorised": self.vectorised} | runner_options,
             )
             outcomes = runner.run(self.policies, self.replicas)
         trace, first_row = self.scenario.trace, self.workload.first_row
@@ -181,6 +183,7 @@ class Comparison:
                 "kind": device.device_kind,
                 "count": jax.device_count(),
                 "hosts": hosts.count(),
+                "batching": "vmap" if runner.vectorised else "serial",
             },
             "compile_seconds": runner.compiler.seconds,
             "run_seconds": time.perf_counter() - began - runner.compiler.seconds,

@@ -1,7 +1,6 @@
 """Checks that a policy keeps the engine's contract."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +9,11 @@ import numpy as np
 from .comparison import Comparison
 from .errors import InputError, PolicyError
 from .ops import native
+from .ops.compiler import Compiler
+from .ops.lanes import serial
 from .presets import Scenario
 from .scenario import make_scenario
-from .sim import programs
+from .sim.core import Episode, Sim, replica_key
 from .sim.interface import Policy
 from .sim.runner import Runner
 
@@ -38,15 +39,17 @@ def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[st
         for factor in _LOAD_FACTORS
     )
 
+    compiler = Compiler()
+
     def ends(run: Comparison, **options: Any) -> np.ndarray:
-        runner = Runner(run.world, run.workload.source, seed=0, **options)
+        runner = Runner(run.world, run.workload.source, seed=0, compiler=compiler, **options)
         return np.concatenate(
             [c.jobs["end_time"] for c in runner.run(run.policies, _REPLICAS)["under test"]]
         )
 
     ends(usual)
     expected = ends(busy)
-    if not np.array_equal(ends(busy, first_window=8, slot_steps_per_segment=512), expected):
+    if not np.array_equal(ends(busy, first_window=8, max_budget=1), expected):
         raise PolicyError(
             "its results depend on the number of slots: it must ignore slots that are not "
             "`present`, and neither sum floats nor draw random numbers by slot"
@@ -63,40 +66,31 @@ def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[st
 
 
 def _compilation(run: Comparison, policy: Policy) -> list[str]:
-    replicas = np.arange(2, dtype=np.int32)
+    sim, keys = Sim(run.world, run.workload.source, _JOBS), replica_key(0, np.arange(2))
 
-    def simulator(vectorised: bool) -> Callable[..., Any]:
-        def simulate(world: Any, policy: Policy, jobs: Any, state: Any) -> Any:
-            return programs.advance(
-                world, policy, jobs, state, jax.numpy.int32(9), vectorised=vectorised
-            )[0].end.high
+    def simulate(sim: Sim, policy: Policy) -> Any:
+        return jax.vmap(lambda key: sim.rollout(policy, key))(keys)
 
-        return jax.jit(simulate)
-
-    def begin(world: Any, policy: Policy, source: Any) -> Any:
-        seed = jax.numpy.uint32(0)
-        jobs = programs.draw(source, seed, jax.numpy.asarray(replicas))
-        return jobs, programs.start(
-            world, policy, jobs, seed, jax.numpy.asarray(replicas), num_slots=_JOBS
-        )
+    def in_turn(sim: Sim, policy: Policy, episode: Episode) -> Episode:
+        with serial():
+            return sim.step(policy, episode)
 
     with jax.enable_x64(False):
-        arguments = (
-            run.world,
-            policy,
-            *jax.eval_shape(begin, run.world, policy, run.workload.source),
+        pallas = jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")
+        export = jax.export.export(
+            jax.jit(simulate), platforms=["cuda", "tpu"], disabled_checks=[pallas]
         )
         try:
-            jax.export.export(simulator(True), platforms=["cuda", "tpu"])(*arguments)  # type: ignore[arg-type]
+            export(sim, policy)
         except (ValueError, NotImplementedError) as error:
             raise PolicyError(
                 f"it calls the host, or cannot be compiled for GPUs and TPUs: {error}"
             ) from error
-        lowered = simulator(False).trace(*arguments).lower(lowering_platforms=("cpu",))  # type: ignore[attr-defined]
-    is_fast = native.fits_one_kernel(lowered)
+        episode = jax.eval_shape(Sim.init, sim, policy, keys[0])
+        lowered = jax.jit(in_turn).trace(sim, policy, episode).lower(lowering_platforms=("cpu",))
     return [
         "It lowers for CUDA and TPU.",
         "On a CPU it compiles into one kernel."
-        if is_fast
+        if native.fits_one_kernel(lowered.as_text())
         else "It sorts, scatters or multiplies matrices, which slows a CPU several times.",
     ]

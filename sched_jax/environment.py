@@ -4,30 +4,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from .errors import InputError, check_count
+from .ops.lanes import Flag, select, while_any
 from .placement.place import place
 from .policies.queue import Queue
 from .presets import Scenario
 from .scenario import build, make_scenario
 from .sim import engine
-from .sim.decisions import observe
-from .sim.interface import Decision, Observation, Policy
+from .sim.core import Episode, Sim
+from .sim.interface import Decision, Observation, Policy, Services
 from .sim.metrics import jct_so_far
-from .sim.state import Fault, State, World
-from .workload.jobs import Jobs
-from .workload.sources import Source
+from .sim.state import State
 
 Action = Float[Array, " slots"] | Decision
+MAX_WINDOW = 65_536
 _HOUR = 3600.0
-
-
-class Episode(struct.PyTreeNode):
-    jobs: Jobs
-    state: State
 
 
 class Transition(NamedTuple):
@@ -40,6 +36,10 @@ class Transition(NamedTuple):
 
 class _Acting(Policy):
     action: Action
+    runtime: Services
+
+    def services(self) -> Services:
+        return self.runtime
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
@@ -56,17 +56,22 @@ class _Acting(Policy):
 class Env(struct.PyTreeNode):
     """Made by `make_env`. Its functions can be jitted, vmapped and scanned."""
 
-    _world: World
-    _source: Source
-    window: int = struct.field(pytree_node=False)
+    _sim: Sim
+    _services: Services
+
+    @property
+    def window(self) -> int:
+        return self._sim.window
 
     def reset(self, key: PRNGKeyArray) -> tuple[Episode, Observation]:
-        jobs_key, key = jax.random.split(key)
-        jobs = self._source.draw(jobs_key, jnp.int32(1))  # replica 0 of a trace is for reports
-        unasked = _Acting(jnp.zeros(self.window))  # the first step only admits jobs
-        state = engine.init(self._world, unasked, jobs, key, self.window)
-        state = engine.run(self._world, unasked, jobs, state, 1)
-        return Episode(jobs, state), self._observe(state)
+        """Starts an episode on new jobs, and runs it to its first decision."""
+        sim, (jobs_key, key) = self._sim, jax.random.split(key)
+        jobs = sim.source.draw(jobs_key, jnp.int32(1))  # replica 0 of a trace is for reports
+        unasked = _Acting(jnp.zeros(self.window), self._services)  # the first step only admits jobs
+        episode = sim.step(
+            unasked, Episode(jobs, engine.init(sim.world, unasked, jobs, key, sim.window))
+        )
+        return episode, sim.observe(episode)
 
     def step(self, episode: Episode, action: Action) -> Transition:
         """Runs to the next decision. An episode that is over stays as it is, with no reward.
@@ -76,14 +81,13 @@ class Env(struct.PyTreeNode):
         """
         if not isinstance(action, Decision) and jnp.shape(action) != (self.window,):
             raise InputError(f"an action has the shape ({self.window},), not {jnp.shape(action)}")
-        jobs, policy = episode.jobs, _Acting(action)
-        state = engine.run(self._world, policy, jobs, episode.state, 1)
-        if self._world.physics.round is not None:
-            state = self._to_next_round(policy, jobs, state)
-        reward = (jct_so_far(jobs, episode.state) - jct_so_far(jobs, state)) / _HOUR
-        terminated = state.ended == len(jobs.duration)
-        truncated = (state.fault != Fault.NONE) | engine.is_full(jobs, state)
-        return Transition(Episode(jobs, state), self._observe(state), reward, terminated, truncated)
+        sim, policy, jobs = self._sim, _Acting(action, self._services), episode.jobs
+        after = sim.step(policy, episode)
+        if sim.world.physics.round is not None:
+            after = self._to_next_round(policy, after)
+        reward = (jct_so_far(jobs, episode.state) - jct_so_far(jobs, after.state)) / _HOUR
+        truncated = after.done & ~after.finished
+        return Transition(after, sim.observe(after), reward, after.finished, truncated)
 
     def features(self, observation: Observation) -> Float[Array, "slots features"]:
         """A row for each slot, zero if it is empty. GPUs are shares of the cluster's; times, in
@@ -101,39 +105,81 @@ class Env(struct.PyTreeNode):
         ]
         return jnp.where(observation.present[:, None], jnp.stack(columns, 1, dtype=jnp.float32), 0)
 
-    def _observe(self, state: State) -> Observation:
-        informed = state.replace(beliefs=self._world.knowledge.learn(self._world, state))
-        return observe(self._world, informed)
-
-    def _to_next_round(self, policy: Policy, jobs: Jobs, state: State) -> State:
+    def _to_next_round(self, policy: Policy, episode: Episode) -> Episode:
         """Takes the steps that ask for no decision."""
+        sim, jobs = self._sim, episode.jobs
 
-        def try_step(carry: tuple[State, Array]) -> tuple[State, Array]:
-            before = carry[0]
-            after = engine.run(self._world, policy, jobs, before, 1)
-            is_over = (before.ended == len(jobs.duration)) | (before.fault != Fault.NONE)
-            taken = (after.decisions == before.decisions) & ~is_over & ~engine.is_full(jobs, before)
-            return lax.cond(taken, lambda: after, lambda: before), taken
+        def is_between_rounds(state: State) -> Array:
+            return ~(engine.is_over(jobs, state) | engine.awaits_decision(sim.world, jobs, state))
 
-        return lax.while_loop(lambda carry: carry[1], try_step, (state, jnp.array(True)))[0]
+        def step(state: State, goes_on: Flag) -> State:
+            return select(goes_on, sim.step(policy, Episode(jobs, state)).state, state)
+
+        return Episode(jobs, while_any(is_between_rounds, step, episode.state))
 
 
-def make_env(scenario: Scenario | str = "pollux", *, window: int = 128) -> Env:
-    """`window` is the most jobs that can be present at once, and so the size of an action."""
+def make_sim(scenario: Scenario | str = "pollux", *, window: int = 64) -> Sim:
+    """Makes a simulator of one cluster, whose functions can be jitted and vmapped.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        window: The most jobs that can be present at once. A replica that needs more stops
+            unfinished. The cost of an event grows with it.
+
+    Returns:
+        A `Sim`, which is a pytree.
+    """
     world, workload = build(make_scenario(scenario) if isinstance(scenario, str) else scenario)
-    if world.seats:
-        raise InputError("an environment cannot have jobs with parameter servers")
-    return Env(world, workload.source, check_count("window", window, 1, 65_536))
+    sim = Sim(world, workload.source, check_count("window", window, 1, MAX_WINDOW))
+    with jax.enable_x64(False):
+        arrays: Sim = jax.tree.map(
+            lambda x: x if isinstance(x, Array) else np.asarray(x, _dtype(x)), sim
+        )
+    return arrays
+
+
+def _dtype(number: Any) -> np.dtype[Any]:
+    return jax.dtypes.canonicalize_dtype(np.result_type(number))
+
+
+def make_env(
+    scenario: Scenario | str = "pollux", *, window: int = 128, services: Services | None = None
+) -> Env:
+    """Makes a reinforcement-learning environment of one cluster.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        window: The most jobs that can be present at once, and so the size of an action.
+        services: What the runtime does for jobs, such as tuning their batch sizes. Pass
+            `policy.services()` to train under the physics that `compare` scores that policy on.
+
+    Returns:
+        An environment with `reset`, `step` and `features`.
+    """
+    sim, services = make_sim(scenario, window=window), Services() if services is None else services
+    if not isinstance(services, Services):
+        raise InputError(f"services must be what policy.services() gives, not {services!r}")
+    if sim.world.seats and not services.places_servers:
+        raise InputError("jobs with parameter servers need services=Services(places_servers=True)")
+    return Env(sim, services)
 
 
 def make_vector_env(
-    scenario: Scenario | str = "pollux", *, num_envs: int, window: int = 128
+    scenario: Scenario | str = "pollux",
+    *,
+    num_envs: int,
+    window: int = 128,
+    services: Services | None = None,
 ) -> Any:
-    """A Gymnasium `VectorEnv` of so many clusters, with `Env.features` as its observations."""
+    """Makes a Gymnasium `VectorEnv` of `num_envs` clusters, each as `make_env` makes it.
+
+    Its observations are `Env.features`, and its actions are priorities.
+    """
     try:
         from .gymnasium_env import ClusterVectorEnv
     except ImportError as error:
         raise InputError("make_vector_env needs Gymnasium: pip install gymnasium") from error
-    return ClusterVectorEnv(
-        make_env(scenario, window=window), check_count("num_envs", num_envs, 1, 2**20)
-    )
+    env = make_env(scenario, window=window, services=services)
+    if env._sim.world.seats:
+        raise InputError("priorities cannot place parameter servers; use make_env, with decisions")
+    return ClusterVectorEnv(env, check_count("num_envs", num_envs, 1, 2**20))

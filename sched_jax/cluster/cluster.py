@@ -1,5 +1,7 @@
 """The cluster and its network, as pytrees. Bandwidths are in bytes a second."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -9,6 +11,15 @@ from ..ops.rows import gather
 
 NIC_LEVEL = 0
 RACK_LEVEL = 1
+
+
+def mean_over_nodes(
+    values: Float[Array, "*rows nodes"], is_real: Bool[Array, " nodes"] | None
+) -> Float[Array, "*rows"]:
+    """Leaves out the nodes that only pad a cluster."""
+    if is_real is None:
+        return values.mean(axis=-1)
+    return jnp.where(is_real, values, 0).sum(axis=-1) / is_real.sum()
 
 
 class Topology(struct.PyTreeNode):
@@ -48,14 +59,26 @@ class Cluster(struct.PyTreeNode):
     gpu_types: tuple[str, ...] = struct.field(pytree_node=False)
     num_racks: int = struct.field(pytree_node=False)
     largest_pool: int = struct.field(pytree_node=False)  # the most GPUs of one type
+    # In a batch of different clusters, the smaller ones end in nodes that only pad the arrays.
+    is_real: Bool[Array, " nodes"] | None = None
 
     @property
     def num_nodes(self) -> int:
         return self.has_gpu.shape[0]
 
     @property
-    def num_gpus(self) -> int:
-        return len(self.fewest_nodes) - 1
+    def num_gpus(self) -> Any:
+        """An int, or a traced number if the cluster is padded."""
+        if self.is_real is None:
+            return len(self.fewest_nodes) - 1
+        return jnp.sum(self.has_gpu, dtype=jnp.int32)
+
+    @property
+    def node_size(self) -> Any:
+        """The GPUs of the largest node: an int, or a traced number if the cluster is padded."""
+        if self.is_real is None:
+            return self.has_gpu.shape[1]
+        return jnp.sum(self.has_gpu, axis=1, dtype=jnp.int32).max()
 
     def best_case(
         self, gpus: Int[Array, "*shape"]

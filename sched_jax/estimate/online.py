@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ..errors import check_choice, check_flag, check_number
-from ..ops.rows import for_each, get_row, set_row
+from ..ops.rows import get_row, update_rows
 from ..sim.interface import Observation
 from ..sim.knowledge import Knowledge
 from ..sim.state import State, World
@@ -70,9 +70,9 @@ class Online(Knowledge):
         slots, beliefs = state.slots, state.beliefs
         loss_key, speed_key, size_key = jax.random.wrap_key_data(state.noise_keys)
 
-        def draw_factor(slot: Array, factors: Array) -> Array:
+        def draw_factor(slot: Array, factors: Array) -> tuple[Array, Array]:
             key = jax.random.fold_in(size_key, get_row(slots.facts.index, slot))
-            return set_row(factors, slot, jnp.exp(self.size_error * jax.random.normal(key)))
+            return slot, jnp.exp(self.size_error * jax.random.normal(key))
 
         sizes = beliefs.sizes.with_history(slots)
         sizes = lax.cond(self.loss_fit, lambda: sizes.with_losses(slots, loss_key), lambda: sizes)
@@ -82,7 +82,7 @@ class Online(Knowledge):
                 world, state, speed_key, self.speed_error, self.speed_fit
             )
         misjudged = slots.is_new & (self.size_error > 0)
-        return Beliefs(sizes, speeds, for_each(misjudged, draw_factor, beliefs.size_factor))
+        return Beliefs(sizes, speeds, update_rows(misjudged, draw_factor, beliefs.size_factor))
 
     def _remaining(self, state: State) -> Float[Array, " slots"]:
         slots = state.slots

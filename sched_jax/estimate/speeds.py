@@ -7,7 +7,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.rows import for_each, gather, get_row, select, set_row
+from ..ops.lanes import select
+from ..ops.rows import gather, get_row, update_rows
 from ..sim.state import Facts, State, World
 from ..workload.servers import ServerProfile, speed_terms, weighted
 from .nnls import nnls
@@ -85,7 +86,7 @@ class SpeedBeliefs(struct.PyTreeNode):
         starts = slots.account.starts
         settled = (slots.gpus > 0) & (slots.pause_left == 0) & (starts != self.measured_start)
 
-        def refit(slot: Array, beliefs: SpeedBeliefs) -> SpeedBeliefs:
+        def refit(slot: Array, beliefs: SpeedBeliefs) -> tuple[Array, SpeedBeliefs]:
             job, is_new, start = get_row((slots.facts, slots.is_new, starts), slot)
             terms, times = select(is_new, _profiled(world, job), _observed(state, job, slot))
             error = jax.random.normal(jax.random.fold_in(key, job.index * 1024 + start), (_TERMS,))
@@ -102,6 +103,6 @@ class SpeedBeliefs(struct.PyTreeNode):
                 gpus = job.request.min_gpus + jnp.arange(world.num_sizes)
                 terms = _ideal_terms(world, jnp.minimum(gpus, job.request.max_gpus))
                 scaling = 1 / weighted(costs, terms)
-            return set_row(beliefs, slot, SpeedBeliefs(gram, moment, costs, scaling, start))
+            return slot, SpeedBeliefs(gram, moment, costs, scaling, start)
 
-        return for_each(slots.present & (slots.is_new | settled), refit, self)
+        return update_rows(slots.present & (slots.is_new | settled), refit, self)

@@ -24,8 +24,6 @@ from ..sim.state import Fault, State, World
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 
-_MAX_STEPS = 2**30
-
 
 class Totals(struct.PyTreeNode):
     """The metrics so far, in which a job that has not ended counts with its age."""
@@ -109,7 +107,7 @@ def _play(
 ) -> Any:
     def play(plan: Plan, jobs: Jobs, state: State) -> Totals:
         own = world.replace(stand_in=plan.stand_in)
-        return totals(jobs, engine.run(own, plan.policy, jobs, state, _MAX_STEPS))
+        return totals(jobs, engine.run(own, plan.policy, jobs, state))
 
     return for_each_replica(play, vectorised, devices, plans, jobs, states)
 
@@ -119,7 +117,7 @@ def _record(
 ) -> Any:
     def record(plan: Plan, jobs: Jobs, state: State) -> Any:
         def step(before: State, _: None) -> tuple[State, Any]:
-            after = engine.run(world.replace(stand_in=plan.stand_in), plan.policy, jobs, before, 1)
+            after = engine.step(world.replace(stand_in=plan.stand_in), plan.policy, jobs, before)
             return after, (after.memory[1], after.decisions > before.decisions, totals(jobs, after))
 
         return lax.scan(step, state, length=2 * len(jobs.duration) + 1)[1]

@@ -11,6 +11,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ..ops.kernels import fused_rows
+from ..ops.lanes import is_serial
 from ..ops.rows import get_row, set_row
 
 Result = TypeVar("Result")
@@ -23,7 +25,7 @@ class Members(struct.PyTreeNode):
     """The leading `count` rows of some arrays."""
 
     count: Int[Array, ""]
-    # A CPU skips the other rows in a loop, which cannot be differentiated.
+    # A CPU core or a kernel skips the other rows in a loop, which cannot be differentiated.
     differentiable: bool = struct.field(pytree_node=False, default=False)
 
     def map(self, function: Callable[..., Result], *rows: Any) -> Result:
@@ -48,7 +50,11 @@ class Members(struct.PyTreeNode):
             results: Result = lax.fori_loop(0, self.count, visit, zeros)
             return results
 
-        return self._either(in_turn, at_once)
+        if self.differentiable:
+            return at_once()
+        if is_serial():
+            return in_turn()
+        return fused_rows(lambda index: function(*get_row(rows, index)), self.count, size, at_once)
 
     def mean(self, rows: Float[Array, "rows width"]) -> Float[Array, " width"]:
         """Of the rows' tanh: bounded, so that the sum is exact for up to 16,384 members."""
@@ -68,13 +74,8 @@ class Members(struct.PyTreeNode):
             total: Array = lax.fori_loop(0, self.count, add, jnp.zeros_like(rows[0]))
             return total
 
-        return self._either(in_turn, at_once) / jnp.maximum(self.count, 1)
-
-    def _either(self, in_turn: Callable[[], Result], at_once: Callable[[], Result]) -> Result:
-        if self.differentiable:
-            return at_once()
-        result: Result = lax.platform_dependent(cpu=in_turn, default=at_once)
-        return result
+        total = in_turn() if is_serial() and not self.differentiable else at_once()
+        return total / jnp.maximum(self.count, 1)
 
 
 def times(vector: Float[Array, " m"], matrix: Float[Array, "m n"]) -> Float[Array, " n"]:

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from .lanes import serial
+
 _ASSUMED_BYTES = 8e9  # of a device that does not tell
 
 
@@ -24,16 +26,19 @@ def bytes_of_a_device() -> float:
     return float((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_BYTES))
 
 
-def side_by_side(function: Callable[..., Any], devices: int, *replicas: Any) -> Any:
-    """vmap, with an equal share on each of that many devices. No device waits for another."""
-    batched = jax.vmap(function)
+def on_each_device(function: Callable[..., Any], devices: int, *replicas: Any) -> Any:
+    """Gives each of that many devices an equal share of the rows. No device waits for another."""
     if devices > 1:
         mesh = Mesh(np.array(jax.local_devices()[:devices]), ("replicas",))
         split = PartitionSpec("replicas")
-        batched = jax.shard_map(
-            batched, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
         )
-    return batched(*replicas)
+    return function(*replicas)
+
+
+def side_by_side(function: Callable[..., Any], devices: int, *replicas: Any) -> Any:
+    return on_each_device(jax.vmap(function), devices, *replicas)
 
 
 def for_each_replica(
@@ -41,4 +46,5 @@ def for_each_replica(
 ) -> Any:
     if vectorised:
         return side_by_side(function, devices, *replicas)
-    return lax.map(lambda replica: function(*replica), replicas)
+    with serial():
+        return lax.map(lambda replica: function(*replica), replicas)

@@ -7,15 +7,18 @@ functions that use anything outside a known list are compiled the ordinary way, 
 results.
 """
 
+import functools
+import importlib
 import os
 import re
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.xla_metadata import set_xla_metadata
+from jax.stages import Compiled, Lowered
 
 _EMITTABLE = re.compile(
     "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
@@ -44,43 +47,79 @@ _OPTIMISATIONS: dict[str, Any] = {
 _TRIED_UP_TO = (0, 12)
 
 
-def is_enabled() -> bool:
-    """`SCHED_JAX_ONE_KERNEL=0` or `=1` overrides the choice by JAX's version."""
-    choice = os.environ.get("SCHED_JAX_ONE_KERNEL")
-    return choice == "1" if choice else jax.__version_info__[:2] <= _TRIED_UP_TO
+@dataclass(frozen=True)
+class Program:
+    """A lowered function. It gives a tuple, whose first entry is the function's result."""
+
+    lowered: Lowered
+    text: str
+    is_one_kernel: bool = False
+
+    def compile(self) -> Compiled:
+        if not self.is_one_kernel:
+            return self.lowered.compile(guard())
+        return self.lowered.compile(_known(_OPTIONS | (_OPTIMISATIONS if is_optimised() else {})))
 
 
 def is_optimised() -> bool:
     return not jax.config.values.get("jax_disable_most_optimizations")
 
 
-def fits_one_kernel(lowered: jax.stages.Lowered) -> bool:
-    text = _VECTOR_TIMES_MATRIX.sub("", lowered.as_text())
-    operations = set(re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', text))
-    return all(_EMITTABLE.fullmatch(operation) for operation in operations)
+def guard() -> dict[str, Any]:
+    """Gives the compiler's options under which large sums come out right."""
+    return _known(_WITHOUT_YNN) if jax.default_backend() == "cpu" else {}
 
 
-def named(function: Callable[..., Any], name: str) -> Any:
-    """Jitted, under a name that is part of its key in JAX's cache."""
-
-    def renamed(*arguments: Any) -> Any:
-        return function(*arguments)
-
-    renamed.__name__ = name
-    return jax.jit(renamed)
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that this release of XLA lacks."""
+    if _accepts(tuple(options.items())):
+        return options
+    return dict(option for option in options.items() if _accepts((option,)))
 
 
-def compile_plainly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    if jax.default_backend() == "cpu":
-        with suppress(jax.errors.JaxRuntimeError):  # a release may lack the option
-            return lowered.compile(_WITHOUT_YNN)
-    return lowered.compile()
+@functools.cache
+def _accepts(options: tuple[tuple[str, Any], ...]) -> bool:
+    try:
+        jax.jit(lambda: ()).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
-def compile_for_cpu(
-    function: Callable[..., Any], *arguments: Any, name: str = "program"
-) -> jax.stages.Compiled:
-    """The program gives a pair, of which the first is the function's result."""
+def fits_one_kernel(text: str) -> bool:
+    """Says whether a lowered program has only operations that a kernel can hold."""
+    operations = re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', _VECTOR_TIMES_MATRIX.sub("", text))
+    return all(_EMITTABLE.fullmatch(operation) for operation in set(operations))
+
+
+def _kernel_marker() -> Callable[..., Any] | None:
+    """`SCHED_JAX_ONE_KERNEL=0` or `=1` overrides the choice by JAX's version."""
+    choice = os.environ.get("SCHED_JAX_ONE_KERNEL")
+    if choice and choice != "1":
+        return None
+    if not choice and jax.__version_info__[:2] > _TRIED_UP_TO:
+        tried = ".".join(map(str, _TRIED_UP_TO))
+        _say_once(f"has been tried only up to JAX {tried}; SCHED_JAX_ONE_KERNEL=1 tries it anyway")
+        return None
+    try:
+        marker = importlib.import_module("jax.experimental.xla_metadata").set_xla_metadata
+    except (ImportError, AttributeError):
+        _say_once("needs jax.experimental.xla_metadata, which this JAX lacks")
+        return None
+    return functools.partial(marker, xla_cpu_small_call="true", inlineable="false")
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    message = f"simulating is several times slower, because the fast path for CPUs {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def lower(function: Callable[..., Any], arguments: tuple[Any, ...], *, one_kernel: bool) -> Program:
+    """Traces the function anew, as one kernel if that is asked for and it fits."""
+
+    def plain(*arguments: Any) -> tuple[Any]:
+        return (function(*arguments),)
 
     @jax.jit
     def using_every_argument(*arguments: Any) -> tuple[Any, jax.Array]:
@@ -88,12 +127,12 @@ def compile_for_cpu(
         firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
         return function(*arguments), jnp.concatenate(firsts)
 
-    def one_kernel(*arguments: Any) -> Any:
-        results = using_every_argument(*arguments)
-        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-
-    program = None
-    if is_enabled() and fits_one_kernel(lowered := named(one_kernel, name).lower(*arguments)):
-        with suppress(jax.errors.JaxRuntimeError):  # a release may lack one of the options
-            program = lowered.compile(_OPTIONS | (_OPTIMISATIONS if is_optimised() else {}))
-    return program or compile_plainly(named(using_every_argument, name).lower(*arguments))
+    marker = _kernel_marker() if one_kernel else None
+    if marker is None:
+        lowered = jax.jit(plain).lower(*arguments)
+        return Program(lowered, lowered.as_text())
+    lowered = jax.jit(lambda *all_: marker(using_every_argument(*all_))).lower(*arguments)
+    if fits_one_kernel(text := lowered.as_text()):
+        return Program(lowered, text, is_one_kernel=True)
+    lowered = using_every_argument.lower(*arguments)
+    return Program(lowered, lowered.as_text())

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from .lanes import Flag, select, while_any
+
 Tree = TypeVar("Tree")
 _MAGNITUDE = 2**31 - 1
 # One short of the extremes, which LLVM would fold into a masked maximum that it cannot vectorise.
 _LOWEST, _HIGHEST = -(2**31) + 1, 2**31 - 2  # the second is NaN as a float
 _BLOCK = 32
+_MASKED_ENTRIES = 128  # up to so many, rewriting an array costs a GPU less than a scatter does
 
 
 def _unsigned(index: Int[Array, ""]) -> Array:
@@ -32,10 +35,17 @@ def get_row(tree: Tree, index: Int[Array, ""]) -> Tree:
     return cast(Tree, jax.tree.map(get, tree))
 
 
-def set_row(tree: Tree, index: Int[Array, ""], row: object) -> Tree:
+def set_row(tree: Tree, index: Int[Array, ""], row: object, *, where: Flag = True) -> Tree:
+    """Replaces one row of every array. `where` is the flag that `while_any` gives its body."""
+
     def put(array: Array, value: Array) -> Array:
         value = jnp.asarray(value, array.dtype)
-        return cast(Array, lax.dynamic_update_index_in_dim(array, value, _unsigned(index), 0))
+        if where is True:
+            return cast(Array, lax.dynamic_update_index_in_dim(array, value, _unsigned(index), 0))
+        at = jnp.where(where, index, len(array))
+        if array.size > _MASKED_ENTRIES:
+            return array.at[at].set(value, mode="drop", wrap_negative_indices=False)
+        return jnp.where(lax.broadcasted_iota(jnp.int32, array.shape, 0) == at, value, array)
 
     return cast(Tree, jax.tree.map(put, tree, row))
 
@@ -57,10 +67,6 @@ def gather_first(tree: Tree, indices: Int[Array, " n"], count: Int[Array, ""]) -
 
     empty = jax.tree.map(lambda array: jnp.zeros(indices.shape, array.dtype), tree)
     return cast(Tree, lax.fori_loop(0, -(-count // size), fill, empty))
-
-
-def select(condition: Bool[Array, "*shape"], chosen: Tree, other: Tree) -> Tree:
-    return cast(Tree, jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other))
 
 
 def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
@@ -93,14 +99,29 @@ def narrow(mask: Bool[Array, " n"], *scores: Array) -> Bool[Array, " n"]:
     return mask
 
 
-def for_each(mask: Bool[Array, " n"], update: Callable[[Array, Tree], Tree], start: Tree) -> Tree:
-    """Applies `update(index, value)` for each index at which `mask` holds, in order."""
-
-    def visit(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
+def _visit_each(
+    mask: Bool[Array, " n"], visit: Callable[[Array, Tree, Flag], Tree], start: Tree
+) -> Tree:
+    def turn(carry: tuple[Array, Tree], is_due: Flag) -> tuple[Array, Tree]:
         index, value = carry
-        return first_true(mask & (jnp.arange(len(mask)) > index)), update(index, value)
+        return first_true(mask & (jnp.arange(len(mask)) > index)), visit(index, value, is_due)
 
-    return lax.while_loop(lambda carry: carry[0] < len(mask), visit, (first_true(mask), start))[1]
+    return while_any(lambda carry: carry[0] < len(mask), turn, (first_true(mask), start))[1]
+
+
+def for_each(mask: Bool[Array, " n"], update: Callable[[Array, Tree], Tree], start: Tree) -> Tree:
+    """Applies `update(index, value)` for each index at which `mask` holds, in order.
+
+    Under `vmap` it is also called with an index out of range, and must end then too.
+    """
+    return _visit_each(mask, lambda i, value, due: select(due, update(i, value), value), start)
+
+
+def update_rows(
+    mask: Bool[Array, " n"], row_fn: Callable[[Array, Tree], tuple[Array, object]], tree: Tree
+) -> Tree:
+    """Like `for_each`, but `row_fn` names one row and gives its values, so nothing is copied."""
+    return _visit_each(mask, lambda i, rows, due: set_row(rows, *row_fn(i, rows), where=due), tree)
 
 
 def stable_mean(values: Float[Array, " n"], mask: Bool[Array, " n"]) -> Float[Array, ""]:

@@ -1,7 +1,8 @@
 """Reductions over the entries that share an id, in time linear in entries plus ids.
 
-A CPU runs them as scalar loops, other devices as scatters and sorts. Sums take integers only,
-so that both give the same bits whatever order a device adds in.
+One replica at a time, they are scalar loops. Side by side, they compare all pairs while there are
+few, and scatter or sort beyond that. Sums take integers only, so that all forms give the same bits
+whatever order a device adds in.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int, Shaped
 
+from .lanes import is_serial
 from .rows import gather, get_row, set_row
 
 Reduction = Literal["add", "min", "max"]
@@ -19,6 +21,7 @@ _COMBINE: dict[Reduction, Callable[[Array, Array], Array]] = {
     "min": lax.min,
     "max": lax.max,
 }
+_MOST_PAIRS = 2**13  # of entries and ids, for which comparing all beats a scatter or a sort
 
 
 def reduce_by_loop(how: Reduction, start: Array, ids: Array, values: Array) -> Array:
@@ -33,6 +36,14 @@ def reduce_by_scatter(how: Reduction, start: Array, ids: Array, values: Array) -
     return cast(Array, getattr(start.at[ids], how)(values))
 
 
+def reduce_by_pairs(how: Reduction, start: Array, ids: Array, values: Array) -> Array:
+    is_own = ids == jnp.arange(len(start), dtype=ids.dtype)[:, None]
+    if how == "add":
+        return start + jnp.where(is_own, values, 0).sum(axis=1, dtype=values.dtype)
+    reduced = getattr(jnp.where(is_own, values, start[:, None]), how)(axis=1)
+    return _COMBINE[how](start, reduced)
+
+
 def segment_reduce(
     how: Reduction,
     values: Shaped[Array, " entries"],
@@ -42,14 +53,11 @@ def segment_reduce(
 ) -> Shaped[Array, " size"]:
     """Entries whose id is negative or at least `size` are left out."""
     assert how != "add" or jnp.issubdtype(values.dtype, jnp.integer)
-    totals: Array = lax.platform_dependent(
-        jnp.full(size + 1, initial, values.dtype),
-        jnp.where((ids >= 0) & (ids < size), ids, size),
-        values,
-        cpu=lambda *arrays: reduce_by_loop(how, *arrays),
-        default=lambda *arrays: reduce_by_scatter(how, *arrays),
-    )
-    return totals[:size]
+    if not is_serial() and len(ids) * size <= _MOST_PAIRS:
+        return reduce_by_pairs(how, jnp.full(size, initial, values.dtype), ids, values)
+    reduce = reduce_by_loop if is_serial() else reduce_by_scatter
+    ids = jnp.where((ids >= 0) & (ids < size), ids, size)
+    return reduce(how, jnp.full(size + 1, initial, values.dtype), ids, values)[:size]
 
 
 def previous_by_loop(ids: Array, last: Array) -> Array:
@@ -71,12 +79,20 @@ def previous_by_sort(ids: Array, last: Array) -> Array:
     return jnp.zeros_like(ids).at[order].set(previous)
 
 
+def previous_by_pairs(ids: Array) -> Array:
+    entry = jnp.arange(len(ids), dtype=ids.dtype)
+    # Earlier entries outrank the others, so that the ring closes only at its first.
+    rank = entry + len(ids) * (entry < entry[:, None])
+    return jnp.where(ids == ids[:, None], rank, 0).max(axis=1) % len(ids)
+
+
 def ring_predecessor(ids: Int[Array, " entries"], size: int) -> Int[Array, " entries"]:
     """For each entry the one before it with the same id, and for the first such, the last.
 
     Entries with a negative id form a ring of their own.
     """
     ids = jnp.where(ids >= 0, ids, size)
+    if not is_serial() and len(ids) ** 2 <= _MOST_PAIRS:
+        return previous_by_pairs(ids)
     last = segment_reduce("max", jnp.arange(len(ids), dtype=ids.dtype), ids, size + 1)
-    previous = lax.platform_dependent(ids, last, cpu=previous_by_loop, default=previous_by_sort)
-    return cast(Array, previous)
+    return (previous_by_loop if is_serial() else previous_by_sort)(ids, last)

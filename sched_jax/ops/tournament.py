@@ -1,6 +1,7 @@
 """The highest of many gains, kept up to date as they change one at a time.
 
-A CPU replays the matches on one path of a binary tree. Other devices search all the gains at once.
+A CPU core replays the matches on one path of a binary tree. Replicas that run side by side search
+all their gains at once.
 """
 
 from typing import cast
@@ -10,7 +11,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from .rows import get_row, set_row
+from .lanes import is_serial
+from .rows import first_true, get_row, set_row
 
 Tree = Int[Array, "entries 2"]
 
@@ -36,13 +38,6 @@ def play_path(tree: Tree, leaf: Array) -> Tree:
     return lax.while_loop(lambda carry: carry[0] > 0, climb, (leaf >> 1, tree))[1]
 
 
-def search_leaves(tree: Tree, first_leaf: Array) -> Tree:
-    is_leaf = jnp.arange(len(tree)) >= first_leaf
-    return set_row(
-        tree, jnp.int32(1), get_row(tree, jnp.argmax(jnp.where(is_leaf, tree[:, 0], -1)))
-    )
-
-
 class Tournament(struct.PyTreeNode):
     """Entry 1 is the root; `2i` and `2i + 1` meet in `i`. Each holds a gain and its position."""
 
@@ -51,16 +46,12 @@ class Tournament(struct.PyTreeNode):
     root: Int[Array, " 2"]  # held apart, or XLA would copy the tree to read it during an update
 
     @staticmethod
-    def of(gains: Float[Array, " n"], length: Int[Array, ""]) -> "Tournament":
-        """Of the leading `length` gains."""
+    def of(bits: Int[Array, " n"], length: Int[Array, ""]) -> "Tournament":
         first_leaf = 1 << (32 - lax.clz(jnp.maximum(length, 2) - 1))
-        room = 2 << max(len(gains) - 1, 1).bit_length()
-        bits = jnp.where(jnp.arange(len(gains)) < length, _bits(gains), 0)
+        room = 2 << max(len(bits) - 1, 1).bit_length()
         bits = lax.dynamic_update_slice(jnp.zeros(room, jnp.int32), bits, [first_leaf])
         position = jnp.arange(room, dtype=jnp.int32) - first_leaf
-        tree = lax.platform_dependent(
-            jnp.stack([bits, position], axis=1), first_leaf, cpu=play_all, default=search_leaves
-        )
+        tree = play_all(jnp.stack([bits, position], axis=1), first_leaf)
         return Tournament(tree, first_leaf, tree[1])
 
     @property
@@ -70,9 +61,28 @@ class Tournament(struct.PyTreeNode):
 
     def with_gain(self, position: Int[Array, ""], gain: Float[Array, ""]) -> "Tournament":
         leaf = self.first_leaf + position
-        tree = lax.platform_dependent(
-            set_row(self.tree, leaf, jnp.stack([_bits(gain), position])),
-            cpu=lambda tree: play_path(tree, leaf),
-            default=lambda tree: search_leaves(tree, self.first_leaf),
-        )
+        tree = play_path(set_row(self.tree, leaf, jnp.stack([_bits(gain), position])), leaf)
         return self.replace(tree=tree, root=tree[1])
+
+
+class Search(struct.PyTreeNode):
+    """Does what a `Tournament` does, by looking at every gain."""
+
+    bits: Int[Array, " n"]
+
+    @property
+    def leader(self) -> tuple[Int[Array, ""], Float[Array, ""]]:
+        highest = self.bits.max()
+        return first_true(self.bits == highest), lax.bitcast_convert_type(highest, jnp.float32)
+
+    def with_gain(self, position: Int[Array, ""], gain: Float[Array, ""]) -> "Search":
+        return Search(jnp.where(jnp.arange(len(self.bits)) == position, _bits(gain), self.bits))
+
+
+Ranking = Tournament | Search
+
+
+def ranking(gains: Float[Array, " n"], length: Int[Array, ""]) -> Ranking:
+    """Ranks the leading `length` gains."""
+    bits = jnp.where(jnp.arange(len(gains)) < length, _bits(gains), 0)
+    return Tournament.of(bits, length) if is_serial() else Search(bits)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from ..ops.kernels import fused
+from ..ops.lanes import is_serial
 from ..ops.rows import first_true, gather, get_row, narrow, set_row
 from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
@@ -70,7 +72,8 @@ def rearrange(
         bays = take_idle(get_row(need.gpu_job, node), get_row(has_gpu, node), count, need.slot)
         taken = jnp.where(jnp.arange(len(need.free)) == node, count, 0)
         return need.replace(
-            gpus=need.gpus - count,
+            # A rule that finds no GPU ends the job's turn, or an idle lane would loop for ever.
+            gpus=jnp.where(count > 0, need.gpus - count, 0),
             taken=need.taken + taken,
             free=need.free - taken,
             gpu_job=set_row(need.gpu_job, node, bays),
@@ -79,7 +82,8 @@ def rearrange(
     def place_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gpu_job, free, pending = carry
         slot = first_true(narrow(pending, gpus, -observation.arrival_rank))
-        need = Need(slot, get_row(gpus, slot), jnp.zeros_like(free), free, gpu_job)
+        wanted = jnp.where(slot < len(pending), get_row(gpus, slot), 0)
+        need = Need(slot, wanted, jnp.zeros_like(free), free, gpu_job)
         take = functools.partial(take_from_node, rule_for(need))
         need = lax.while_loop(lambda need: need.gpus > 0, take, need)
         return need.gpu_job, need.free, set_row(pending, slot, False)
@@ -92,5 +96,7 @@ def rearrange(
         gpu_job, _, _ = lax.while_loop(lambda c: c[2].any(), place_next, carry)
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
+    if not is_serial():
+        return fused(place_changed)
     gpu_job: Array = lax.cond(changed.any(), place_changed, lambda: observation.gpu_job)
     return gpu_job

@@ -5,7 +5,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import first_true, gather, get_row, narrow, select, set_row
+from ..ops.lanes import select
+from ..ops.rows import first_true, gather, get_row, narrow, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
 from .place import take_idle

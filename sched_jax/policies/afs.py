@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from ..ops.rows import first_true, get_row, greatest, select, set_row
+from ..ops.lanes import select
+from ..ops.rows import first_true, get_row, greatest, set_row
 from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from .base import Elastic, knob

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ..ops.kernels import fused
+from ..ops.lanes import Flag, highest_of_lanes, is_serial
 from ..ops.rows import first_true, gather, get_row, greatest, set_row
 from .knapsack import Offer
 
@@ -29,7 +31,7 @@ def best_sizes(
 
     def add_job(step: Array, tables: Tables) -> Tables:
         by_type, behind = tables
-        position = count - 1 - step
+        position = longest - 1 - step
         gpus, values, kind = of_job(position)
         best = get_row(by_type, kind)
         padded = jnp.concatenate([jnp.full(length, -jnp.inf), best])
@@ -39,17 +41,18 @@ def best_sizes(
             shifted = lax.dynamic_slice_in_dim(padded, start, length)
             return jnp.maximum(most, shifted + get_row(values, column))
 
-        def try_all() -> Array:
+        is_job: Flag
+        if is_serial():
+            with_job, is_job = lax.fori_loop(0, len(gpus), try_size, best), True
+        else:
             shifted = gather(padded, length + jnp.arange(length) - gpus[:, None])
-            return jnp.maximum(best, (shifted + values[:, None]).max(axis=0))
+            with_job = jnp.maximum(best, (shifted + values[:, None]).max(axis=0))
+            is_job = position < count
+        return set_row(by_type, kind, with_job, where=is_job), set_row(behind, position, best)
 
-        with_job = lax.platform_dependent(
-            cpu=lambda: lax.fori_loop(0, len(gpus), try_size, best), default=try_all
-        )
-        return set_row(by_type, kind, with_job), set_row(behind, position, best)
-
+    longest = highest_of_lanes(count)
     tables = (unused, jnp.zeros((len(gpu_type), length), jnp.float32))
-    _, behind = lax.fori_loop(0, count, add_job, tables)
+    _, behind = lax.fori_loop(0, longest, add_job, tables)
 
     def grant(position: Array, granted: Tables) -> Tables:
         left, sizes = granted
@@ -61,5 +64,7 @@ def best_sizes(
         size = jnp.where(highest >= get_row(others, free), best, 0)
         return set_row(left, kind, free - size), set_row(sizes, position, size)
 
-    granted: Tables = lax.fori_loop(0, count, grant, (pools, jnp.zeros_like(gpu_type)))
-    return granted[1]
+    sizes: Array = fused(
+        lambda: lax.fori_loop(0, count, grant, (pools, jnp.zeros_like(gpu_type)))[1]
+    )
+    return sizes

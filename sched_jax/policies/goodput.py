@@ -99,7 +99,7 @@ class Sia(Goodput):
     ) -> tuple[Choice, Array]:
         capacity, prices = pools(seen)
         kinds, kind_held = jnp.arange(len(capacity))[:, None], held_type(seen)
-        per_node = seen.gpu_job.shape[1]
+        per_node = seen.cluster.node_size
 
         def offer(position: Array, slot: Array) -> Offer:
             gpus, usable, speeds = sizes_and_speeds(seen, slot)

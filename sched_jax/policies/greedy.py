@@ -5,8 +5,9 @@ from collections.abc import Callable
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ..ops.kernels import fused
 from ..ops.rows import gather, get_row, set_row
-from ..ops.tournament import Tournament
+from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
 
@@ -24,7 +25,7 @@ def grow_by_gain(
     queue: Queue, gpus: Int[Array, " slots"], free: Int[Array, ""], gain_fn: GainFn
 ) -> Int[Array, " slots"]:
     """Adds GPUs until none is free or no gain is positive. Ties go to the earlier in `queue`."""
-    Carry = tuple[Array, Array, Tournament]
+    Carry = tuple[Array, Array, Ranking]
 
     def give_one(carry: Carry) -> Carry:
         free, gpus, gains = carry
@@ -33,7 +34,10 @@ def grow_by_gain(
         count = get_row(gpus, slot) + 1
         return free - 1, set_row(gpus, slot, count), gains.with_gain(position, gain_fn(slot, count))
 
-    gains = Tournament.of(gain_fn(queue.order, gather(gpus, queue.order)), queue.length)
-    return lax.while_loop(
-        lambda c: (c[0] > 0) & (c[2].leader[1] > 0), give_one, (free, gpus, gains)
-    )[1]
+    def give_all() -> Array:
+        gains = ranking(gain_fn(queue.order, gather(gpus, queue.order)), queue.length)
+        return lax.while_loop(
+            lambda c: (c[0] > 0) & (c[2].leader[1] > 0), give_one, (free, gpus, gains)
+        )[1]
+
+    return fused(give_all)

@@ -12,9 +12,11 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import first_true, get_row, greatest, select, set_row, stable_mean
+from ..ops.kernels import fused
+from ..ops.lanes import select
+from ..ops.rows import first_true, get_row, greatest, set_row, stable_mean
 from ..ops.segments import segment_reduce
-from ..ops.tournament import Tournament
+from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
 
@@ -43,7 +45,7 @@ def sizes_and_speeds(observation: Observation, slot: Array) -> tuple[Array, Arra
     return gpus, gpus <= most, get_row(observation.scaling, slot)
 
 
-def is_regular(gpus: Int[Array, " sizes"], per_node: int) -> Bool[Array, " sizes"]:
+def is_regular(gpus: Int[Array, " sizes"], per_node: int | Array) -> Bool[Array, " sizes"]:
     """A job's fewest GPUs, a power of two within a node, or whole nodes."""
     regular = jnp.where(gpus < per_node, gpus & (gpus - 1) == 0, gpus % per_node == 0)
     return regular | (gpus == gpus[0])
@@ -95,10 +97,10 @@ def choose(
         kind, column = jnp.divmod(first, len(offer.gpus))
         return jnp.minimum(rate, 1e37), Choice(get_row(offer.gpus, column), kind)
 
-    Carry = tuple[Choice, Choice, Tournament, Array]
+    Carry = tuple[Choice, Choice, Ranking, Array]
 
-    def unseen() -> Tournament:
-        return Tournament.of(jnp.full(len(queue.order), jnp.inf), queue.length)
+    def unseen() -> Ranking:
+        return ranking(jnp.full(len(queue.order), jnp.inf), queue.length)
 
     def move(carry: Carry) -> Carry:
         chosen, planned, rates, free = carry
@@ -116,6 +118,10 @@ def choose(
         chosen, planned = set_row((chosen, planned), slot, (now, plan))
         return chosen, planned, rates.with_gain(position, rate), free
 
-    nothing = jnp.zeros_like(queue.order)
-    start = Choice(nothing if held is None else held, nothing)
-    return lax.while_loop(lambda c: c[2].leader[1] > 0, move, (start, start, unseen(), free))[0]
+    def move_all() -> Choice:
+        nothing = jnp.zeros_like(queue.order)
+        start = Choice(nothing if held is None else held, nothing)
+        carry = (start, start, unseen(), free)
+        return lax.while_loop(lambda carry: carry[2].leader[1] > 0, move, carry)[0]
+
+    return fused(move_all)

@@ -5,6 +5,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from ..ops.kernels import fused
+from ..ops.lanes import is_serial
 from ..ops.rows import first_true, for_each, gather_first, get_row, set_row
 
 Rank = tuple[Array, Array]  # a key and a tie
@@ -23,9 +25,8 @@ class Queue(struct.PyTreeNode):
         self, members: Bool[Array, " slots"], key: Float[Array, " slots"], tie: Int[Array, " slots"]
     ) -> "Queue":
         """Least key first, then least tie, then the order so far, with newcomers last."""
-        order = lax.platform_dependent(
-            self, members, key.astype(jnp.float32), tie, cpu=order_by_repair, default=order_by_sort
-        )
+        method = order_by_repair if is_serial() else order_by_sort
+        order = method(self, members, key.astype(jnp.float32), tie)
         return Queue(order, members.sum(dtype=jnp.int32), members)
 
     def fill(
@@ -44,8 +45,11 @@ class Queue(struct.PyTreeNode):
             free = jnp.where(fits, free - gpus, jnp.where(blocking, 0, free))
             return position + 1, free, set_row(granted, slot, jnp.where(fits, gpus, 0))
 
-        start = (jnp.int32(0), jnp.asarray(free, jnp.int32), jnp.zeros_like(wanted))
-        return lax.while_loop(lambda c: (c[0] < self.length) & (c[1] > 0), serve, start)[2]
+        def serve_all() -> Array:
+            start = (jnp.int32(0), jnp.asarray(free, jnp.int32), jnp.zeros_like(wanted))
+            return lax.while_loop(lambda c: (c[0] < self.length) & (c[1] > 0), serve, start)[2]
+
+        return fused(serve_all)
 
 
 def order_by_sort(queue: Queue, members: Array, key: Array, tie: Array) -> Int[Array, " slots"]:

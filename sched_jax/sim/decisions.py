@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from ..ops.rows import gather, select
+from ..ops.lanes import select
+from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..workload.pipeline import Pipeline, Wiring
 from ..workload.servers import ServerProfile

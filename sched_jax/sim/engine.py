@@ -1,11 +1,14 @@
 """The event loop of one cluster, as pure functions that can be jitted and vmapped."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from ..ops.rows import get_row, least, select
+from ..ops.lanes import Flag, highest_of_lanes, is_serial, select, when, while_any
+from ..ops.rows import get_row, least
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from ..workload.pipeline import Pipeline
@@ -14,6 +17,7 @@ from .interface import IDLE, Policy
 from .interference import crowding
 from .network import ideal_rates, placed_rates
 from .state import Fault, Rates, State, World, empty_account
+from .timeline import Tape
 from .window import admit, empty_slots, retire, time_to_arrival
 
 INSTANT = 1e-3  # events closer than this, in seconds, happen together
@@ -40,7 +44,6 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         ended=count,
         slots=empty_slots(world, policy.services(), jobs, num_slots),
         gpu_job=jnp.full(world.cluster.has_gpu.shape, IDLE, jnp.int32),
-        vacated=jnp.full(world.cluster.has_gpu.shape, IDLE, jnp.int32),
         gpu_stage=jnp.zeros(world.cluster.has_gpu.shape, jnp.int32) if has_stages else None,
         server_job=jnp.full(seats, IDLE, jnp.int32) if world.seats else None,
         rates=Rates(
@@ -63,23 +66,59 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
     return state.replace(memory=policy.init(observe(world, state)))
 
 
-def run(
-    world: World, policy: Policy, jobs: Jobs, state: State, max_steps: Int[Array, ""] | int
-) -> State:
-    """Steps until all jobs have ended, the policy is at fault, or the window is too small.
+def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
+    """Decides, and moves on to the next event. A state that is over comes back unchanged."""
+    active = ~is_over(jobs, state)
+    if is_serial():
+        return when(active, lambda: _step(world, policy, jobs, state, True)[0], state)
+    return _step(world, policy, jobs, state, active)[0]
 
-    A state that has stopped for any of these reasons comes back unchanged.
+
+def run(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
+    """Steps until all jobs have ended, the policy is at fault, or the window is too small."""
+    return while_any(
+        lambda state: ~is_over(jobs, state),
+        lambda state, active: _step(world, policy, jobs, state, active)[0],
+        state,
+    )
+
+
+def run_segment(
+    world: World, policy: Policy, jobs: Jobs, state: State, tape: Tape, budget: Int[Array, ""]
+) -> tuple[Int[Array, ""], State, Tape]:
+    """Like `run`, but it records on the tape, and also stops once the budget is spent.
+
+    A step costs one, and one more for each job present, since that is how its time grows. The
+    first result is what was spent.
     """
+    Carry = tuple[Array, State, Tape]
 
-    def goes_on(carry: tuple[Array, State]) -> Array:
-        steps, state = carry
-        unfinished = (state.ended < len(jobs.duration)) & (state.fault == Fault.NONE)
-        return (steps < max_steps) & unfinished & ~is_full(jobs, state)
+    def goes_on(carry: Carry) -> Array:
+        spent, state, tape = carry
+        return (spent < budget) & tape.has_room & ~is_over(jobs, state)
 
-    def next_step(carry: tuple[Array, State]) -> tuple[Array, State]:
-        return carry[0] + 1, step(world, policy, jobs, carry[1])
+    def next_step(carry: Carry, active: Flag) -> Carry:
+        spent, before, tape = carry
+        after, tape = _step(world, policy, jobs, before, active, tape)
+        return spent + 1 + highest_of_lanes((after.arrived - after.ended) * active), after, tape
 
-    return lax.while_loop(goes_on, next_step, (jnp.int32(0), state))[1]
+    return while_any(goes_on, next_step, (jnp.int32(0), state, tape))
+
+
+def is_finished(jobs: Jobs, state: State) -> Bool[Array, ""]:
+    return state.ended == len(jobs.duration)
+
+
+def is_over(jobs: Jobs, state: State) -> Bool[Array, ""]:
+    return is_finished(jobs, state) | (state.fault != Fault.NONE) | is_full(jobs, state)
+
+
+def awaits_decision(world: World, jobs: Jobs, state: State) -> Bool[Array, ""]:
+    """Says whether the next step will ask the policy."""
+    is_ready = ~_is_admitting(jobs, state)
+    if world.physics.round is None:
+        return is_ready
+    return is_ready & (_next_round(state, world.physics.round).since(state.now) <= INSTANT)
 
 
 def is_full(jobs: Jobs, state: State) -> Bool[Array, ""]:
@@ -92,21 +131,25 @@ def _is_admitting(jobs: Jobs, state: State) -> Bool[Array, ""]:
     return time_to_arrival(jobs, state.arrived, state.now) <= 0
 
 
-def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
-    """Decides, then moves on to the next event: its completions first, then its arrivals."""
-    admitting = _is_admitting(jobs, state)
+def _step(
+    world: World, policy: Policy, jobs: Jobs, state: State, active: Flag, tape: Any = None
+) -> tuple[State, Any]:
+    """One event: the decision, then the time until the next, its completions and its arrivals."""
+    before, ready = state, active & ~_is_admitting(jobs, state)
     if world.physics.round is None:
-        state = _decide_if(~admitting, world, policy, state)
+        state = _decide_if(ready, world, policy, state)
     else:
-        state = _decide_if_round(~admitting, world, policy, state, world.physics.round)
-    rates = lax.cond(
-        state.rates_stale & ~admitting, lambda: _rates(world, policy, state), lambda: state.rates
-    )
-    state = state.replace(rates=rates, rates_stale=state.rates_stale & admitting)
-    state, done = _advance(world, jobs, state)
-    state = admit(world, policy.services(), jobs, retire(state, done))
+        state = _decide_if_round(ready, active, world, policy, state, world.physics.round)
+    rates = when(state.rates_stale & ready, lambda: _rates(world, policy, state), state.rates)
+    decided = state.replace(rates=rates, rates_stale=state.rates_stale & ~ready)
+    state, done = _advance(world, jobs, decided)
     stalled = (state.fault == Fault.NONE) & (state.impatience > _PATIENCE)
-    return state.replace(fault=jnp.where(stalled, Fault.STALLED, state.fault))
+    state = state.replace(fault=jnp.where(stalled, Fault.STALLED, state.fault))
+    state, done = select(active, state, decided), done & active
+    if tape is not None:
+        is_last = before.ended + done.sum() == len(jobs.duration)
+        tape = tape.record(state, active, is_last)
+    return admit(world, policy.services(), jobs, retire(state, done)), tape
 
 
 def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State) -> State:
@@ -116,26 +159,30 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
         memory, decision = policy.decide(state.memory, observe(world, informed), key)
         return apply(world, informed.replace(memory=memory), decision, policy.services().mapper)
 
-    decided: State = lax.cond(due, decide, lambda: state)
-    return decided
+    return when(due, decide, state)
 
 
-def _decide_if_round(
-    ready: Bool[Array, ""], world: World, policy: Policy, state: State, length: float
-) -> State:
+def _next_round(state: State, length: float) -> Split:
+    """Skips the rounds that passed while the cluster was empty."""
+
     def catch_up(next_round: Split) -> Split:
         return next_round.plus(jnp.maximum(state.now.since(next_round) // length, 1) * length)
 
-    # Rounds are skipped while the cluster is empty.
-    next_round = lax.while_loop(
+    return lax.while_loop(
         lambda next_round: state.now.since(next_round) > INSTANT, catch_up, state.next_round
     )
+
+
+def _decide_if_round(
+    ready: Bool[Array, ""], active: Flag, world: World, policy: Policy, state: State, length: float
+) -> State:
+    next_round = _next_round(state, length)
     is_due = ready & (next_round.since(state.now) <= INSTANT)
     state = _decide_if(is_due, world, policy, state)
     next_round = next_round.plus(jnp.where(is_due, length, 0))
     occupied = state.arrived > state.ended
     wake_after = jnp.where(occupied, next_round.since(state.now), jnp.inf)
-    return state.replace(next_round=next_round, wake_after=wake_after)
+    return select(active, state.replace(next_round=next_round, wake_after=wake_after), state)
 
 
 def _rates(world: World, policy: Policy, state: State) -> Rates:

@@ -1,12 +1,16 @@
-"""From finished replicas to metrics, which are worked out on the host and in float64."""
+"""From finished replicas to metrics: on the host in float64, or on the device in float32."""
 
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ..ops.rows import gather
+from ..ops.split import Split
 from ..workload.jobs import Jobs
 from .engine import INSTANT
 from .state import State
@@ -41,49 +45,91 @@ def _mean_jobs_present(
     return np.asarray((at_end - at_submit) / np.maximum(end - submit, 1e-9))
 
 
-def measure(jobs: Jobs, state: State, num_gpus: int, trim: float) -> Outcome:
-    """`trim` is the share of jobs that the per-job metrics leave out at each end."""
-    accounts, request = state.accounts, jobs.request
-    submit, end = jobs.submit.to_float64(), state.end.to_float64()
-    duration, gpus = np.asarray(jobs.duration, np.float64), np.asarray(request.gpus)
-    left_out = int(trim * submit.shape[1])
-    kept = np.s_[:, left_out : submit.shape[1] - left_out]
+def _mean_jobs_present_on_device(submit: Split, end: Split) -> Float[Array, " jobs"]:
+    """The same in two-part floats, since a short job's share is a difference of large areas."""
+    high, low = jnp.append(submit.high, end.high), jnp.append(submit.low, end.low)
+    *_, order = sorted_times = lax.sort((high, low, jnp.arange(len(high))), num_keys=2)
+    times = Split(*sorted_times[:2])
+    present = jnp.cumsum(jnp.where(order < len(submit.high), 1, -1))
+    gaps = times.since(Split(jnp.roll(times.high, 1), jnp.roll(times.low, 1)))
+    slices = Split.of(jnp.roll(present, 1) * gaps)  # nobody is present after the last event
+    area = lax.associative_scan(lambda a, b: a.plus(b.high).plus(b.low), slices)
+    at_submit, at_end = (gather(area, part) for part in jnp.split(jnp.argsort(order), 2))
+    return at_end.since(at_submit) / jnp.maximum(end.since(submit), 1e-9)
 
-    def total(values: object) -> np.ndarray:
-        return np.asarray(np.asarray(values, np.float64)[kept].sum(axis=1))
 
-    def mean(values: object) -> np.ndarray:
-        return np.asarray(total(values) / (submit.shape[1] - 2 * left_out))
+def _metrics(
+    xp: ModuleType, jobs: Jobs, state: State, times: tuple[Any, ...], num_gpus: Any, trim: float
+) -> dict[str, Any]:
+    """Defines each metric once, for NumPy and for JAX. Jobs lie along the last axis."""
+    accounts, request, (jct, waited, makespan, stranded, present) = (
+        state.accounts,
+        jobs.request,
+        times,
+    )
+    left_out = int(trim * jct.shape[-1])
+    kept = np.s_[..., left_out : jct.shape[-1] - left_out]
 
-    jct, makespan = end - submit, end.max(axis=1)
-    waited = jct - accounts.run_time.to_float64()
-    median, p95, p99 = np.percentile(jct[kept], [50, 95, 99], axis=1)
-    fair_time = duration * np.maximum(1, gpus * _mean_jobs_present(submit, end) / num_gpus)
-    lateness = np.minimum(4 * (jct / np.asarray(request.target) - 1), 700)
-    gpu_time = np.asarray(accounts.gpu_time, np.float64).sum(axis=1)
-    metrics = {
+    def floats(values: Any) -> Any:
+        return xp.asarray(values, jct.dtype)
+
+    def total(values: Any) -> Any:
+        return floats(values)[kept].sum(axis=-1)
+
+    def mean(values: Any) -> Any:
+        return total(values) / (jct.shape[-1] - 2 * left_out)
+
+    duration = floats(jobs.duration)
+    median, p95, p99 = xp.percentile(jct[kept], xp.array([50, 95, 99]), axis=-1)
+    fair_time = duration * xp.maximum(1, floats(request.gpus) * present / num_gpus)
+    lateness = xp.minimum(4 * (jct / floats(request.target) - 1), 700)
+    return {
         "mean_jct": mean(jct),
         "median_jct": median,
         "p95_jct": p95,
         "p99_jct": p99,
-        "mean_wait": mean(np.where(waited < INSTANT, 0, waited)),
+        "mean_wait": mean(xp.where(waited < INSTANT, 0, waited)),
         "mean_slowdown": mean(jct / duration),
         "makespan": makespan,
-        "gpu_utilization": gpu_time / (num_gpus * makespan),
-        "fragmentation": state.stranded_gpu_time.to_float64() / (num_gpus * makespan),
-        "restarts": mean(np.asarray(accounts.starts) - 1),
-        "finish_time_fairness": (jct / fair_time)[kept].max(axis=1),
-        "utility": mean(np.asarray(request.priority) / (1 + np.exp(lateness))),
+        "gpu_utilization": floats(accounts.gpu_time).sum(axis=-1) / (num_gpus * makespan),
+        "fragmentation": stranded / (num_gpus * makespan),
+        "restarts": mean(floats(accounts.starts) - 1),
+        "finish_time_fairness": (jct / fair_time)[kept].max(axis=-1),
+        "utility": mean(floats(request.priority) / (1 + xp.exp(lateness))),
         "cross_node_bytes": total(accounts.node_bytes),
         "cross_rack_bytes": total(accounts.rack_bytes),
-        "decisions": np.asarray(state.decisions, np.float64),
+        "decisions": floats(state.decisions),
     }
+
+
+def on_device(jobs: Jobs, state: State, num_gpus: int | Array) -> dict[str, Array]:
+    """Gives the metrics of one finished replica."""
+    times = (
+        state.end.since(jobs.submit),
+        state.end.plus(-jobs.submit.high).plus(-jobs.submit.low).since(state.accounts.run_time),
+        state.end.high.max(),
+        state.stranded_gpu_time.high,
+        _mean_jobs_present_on_device(jobs.submit, state.end),
+    )
+    return _metrics(jnp, jobs, state, times, num_gpus, 0)
+
+
+def measure(jobs: Jobs, state: State, num_gpus: int, trim: float) -> Outcome:
+    """`trim` is the share of jobs that the per-job metrics leave out at each end."""
+    accounts, submit, end = state.accounts, jobs.submit.to_float64(), state.end.to_float64()
+    times = (
+        end - submit,
+        end - submit - accounts.run_time.to_float64(),
+        end.max(axis=1),
+        state.stranded_gpu_time.to_float64(),
+        _mean_jobs_present(submit, end),
+    )
     columns = {
         "origin": np.asarray(jobs.origin),
-        "num_gpus": gpus,
+        "num_gpus": np.asarray(jobs.request.gpus),
         "submit_time": submit,
         "start_time": accounts.start.to_float64(),
         "end_time": end,
-        "duration": duration,
+        "duration": np.asarray(jobs.duration, np.float64),
     }
-    return Outcome(metrics, columns)
+    return Outcome(_metrics(np, jobs, state, times, num_gpus, trim), columns)

@@ -1,70 +1,105 @@
-"""The engine's functions, for a chunk of replicas on some devices."""
+"""The simulator's functions, for a chunk of replicas on some devices."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from flax import struct
+from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.devices import for_each_replica, side_by_side
+from ..ops.devices import for_each_replica, on_each_device, side_by_side
+from ..ops.lanes import serial
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from . import engine
+from . import core, engine
+from .core import Sim, replica_key
 from .interface import Policy
-from .state import State, World
-
-_WORKLOAD_STREAM, _POLICY_STREAM = 0, 1
-
-
-def _key(seed: Array, stream: int, replica: Array) -> Array:
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), replica)
+from .state import State
+from .timeline import Tape
 
 
 def draw(
     source: Source, seed: Int[Array, ""], replicas: Int[Array, " chunk"], *, devices: int = 1
 ) -> Jobs:
-    def draw_one(replica: Array) -> Jobs:
-        return source.draw(_key(seed, _WORKLOAD_STREAM, replica), replica)
-
-    jobs: Jobs = side_by_side(draw_one, devices, replicas)
+    jobs: Jobs = side_by_side(
+        lambda replica: core.draw_jobs(source, replica_key(seed, replica)), devices, replicas
+    )
     return jobs
 
 
 def start(
-    world: World,
+    sim: Sim,
     policy: Policy,
     jobs: Jobs,
     seed: Int[Array, ""],
     replicas: Int[Array, " chunk"],
     *,
-    num_slots: int,
+    vectorised: bool,
     devices: int = 1,
 ) -> State:
     """A negative replica pads the chunk: it starts out finished, so it costs nothing."""
 
     def start_one(jobs: Jobs, replica: Array) -> State:
-        state = engine.init(world, policy, jobs, _key(seed, _POLICY_STREAM, replica), num_slots)
+        state = core.start(sim, policy, jobs, replica_key(seed, replica)).state
         done = jnp.where(replica < 0, len(jobs.duration), 0).astype(jnp.int32)
         return state.replace(arrived=done, ended=done)
 
-    state: State = side_by_side(start_one, devices, jobs, replicas)
+    state: State = for_each_replica(start_one, vectorised, devices, jobs, replicas)
     return state
 
 
+class Progress(struct.PyTreeNode):
+    """What the host needs to know after a segment, in one array so that it is one transfer."""
+
+    table: Int[Array, "chunk 4"]
+
+    @property
+    def columns(self) -> np.ndarray:
+        """By replica: the budget spent, the jobs ended, the fault, and if the window is full."""
+        return np.asarray(self.table).T
+
+
 def advance(
-    world: World,
+    sim: Sim,
     policy: Policy,
     jobs: Jobs,
     state: State,
-    max_steps: Int[Array, ""],
+    tape: Tape,
+    budget: Int[Array, ""],
     *,
     vectorised: bool,
     devices: int = 1,
-) -> tuple[State, Array]:
-    """Runs each replica on, and says which have stopped for want of a slot."""
+) -> tuple[State, Progress, Tape]:
+    """Runs each replica on, for at most the budget of `engine.run_segment`.
 
-    def advance_one(jobs: Jobs, state: State) -> tuple[State, Array]:
-        state = engine.run(world, policy, jobs, state, max_steps)
-        return state, engine.is_full(jobs, state)
+    The tape comes back with a row for each device; the first is that of the chunk's first replica.
+    """
+    Advanced = tuple[tuple[State, Progress], Tape]
 
-    advanced: tuple[State, Array] = for_each_replica(advance_one, vectorised, devices, jobs, state)
-    return advanced
+    def advance_one(jobs: Jobs, state: State, tape: Tape) -> Advanced:
+        spent, state, tape = engine.run_segment(sim.world, policy, jobs, state, tape, budget)
+        progress = jnp.stack([spent, state.ended, state.fault, engine.is_full(jobs, state)])
+        return (state, Progress(progress)), tape
+
+    def in_turn(jobs: Jobs, state: State, tape: Tape) -> Advanced:
+        def take_next(before: Tape, replica: tuple[Array, Jobs, State]) -> tuple[Tape, Any]:
+            # Only the first records, and the others must not stop when its tape is full.
+            own = before.replace(stride=tape.stride * (replica[0] == 0), count=jnp.int32(0))
+            advanced, after = advance_one(*replica[1:], own)
+            return after.replace(count=before.count + after.count), advanced
+
+        with serial():
+            recorded, advanced = lax.scan(
+                take_next, tape, (jnp.arange(len(state.ended)), jobs, state)
+            )
+        return advanced, recorded
+
+    def on_one_device(jobs: Jobs, state: State) -> tuple[State, Progress, Tape]:
+        run = jax.vmap(advance_one, (0, 0, None), (0, None)) if vectorised else in_turn
+        advanced, recorded = run(jobs, state, tape)
+        return *advanced, jax.tree.map(lambda array: array[None], recorded)
+
+    results: tuple[State, Progress, Tape] = on_each_device(on_one_device, devices, jobs, state)
+    return results

@@ -1,7 +1,8 @@
 """Runs many replicas from the host: in chunks, in segments, in a window that sizes itself."""
 
-import math
+import functools
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -17,13 +18,16 @@ from ..ops.devices import bytes_of_a_device, on_cpu, usable_cores
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import programs
+from .core import Sim
 from .interface import Policy
 from .metrics import Outcome, measure
 from .state import Fault, State, World
-from .timeline import Timeline
+from .timeline import Tape, Timeline
 
 _WINDOW_GROWTH = 4  # each size is another compilation, which costs more than spare slots do
-_FIRST_LOOK = 512  # steps
+_SEGMENT_SECONDS = 0.25  # keeps the progress bar and Ctrl-C responsive
+_FIRST_BUDGET = 16  # of a segment, before the time of a step is known
+_LOOKS = (512, 2048)  # the first and the most steps, with a window that has grown, between looks
 _LONG_TRACE, _SMALL_RUN, _LARGE_RUN = 4096, 100_000, 2_000_000  # jobs, in a replica or in all
 
 _FAULTS = {
@@ -39,6 +43,8 @@ _FAULTS = {
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 
+Stepper = Callable[[State, Tape, int], tuple[State, programs.Progress, Tape]]
+
 
 @dataclass
 class Runner:
@@ -50,7 +56,7 @@ class Runner:
     trim: float = 0.0
     job_replicas: int | None = None  # the first so many keep their rows of jobs; None: all
     first_window: int | None = None  # None: by the size of the run
-    slot_steps_per_segment: int = 2**22  # keeps the progress bar and Ctrl-C responsive
+    max_budget: int = 2**30  # of a segment; with 1, each is a single step
     # Accelerators step a chunk's replicas side by side. A CPU core is much faster taking them one
     # after another, since it can then skip whatever a replica does not need.
     vectorised: bool = field(default_factory=lambda: not on_cpu())
@@ -58,6 +64,7 @@ class Runner:
     on_progress: Callable[[str, int], None] = lambda policy, jobs_ended: None
     compiler: Compiler = field(default_factory=Compiler)
     timelines: Mapping[str, Timeline] = field(default_factory=dict)  # of replica 0, by policy
+    _budgets: dict[tuple[str, int], int] = field(default_factory=dict)  # by policy and window
 
     @property
     def _devices(self) -> int:
@@ -72,24 +79,33 @@ class Runner:
         return {name: [of_chunk[name] for of_chunk in outcomes] for name in policies}
 
     def draw(self, replicas: np.ndarray) -> Jobs:
-        jobs: Jobs = self._call(programs.draw, self.source, np.uint32(self.seed), replicas)
+        arguments = (self.source, np.uint32(self.seed), replicas)
+        jobs: Jobs = self.compiler.call(programs.draw, *arguments, devices=self._devices)
         return jobs
 
-    def start(self, policy: Policy, jobs: Jobs, replicas: np.ndarray, num_slots: int) -> State:
-        arguments = (self.world, policy, jobs, np.uint32(self.seed), replicas)
-        state: State = self._call(
-            programs.start, *arguments, num_slots=num_slots, one_kernel=not self.vectorised
-        )
+    def start(self, policy: Policy, jobs: Jobs, replicas: np.ndarray, window: int) -> State:
+        arguments = (self._sim(window), policy, jobs, np.uint32(self.seed), replicas)
+        state: State = self._prepare(programs.start, *arguments)(*arguments)
         return state
 
-    def advance(self, policy: Policy, jobs: Jobs, state: State, steps: int) -> tuple[State, Any]:
-        layout = {"vectorised": self.vectorised, "one_kernel": not self.vectorised}
-        arguments = (self.world, policy, jobs, state, np.int32(steps))
-        advanced: tuple[State, Any] = self._call(programs.advance, *arguments, **layout)
-        return advanced
+    def stepper(self, policy: Policy, jobs: Jobs, state: State) -> Stepper:
+        """Compiles the function that advances states with this one's window."""
+        fixed = (self._sim(state.slots.present.shape[1]), policy, jobs)
+        program = self._prepare(programs.advance, *fixed, state, self.blank_tape, np.int32(0))
+        return lambda state, tape, budget: program(*fixed, state, tape, np.int32(budget))
 
-    def _call(self, program: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
-        return self.compiler.call(program, *arguments, devices=self._devices, **static)
+    @functools.cached_property
+    def blank_tape(self) -> Tape:
+        return Tape.blank(self.world.cluster)
+
+    def _sim(self, window: int) -> Sim:
+        """Its jobs are drawn apart, so workloads of one shape share the other programs."""
+        return Sim(self.world, None, window)  # type: ignore[arg-type]
+
+    def _prepare(self, program: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+        one_kernel = on_cpu() and not self.vectorised
+        layout = {"vectorised": self.vectorised, "devices": self._devices}
+        return self.compiler.prepare(program, *arguments, one_kernel=one_kernel, **layout)
 
     def _chunk_size(self, replicas: int) -> int:
         jobs = self.source.num_jobs
@@ -158,37 +174,43 @@ class Runner:
         window: int,
         stop: threading.Event,
     ) -> State:
-        num_jobs = self.source.num_jobs
-        windows = [min(window, -(-num_jobs // 32) * 32)]
+        num_jobs, is_real = self.source.num_jobs, replicas >= 0
+        widest = -(-num_jobs // 32) * 32
+        windows = [min(window, widest)]
         state = self.start(policy, jobs, replicas, windows[-1])
-        reported, timeline = 0, self.timelines.get(name) if replicas[0] == 0 else None
-        since_growth = math.inf  # steps
+        advance, tape = self.stepper(policy, jobs, state), self.blank_tape
+        timeline = self.timelines.get(name) if replicas[0] == 0 else None
+        reported, look = 0, _LOOKS[0]
         while not stop.is_set():
-            steps = max(self.slot_steps_per_segment // max(windows[-1], 512), 1)
-            # Most peaks are short, so a window that has just grown soon gets a chance to shrink.
-            steps = int(min(steps, _FIRST_LOOK + since_growth))
+            budget = min(self._budgets.get((name, windows[-1]), _FIRST_BUDGET), self.max_budget)
+            if len(windows) > 1:  # most peaks are short, so the window soon gets a chance to shrink
+                budget, look = min(budget, look * windows[-2]), min(2 * look, _LOOKS[1])
             if timeline is not None:
-                steps = timeline.stride
-            since_growth += steps
-            state, full = self.advance(policy, jobs, state, steps)
-            _raise_fault(state, replicas)
-            ended = np.asarray(state.ended)[replicas >= 0]
+                tape = tape.replace(stride=np.int32(timeline.stride))
+            began = time.perf_counter()
+            state, progress, recorded = advance(state, tape, budget)
+            spent, ended, faults, is_full = progress.columns[:, is_real]
+            pace = spent.mean() / (time.perf_counter() - began)
+            self._budgets[name, windows[-1]] = int(_SEGMENT_SECONDS * pace) + 1
+            if faults.any():
+                _raise_fault(state, replicas)
             if timeline is not None:
-                timeline.record(state)
-                timeline = timeline if ended[0] < num_jobs else None
+                recorded = jax.tree.map(lambda by_device: np.asarray(by_device)[0], recorded)
+                timeline.take(recorded)
+                tape = tape.replace(steps=recorded.steps)
             self.on_progress(name, int(ended.sum()) - reported)
             reported = int(ended.sum())
             if (ended == num_jobs).all():
                 return state
-            if np.asarray(full).any():
-                windows.append(min(windows[-1] * _WINDOW_GROWTH, -(-num_jobs // 32) * 32))
-                since_growth = 0
+            if is_full.any():
+                windows.append(min(windows[-1] * _WINDOW_GROWTH, widest))
+                look = _LOOKS[0]
             elif len(windows) > 1 and not np.asarray(state.slots.in_use)[:, windows[-2] :].any():
                 windows.pop()
-                since_growth = math.inf
             else:
                 continue
             state = jax.tree.map(_overlay, state, self.start(policy, jobs, replicas, windows[-1]))
+            advance = self.stepper(policy, jobs, state)
         raise CancelledError
 
 

@@ -122,7 +122,6 @@ class State(struct.PyTreeNode):
     ended: Int[Array, ""]
     slots: Slots
     gpu_job: Int[Array, "nodes bays"]
-    vacated: Int[Array, "nodes bays"]  # the job that left each GPU in the last step, or -1
     gpu_stage: Int[Array, "nodes bays"] | None
     server_job: Int[Array, "nodes seats"] | None
     rates: Rates

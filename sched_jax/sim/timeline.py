@@ -1,43 +1,103 @@
-"""One replica over time, from snapshots that the runner takes between short segments."""
+"""One replica over time: snapshots taken on the device, and the tables made of them."""
 
 from dataclasses import dataclass, field
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ..ops.lanes import Flag, first_lane, while_any
+from ..ops.rows import gather, set_row
+from ..ops.split import Split
 from .interface import IDLE
 from .state import State
 
 MAX_GPUS = 256  # of the cluster's first, whose jobs are kept
 _MAX_SNAPSHOTS = 400
+_TAPE_LENGTH = 128
+_LEVELS = {"nic": NIC_LEVEL, "uplink": RACK_LEVEL}
+
+
+class Snapshot(struct.PyTreeNode):
+    """What held during one step, and the time at which it ended."""
+
+    until: Split
+    job: Int[Array, "*steps gpus"]  # by its number in the replica, or -1
+    total_load: Float[Array, "*steps levels"]
+    highest_load: Float[Array, "*steps levels"]
+
+
+class Tape(struct.PyTreeNode):
+    """Room for some snapshots of a batch's first replica, so that no event has to call the host."""
+
+    places: Int[Array, " gpus"]  # of the GPUs that are followed, in `gpu_job.ravel()`
+    in_level: Bool[Array, "levels links"]
+    stride: Int[Array, ""]  # steps between snapshots; 0 records nothing
+    steps: Int[Array, ""]  # since the last snapshot
+    count: Int[Array, ""]
+    snapshots: Snapshot
+
+    @staticmethod
+    def blank(cluster: Cluster) -> "Tape":
+        places = np.flatnonzero(cluster.has_gpu)[:MAX_GPUS].astype(np.int32)
+        links, above = np.arange(len(cluster.topology.capacity)), cluster.topology.link_above
+        in_level = np.array([np.isin(links, np.asarray(above)[i]) for i in _LEVELS.values()])
+        times, loads = (
+            np.zeros((_TAPE_LENGTH, *rest), np.float32) for rest in ((), (len(_LEVELS),))
+        )
+        jobs, zero = np.zeros((_TAPE_LENGTH, len(places)), np.int32), np.int32(0)
+        snapshots = Snapshot(Split(times, times), jobs, loads, loads)  # type: ignore[arg-type]
+        return Tape(places, in_level, zero, zero, zero, snapshots)  # type: ignore[arg-type]
+
+    @property
+    def has_room(self) -> Bool[Array, ""]:
+        return self.count < _TAPE_LENGTH
+
+    def record(self, state: State, active: Flag, is_last: Bool[Array, ""]) -> "Tape":
+        """Counts a step, given the state at its end and before any job leaves."""
+        follows = first_lane(active & (self.stride > 0))
+        steps = self.steps + follows
+        due = follows & ((steps >= self.stride) | first_lane(is_last))
+
+        def write(carry: tuple[Array, Snapshot], _: Flag) -> tuple[Array, Snapshot]:
+            slot = gather(first_lane(state.gpu_job).ravel(), self.places)
+            job = jnp.where(slot == IDLE, IDLE, gather(first_lane(state.slots.facts.index), slot))
+            loads = jnp.where(self.in_level, first_lane(state.rates.link_load), 0)
+            now = Split(first_lane(state.now.high), first_lane(state.now.low))
+            snapshot = Snapshot(now, job, loads.sum(axis=1), loads.max(axis=1))
+            return carry[0] + 1, set_row(carry[1], self.count, snapshot)
+
+        # A loop of one turn or none, since a branch would copy the tape.
+        start = (self.count, self.snapshots)
+        count, snapshots = while_any(lambda carry: carry[0] < self.count + due, write, start)
+        return self.replace(steps=jnp.where(due, 0, steps), count=count, snapshots=snapshots)
 
 
 @dataclass
 class Timeline:
     """A snapshot stands for the time since the one before, which is exact while `stride` is 1."""
 
-    cluster: Cluster
     stride: int  # engine steps between snapshots
     _snapshots: list[tuple[float, np.ndarray, np.ndarray]] = field(default_factory=list)
 
     @staticmethod
-    def of(cluster: Cluster, num_jobs: int) -> "Timeline":
-        return Timeline(cluster, -(-2 * num_jobs // _MAX_SNAPSHOTS))
+    def of(num_jobs: int) -> "Timeline":
+        return Timeline(-(-2 * num_jobs // _MAX_SNAPSHOTS))
 
-    def record(self, state: State) -> None:
-        """Of the first replica of a chunk."""
-        gpu_job, vacated, index, load, high, low = (
-            np.asarray(array)[0]
-            for array in (
-                *(state.gpu_job, state.vacated, state.slots.facts.index, state.rates.link_load),
-                *(state.now.high, state.now.low),
-            )
-        )
-        job = np.where(gpu_job == IDLE, vacated, index[gpu_job])[np.asarray(self.cluster.has_gpu)]
-        self._snapshots.append((float(high) + float(low), job[:MAX_GPUS], load.copy()))
+    def take(self, tape: Tape) -> None:
+        """Keeps the snapshots of a tape on the host, and thins them out once there are many."""
+        taken, count = tape.snapshots, int(tape.count)
+        means = np.asarray(taken.total_load, np.float64) / np.sum(tape.in_level, axis=1)
+        loads = np.stack([means, taken.highest_load], axis=2)
+        self._snapshots += list(zip(taken.until.to_float64(), taken.job, loads, strict=True))[
+            :count
+        ]
         if len(self._snapshots) > 2 * _MAX_SNAPSHOTS:
-            self._snapshots, self.stride = self._snapshots[::2], 2 * self.stride
+            self._snapshots, self.stride = self._snapshots[::-2][::-1], 2 * self.stride
 
     def allocation(self) -> pd.DataFrame:
         """A row for each spell of a job on a GPU."""
@@ -57,7 +117,6 @@ class Timeline:
         """Until each time, the summed sending shares on the NICs and on the racks' uplinks."""
         loads = np.array([load for _, _, load in self._snapshots], np.float64)
         columns = {"time": np.array([time for time, _, _ in self._snapshots])}
-        for name, level in (("nic", NIC_LEVEL), ("uplink", RACK_LEVEL)):
-            own = loads[:, np.unique(np.asarray(self.cluster.topology.link_above)[level])]
-            columns |= {f"{name}_mean": own.mean(axis=1), f"{name}_max": own.max(axis=1)}
+        for at, name in enumerate(_LEVELS):
+            columns |= {f"{name}_mean": loads[:, at, 0], f"{name}_max": loads[:, at, 1]}
         return pd.DataFrame(columns)

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import first_true, for_each, get_row, set_row
+from ..ops.lanes import Flag, is_serial, while_any
+from ..ops.rows import first_true, for_each, gather, get_row, set_row, update_rows
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from ..workload.pipeline import Pipeline
@@ -13,7 +14,7 @@ from ..workload.profile import Profile
 from ..workload.servers import ServerProfile, speed_terms, weighted
 from .interface import IDLE, Services
 from .network import snap_to_one
-from .state import Account, Facts, Slots, State, World, empty_account
+from .state import Facts, Slots, State, World, empty_account
 
 
 def _facts(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Facts:
@@ -110,40 +111,35 @@ def admit(world: World, services: Services, jobs: Jobs, state: State) -> State:
         has_room = arrived - state.ended < num_slots
         return has_room & (time_to_arrival(jobs, arrived, state.now) <= 0)
 
-    def admit_one(carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
+    def admit_one(carry: tuple[Array, Slots], due: Flag) -> tuple[Array, Slots]:
         arrived, slots = carry
-        return arrived + 1, set_row(
-            slots, first_true(~slots.present), _arriving(world, services, jobs, arrived)
-        )
+        job = _arriving(world, services, jobs, arrived)
+        return arrived + due, set_row(slots, first_true(~slots.present), job, where=due)
 
-    arrived, slots = lax.while_loop(is_due, admit_one, (state.arrived, state.slots))
+    arrived, slots = while_any(is_due, admit_one, (state.arrived, state.slots))
     return state.replace(arrived=arrived, slots=slots)
 
 
 def retire(state: State, done: Bool[Array, " slots"]) -> State:
     """Files the accounts of the jobs that have ended, and frees their slots and GPUs."""
     slots = state.slots
-    Books = tuple[tuple[Array, Array | None], Array, tuple[Split, Account]]
 
-    def file_one(slot: Array, books: Books) -> Books:
-        holders, vacated, ledger = books
-        index, entry = get_row(slots.facts.index, slot), (state.now, get_row(slots.account, slot))
-        return (
-            jax.tree.map(lambda holder: jnp.where(holder == slot, IDLE, holder), holders),
-            jnp.where(holders[0] == slot, index, vacated),
-            set_row(ledger, index, entry),
-        )
+    def entry(slot: Array, _: object) -> tuple[Array, object]:
+        return get_row(slots.facts.index, slot), (state.now, get_row(slots.account, slot))
 
-    nobody = jnp.full_like(state.gpu_job, IDLE)
-    books: Books = ((state.gpu_job, state.server_job), nobody, (state.end, state.accounts))
-    (gpu_job, server_job), vacated, (end, accounts) = for_each(done, file_one, books)
+    def vacate(holder: Array) -> Array:
+        if not is_serial():
+            return jnp.where(gather(done, holder), IDLE, holder)
+        return for_each(done, lambda slot, held: jnp.where(held == slot, IDLE, held), holder)
+
+    end, accounts = update_rows(done, entry, (state.end, state.accounts))
+    gpu_job, server_job = jax.tree.map(vacate, (state.gpu_job, state.server_job))
     gpus, servers = jax.tree.map(lambda held: jnp.where(done, 0, held), (slots.gpus, slots.servers))
     count = jnp.sum(done, dtype=jnp.int32)
     return state.replace(
         ended=state.ended + count,
         slots=slots.replace(present=slots.present & ~done, gpus=gpus, servers=servers),
         gpu_job=gpu_job,
-        vacated=vacated,
         server_job=server_job,
         rates_stale=state.rates_stale | (count > 0),
         end=end,

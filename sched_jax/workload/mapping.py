@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.rows import first_true, for_each, get_row, narrow, select, set_row
+from ..ops.lanes import select
+from ..ops.rows import first_true, for_each, get_row, narrow, set_row
 from .pipeline import MAX_STAGES, Counts, Pipeline, Wiring, following, previous
 
 Offers = Int[Array, " nodes"]  # the job's GPUs on each node

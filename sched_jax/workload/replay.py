@@ -6,7 +6,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.rows import gather, select
+from ..ops.lanes import select
+from ..ops.rows import gather
 from .generate import accumulate
 from .jobs import Jobs
 

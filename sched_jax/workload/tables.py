@@ -11,7 +11,7 @@ from jaxtyping import Bool
 
 from ..cluster.cluster import Cluster
 from ..errors import check_choice
-from ..ops.compiler import Compiler
+from ..ops.compiler import guarded_jit
 from ..ops.rows import gather
 from ..ops.split import Split
 from .catalog import Model, shipped, to_profiles
@@ -67,6 +67,7 @@ def rigid_jobs(rows: pd.DataFrame, model: np.ndarray) -> Jobs:
     )
 
 
+@guarded_jit
 def _run_times(
     profiles: Profile, cluster: Cluster, model: Array, batch: Array, gpus: Array
 ) -> Array:
@@ -98,9 +99,7 @@ def ring_jobs(
     adaptive = by_model | (_given_or(rows, "adaptive", 0) > 0)
     batch = _given_or(rows, "batch_size", gpus * of_model("typical_local_batch"))
     if by_model.any():
-        times = Compiler().call(
-            _run_times, profiles, cluster, _ints(model), _floats(batch), _ints(gpus)
-        )
+        times = _run_times(profiles, cluster, _ints(model), _floats(batch), _ints(gpus))
         rows = rows.assign(duration=_given_or(rows, "duration", np.asarray(times)))
     fed = np.maximum(batch, of_model("max_batch")) // of_model("min_local_batch")
     most = np.where(adaptive, np.maximum(np.minimum(fed, of_model("max_gpus")), gpus), gpus)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from ...cluster.cluster import mean_over_nodes
 from ...nets.diffusion import DenoiseFn, embed_level
 from ...nets.sets import Dense, times
 from ...nets.weights import Params
@@ -83,7 +84,7 @@ def _responder(params: Params, view: View) -> Callable[..., Array]:
                 jnp.ones_like(held),
             ]
             pairs = jnp.concatenate([jnp.stack(own), view.nodes])
-            summary = (pairs * affinity).mean(axis=1)
+            summary = mean_over_nodes(pairs * affinity, view.is_real)
             inputs = [jnp.tanh(row[:NUM_TERMS] / 4), others[:NUM_TERMS] / 4, summary, embedding]
             return finish(call("respond", code, jnp.concatenate(inputs), view.goal), pairs)
 

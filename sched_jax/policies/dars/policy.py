@@ -12,7 +12,7 @@ from ...errors import PolicyError
 from ...nets import diffusion
 from ...nets.weights import Params, Weights
 from ...ops.option import Option
-from ...ops.rows import for_each, get_row, set_row
+from ...ops.rows import get_row, update_rows
 from ...sim.interface import Decision, Observation, Policy, Services
 from ..base import knob, static_knob
 from ..knapsack import work_left
@@ -20,7 +20,7 @@ from ..queue import Queue
 from . import network
 from .network import Rows
 from .projection import NUM_TERMS, project
-from .view import Standing, View, closeness_of, describe
+from .view import Standing, View, closeness_of, describe, without_padding
 
 MAX_NODES = 1024  # it holds a node-by-node matrix
 SAMPLERS = ("ddim", "ddpm", "gaussian")
@@ -62,7 +62,7 @@ class Dars(Policy):
 
     def init(self, observation: Observation) -> Memory:
         slots, cluster = observation.num_slots, observation.cluster
-        closeness = jnp.where(self.topology, closeness_of(cluster.topology), 1)
+        closeness = without_padding(cluster, jnp.where(self.topology, closeness_of(cluster), 1))
         noise = jnp.zeros((slots, self.draws, NUM_TERMS + cluster.num_nodes), jnp.float32)
         return Memory(Queue.empty(slots), closeness, noise)
 
@@ -76,14 +76,14 @@ class Dars(Policy):
     def look(
         self, memory: Memory, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Memory, View, Standing]:
-        def draw(slot: Array, noise: Array) -> Array:
+        def draw(slot: Array, noise: Array) -> tuple[Array, Array]:
             job_key = jax.random.fold_in(key, get_row(observation.arrival_rank, slot))
-            return set_row(noise, slot, jax.random.normal(job_key, noise.shape[1:]))
+            return slot, jax.random.normal(job_key, noise.shape[1:])
 
         present = observation.present
         memory = memory.replace(
             queue=memory.queue.sorted(present, work_left(observation), observation.arrival_rank),
-            noise=for_each(present & observation.is_new, draw, memory.noise),
+            noise=update_rows(present & observation.is_new, draw, memory.noise),
         )
         goal = jnp.array([1, self.objective.index, self.bandwidth_weight], jnp.float32)
         seen = observation.replace(link_load=observation.link_load * self.topology)

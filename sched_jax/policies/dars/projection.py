@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ...cluster.cluster import mean_over_nodes
 from ...nets.sets import Members, times
 from ...ops.rows import first_true, gather, get_row, narrow
 from ...ops.segments import segment_reduce
@@ -78,10 +79,12 @@ def project(
     closeness: Float[Array, "nodes nodes"],
     sample: Float[Array, "jobs terms_and_nodes"],
 ) -> Int[Array, "nodes bays"]:
-    cluster, bays = seen.cluster, seen.gpu_job.shape[1]
+    cluster, bays = seen.cluster, seen.cluster.node_size
     size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
     kinds = jnp.arange(len(cluster.gpu_types))[:, None]
     of_type = cluster.gpu_type == kinds
+    if cluster.is_real is not None:
+        of_type &= cluster.is_real
     rack_gpus = times(jnp.float32(size), jnp.round(closeness)).max()
 
     def offer(slot: Array, row: Array, job: Standing) -> Offer:
@@ -100,7 +103,8 @@ def project(
             - spans * terms.traffic * job.chatter * nodes
         )
         if len(kinds) > 1:
-            liking = (of_type * affinity).sum(axis=1) / of_type.sum(axis=1) - affinity.mean()
+            liking = (of_type * affinity).sum(axis=1) / of_type.sum(axis=1)
+            liking -= mean_over_nodes(affinity, cluster.is_real)
             exponent += _TYPE_PER_AFFINITY * liking[:, None]
         worth = gpus[0] * speeds / speeds[0] * (type_speed / type_speed.max())[:, None]
         values = worth * jnp.exp(jnp.clip(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))

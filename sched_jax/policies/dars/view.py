@@ -5,8 +5,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ...cluster.cluster import NIC_LEVEL, RACK_LEVEL, Topology
+from ...cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ...nets.sets import Members, times
+from ...ops.kernels import fused
 from ...ops.rows import gather, get_row, set_row
 from ...ops.segments import segment_reduce
 from ...sim.interface import Observation
@@ -27,6 +28,7 @@ class View(struct.PyTreeNode):
     nodes: Float[Array, "features nodes"]
     node_type: Int[Array, " nodes"]
     smoothing: Float[Array, "nodes nodes"]  # a column averages over the nodes close to one
+    is_real: Bool[Array, " nodes"] | None = None  # as in a padded `Cluster`
 
 
 class Standing(struct.PyTreeNode):
@@ -38,19 +40,30 @@ class Standing(struct.PyTreeNode):
     chatter: Float[Array, "*jobs"]  # the share of a NIC that it fills for each GPU's worth of work
 
 
-def closeness_of(topology: Topology) -> Float[Array, "nodes nodes"]:
+def closeness_of(cluster: Cluster) -> Float[Array, "nodes nodes"]:
     """The bandwidth matrix when all nodes send at once, from 0, the least, to 1, the most.
 
     An idle uplink is as wide as a NIC, so the plain matrix would not show the racks.
     """
-    links = topology.link_above
+    topology, links = cluster.topology, cluster.topology.link_above
     below = segment_reduce(
         "add", jnp.ones_like(links).ravel(), links.ravel(), len(topology.capacity)
     )
     shared = topology.replace(capacity=topology.capacity / jnp.maximum(below, 1)).bandwidth
     apart = ~jnp.eye(len(shared), dtype=bool)
+    if cluster.is_real is not None:
+        apart &= cluster.is_real & cluster.is_real[:, None]
     least, most = jnp.where(apart, shared, jnp.inf).min(), jnp.where(apart, shared, 0).max()
     return jnp.where(apart & (most > least), (shared - least) / (most - least), 1)
+
+
+def without_padding(
+    cluster: Cluster, closeness: Float[Array, "nodes nodes"]
+) -> Float[Array, "nodes nodes"]:
+    """Makes the nodes that pad a cluster close only to each other."""
+    if cluster.is_real is None:
+        return closeness
+    return jnp.where(cluster.is_real == cluster.is_real[:, None], closeness, 0)
 
 
 def room_near(
@@ -68,7 +81,7 @@ def describe(
     goal: Float[Array, " goal"],
 ) -> tuple[View, Standing]:
     cluster, free, work = seen.cluster, seen.free_gpus, work_left(seen)
-    size, bays = cluster.has_gpu.sum(axis=1, dtype=jnp.int32), seen.gpu_job.shape[1]
+    size, bays = cluster.has_gpu.sum(axis=1, dtype=jnp.int32), cluster.node_size
     links = cluster.topology.link_above
     nic = cluster.topology.widest(NIC_LEVEL)
     of_type = cluster.gpu_type == jnp.arange(len(cluster.gpu_types))[:, None]
@@ -80,7 +93,7 @@ def describe(
 
     soonest = jnp.where(seen.gpus > 0, seen.remaining / jnp.maximum(seen.speed, 0.1), 1e5).min()
     members = Members(queue.length)
-    ahead = lax.fori_loop(0, queue.length, add_work, jnp.zeros_like(work))
+    ahead = fused(lambda: lax.fori_loop(0, queue.length, add_work, jnp.zeros_like(work)))
 
     def describe_job(position: Array, slot: Array) -> tuple[Array, Array, Array, Standing]:
         request, scaling, gpu_speed = get_row((seen.request, seen.scaling, seen.gpu_speed), slot)
@@ -158,4 +171,5 @@ def describe(
     smoothing = closeness / closeness.sum(axis=0)
     loads = jnp.tanh(gather(seen.link_load, links[NIC_LEVEL : RACK_LEVEL + 1]))
     nodes = jnp.stack([free / bays, free == size, times(free / bays, smoothing), *loads])
-    return View(members, goal, jobs, held, type_speed, nodes, cluster.gpu_type, smoothing), standing
+    by_node = (nodes, cluster.gpu_type, smoothing, cluster.is_real)
+    return View(members, goal, jobs, held, type_speed, *by_node), standing

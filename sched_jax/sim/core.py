@@ -1,0 +1,141 @@
+"""The simulator as pure functions that can be jitted, vmapped and scanned."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from ..cluster.cluster import Cluster
+from ..errors import InputError, check_count
+from ..workload.jobs import Jobs
+from ..workload.sources import Source
+from . import engine, metrics
+from .decisions import observe
+from .interface import Observation, Policy
+from .state import State, World
+
+_WORKLOAD_STREAM, _POLICY_STREAM = 0, 1
+
+
+def replica_key(seed: int | Int[Array, ""], replica: int | Int[Array, ""]) -> PRNGKeyArray:
+    """Makes the key with which a rollout is replica number `replica` of `compare(seed=seed)`.
+
+    Args:
+        seed: A whole number from 0 to 2**32 - 1.
+        replica: The replica's number. It may be traced, and an array gives an array of keys.
+
+    Returns:
+        A JAX random key.
+    """
+    words = [
+        jnp.asarray(word, jnp.uint32)
+        if np.ndim(word) or isinstance(word, Array)
+        else np.uint32(check_count(name, word, 0, 2**32 - 1))
+        for name, word in (("seed", seed), ("replica", replica))
+    ]
+    return jax.random.wrap_key_data(jnp.stack(jnp.broadcast_arrays(*words), axis=-1))
+
+
+def replica_stream(key: PRNGKeyArray, stream: int) -> tuple[PRNGKeyArray, Int[Array, ""]]:
+    """Reads any key as a seed and a replica. Gives a key for one purpose, and that replica."""
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise InputError("a Sim takes one key; for an array of keys, use jax.vmap")
+    seeded = jax.random.fold_in(jax.random.key(words[0]), stream)
+    return jax.random.fold_in(seeded, words[-1]), words[-1].astype(jnp.int32)
+
+
+def draw_jobs(source: Source, key: PRNGKeyArray) -> Jobs:
+    return source.draw(*replica_stream(key, _WORKLOAD_STREAM))
+
+
+class Episode(struct.PyTreeNode):
+    """The state of one replica: its jobs, and all that has happened to them so far."""
+
+    jobs: Jobs
+    state: State
+
+    @property
+    def now(self) -> Float[Array, ""]:
+        """The seconds since the first submission."""
+        return self.state.now.high
+
+    @property
+    def finished(self) -> Bool[Array, ""]:
+        """Whether every job has ended."""
+        return self.state.ended == self.jobs.duration.shape[-1]
+
+    @property
+    def done(self) -> Bool[Array, ""]:
+        """Whether steps change nothing more: it has finished, the window is full, or the policy
+        has stalled or made an infeasible decision."""
+        is_over = engine.is_over
+        for _ in self.state.ended.shape:
+            is_over = jax.vmap(is_over)
+        return is_over(self.jobs, self.state)
+
+
+class Sim(struct.PyTreeNode):
+    """One cluster with its workload and physics, as a pytree. `make_sim` makes it.
+
+    Bandwidths, load and physics are leaves, so one compiled program serves all their values.
+    """
+
+    world: World
+    source: Source
+    window: int = struct.field(pytree_node=False)  # the most jobs that can be present at once
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.world.cluster
+
+    def init(self, policy: Policy, key: PRNGKeyArray) -> Episode:
+        """Draws a replica's jobs, and gives the empty cluster just before the first arrives.
+
+        Args:
+            policy: The scheduler, whose memory is part of the state.
+            key: Any random key; `replica_key` gives those that `compare` uses.
+        """
+        with jax.enable_x64(False):
+            return start(self, policy, draw_jobs(self.source, key), key)
+
+    def step(self, policy: Policy, state: Episode) -> Episode:
+        """Lets the policy decide, and moves on to the next arrival, completion or wake-up.
+
+        A state that is `done` comes back unchanged.
+        """
+        with jax.enable_x64(False):
+            return state.replace(state=engine.step(self.world, policy, state.jobs, state.state))
+
+    def observe(self, state: Episode) -> Observation:
+        """Gives what a policy is shown if it decides in this state."""
+        with jax.enable_x64(False):
+            beliefs = self.world.knowledge.learn(self.world, state.state)
+            return observe(self.world, state.state.replace(beliefs=beliefs))
+
+    def rollout(self, policy: Policy, key: PRNGKeyArray) -> dict[str, Array]:
+        """Runs one replica from its start to its end, and gives its `metrics`."""
+        with jax.enable_x64(False):
+            begun = self.init(policy, key)
+            ended = engine.run(self.world, policy, begun.jobs, begun.state)
+            return self.metrics(begun.replace(state=ended))
+
+    def metrics(self, state: Episode) -> dict[str, Array]:
+        """Gives the metrics of `compare` by name, in float32, and `finished`.
+
+        Unless every job has ended, all of them but `decisions` are NaN.
+        """
+        with jax.enable_x64(False):
+            found = metrics.on_device(state.jobs, state.state, self.cluster.num_gpus)
+            shown = {name: jnp.where(state.finished, found[name], jnp.nan) for name in found}
+            return shown | {"decisions": found["decisions"], "finished": state.finished}
+
+
+def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
+    """Is `Sim.init` for jobs that are drawn already, as they are when policies share them."""
+    if not isinstance(policy, Policy):
+        raise InputError(f"a Sim takes a Policy, such as make_policy gives, not {policy!r}")
+    policy_key, _ = replica_stream(key, _POLICY_STREAM)
+    return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
