@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from ..errors import check_choice, check_flag, check_number
+from ..ops.lanes import when
 from ..ops.rows import get_row, update_rows
 from ..sim.interface import Observation
 from ..sim.knowledge import Knowledge
@@ -75,7 +76,7 @@ class Online(Knowledge):
             return slot, jnp.exp(self.size_error * jax.random.normal(key))
 
         sizes = beliefs.sizes.with_history(slots)
-        sizes = lax.cond(self.loss_fit, lambda: sizes.with_losses(slots, loss_key), lambda: sizes)
+        sizes = when(self.loss_fit, lambda: sizes.with_losses(slots, loss_key), sizes)
         speeds = beliefs.speeds
         if speeds is not None:
             speeds = speeds.with_measurements(

@@ -284,5 +284,5 @@ def _evaluate(closed: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
 def evaluate(closed: ClosedJaxpr, *arguments: Value) -> list[Array]:
     """Gives the results of a traced function as padded tiles, or raises `Unsupported`."""
     results = [loaded(value) for value in _evaluate(closed, arguments)]
-    # Triton cannot return a bare constant from a loop or a branch, so scalars pass through a select.
+    # Triton cannot return a bare constant from a loop or a branch, so scalars go through a select.
     return [tile if tile.ndim else lax.select(True, tile, tile) for tile in results]

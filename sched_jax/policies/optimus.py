@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
+from ..ops.kernels import fused
 from ..ops.rows import gather, get_row
 from ..placement.place import place
 from ..sim.interface import Decision, Observation, Services
@@ -49,12 +50,13 @@ class Optimus(Elastic):
         queue = by_arrival(memory, observation)
         gpus = queue.fill(request.min_gpus, total)
         if observation.scaling.shape[1] > 1:
-            gpus = lax.cond(
-                self.skip_dips & self.by_gain,
-                lambda gpus, free: choose(queue, offer, free[None], held=gpus).gpus,
-                lambda gpus, free: grow_by_gain(queue, gpus, free, time_saved),
-                gpus,
-                total - gpus.sum(),
+            fewest, free = gpus, total - gpus.sum()
+            gpus = fused(
+                lambda: lax.cond(
+                    self.skip_dips & self.by_gain,
+                    lambda: choose(queue, offer, free[None], held=fewest).gpus,
+                    lambda: grow_by_gain(queue, fewest, free, time_saved),
+                )
             )
         return queue, Decision(place(observation, gpus, self.placer))
 

@@ -7,10 +7,11 @@ Parameter servers join the ring for that purpose: their job loads the same links
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ..ops.lanes import when
 from ..ops.rows import gather
 from ..ops.segments import ring_predecessor, segment_reduce
 from ..workload.pipeline import Pipeline
@@ -146,9 +147,7 @@ def placed_rates(
 
     running, node_bytes = slots.gpus > 0, None
     if isinstance(step, PipelineStep):
-        seconds = lax.cond(
-            world.physics.fixed_nic_share, step.seconds_with_fixed_shares, lambda: seconds
-        )
+        seconds = when(world.physics.fixed_nic_share, step.seconds_with_fixed_shares, seconds)
         node_bytes = jnp.where(running, step.node_bytes / seconds, 0)
     speed = slots.facts.ideal_run_time / (steps * seconds)
     edge_rate = jnp.where(running, step.edge_bytes / seconds, 0)
@@ -179,7 +178,7 @@ def ideal_rates(world: World, slots: Slots, before: Rates) -> Rates:
         slots.batch_size == facts.request.batch_size
     )
     any_other = jnp.any(running & ~as_requested) | (world.seats > 0)
-    speed = lax.cond(any_other, by_profile, lambda: jnp.ones_like(slots.batch_size))
+    speed = when(any_other, by_profile, jnp.ones_like(slots.batch_size))
     nodes = gather(world.cluster.fewest_nodes, slots.gpus) if world.is_elastic else before.nodes
     return before.replace(speed=jnp.where(running, speed, 0), nodes=nodes)
 
