@@ -7,6 +7,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sched_jax.ops import compiler
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -17,7 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SHARED = Path(__file__).parents[2] / "shared"
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+STORED = ROOT / "tests" / "stored"
 # The longest go first, so that the workers finish together.
 LONGEST = [
     "contract",
@@ -40,19 +44,39 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
+def set_for_subprocesses_too(setting, value):
+    os.environ[setting.upper()] = str(value)
+    jax.config.update(setting, value)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    """Workers and subprocesses share one; set JAX_COMPILATION_CACHE_DIR to keep it."""
+def shared_programs(tmp_path_factory):
+    """Shares traces among tests, and compiled programs among workers and subprocesses too.
+
+    Set JAX_COMPILATION_CACHE_DIR to keep the compiled programs for the next run.
+    """
     base = tmp_path_factory.getbasetemp()
-    os.environ["XDG_CACHE_HOME"] = str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["XDG_CACHE_HOME"] = str(base)
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(base / "programs")
+    set_for_subprocesses_too("jax_compilation_cache_dir", folder)
+    set_for_subprocesses_too("jax_persistent_cache_min_compile_time_secs", 0.05)
+    with compiler.reusing_traces():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_traces(request, monkeypatch):
+    """Lets a test that changes traced code or its globals trace anew, as a user's run does."""
+    if request.node.get_closest_marker("fresh_traces") or request.path.stem == "test_stale":
+        monkeypatch.setattr(compiler.Compiler, "_shared", None)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def optimisation(request):
     """Compiling takes most of the time, so only files that set `OPTIMISED` get users' code."""
     is_quick = not (getattr(request.module, "OPTIMISED", False) or "ALL_OPTIMISED" in os.environ)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # for subprocesses
-    jax.config.update("jax_disable_most_optimizations", is_quick)
+    set_for_subprocesses_too("jax_disable_most_optimizations", is_quick)
 
 
 @pytest.fixture(scope="session")
