@@ -1,13 +1,22 @@
 """Writes a set of files whole or not at all."""
 
+import hashlib
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from ..errors import InputError
+
+_SCRATCH = re.compile(r"\.partial-(?:(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{32}")
+_ABANDONED_AFTER = 24 * 3600  # seconds without a write, where the owner cannot be asked
 
 
 def _nearest_existing(folder: Path) -> Path:
@@ -36,7 +45,9 @@ def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
     returns last, so that it never vouches for a mixture of old and new files.
     """
     check_writable(folder)
-    scratch = _nearest_existing(folder.absolute()) / f".partial-{uuid.uuid4().hex}"
+    clear_abandoned(folder)
+    name = f".partial-{_host()}-{os.getpid()}-{uuid.uuid4().hex}"
+    scratch = _nearest_existing(folder.absolute()) / name
     try:
         scratch.mkdir()
         yield scratch
@@ -52,3 +63,33 @@ def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
         raise InputError(f"out={folder}: cannot write ({error.strerror or error})") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Removes the scratch folders that killed processes left on their way to `folder`."""
+    for parent in (folder.absolute(), *folder.absolute().parents):
+        if not os.access(parent, os.W_OK):
+            continue
+        for scratch in parent.glob(".partial-*"):
+            with suppress(OSError, psutil.Error):  # another process may be clearing it too
+                if _is_abandoned(scratch):
+                    shutil.rmtree(scratch)
+
+
+def _is_abandoned(scratch: Path) -> bool:
+    owner = _SCRATCH.fullmatch(scratch.name)
+    if owner is None:
+        return False
+    if owner["host"] == _host():
+        pid = int(owner["pid"])
+        return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    last_write = max(path.stat().st_mtime for path in (scratch, *scratch.iterdir()))
+    return time.time() - last_write > _ABANDONED_AFTER
+
+
+def _host() -> str:
+    """Names the place in which this process's id is valid: a machine, or a container on it."""
+    place = platform.node()
+    with suppress(OSError):
+        place += os.readlink("/proc/self/ns/pid")
+    return hashlib.sha256(place.encode()).hexdigest()[:8]
