@@ -25,7 +25,7 @@ hydra:
     footer: |
       scenario=NAME       a preset of cluster, workload, physics and knowledge
       trace=FILE          jobs from a file: sacct's output, a public trace, CSV or Parquet
-      read.KEY=           fields columns time_unit throughputs start end vc state max_gpus
+      read.KEY=           fields columns encoding time_unit throughputs start end vc state max_gpus
       load=X              offered load, as a share of the GPUs; rescales a trace
       replicas=N          clusters to simulate: 256, or 1 with a trace
       resample=false      make every replica the trace itself
@@ -35,7 +35,7 @@ hydra:
       physics=ideal       no network and no pauses
       physics.KEY=        network contention interference pause round fixed_nic_share
       cluster.KEY=        nodes gpus_per_node gpu_type cpus_per_node memory_gb nodes_per_rack
-                          inside_node_gbps nic_gbps uplink_gbps file
+                          inside_node_gbps nic_gbps uplink_gbps bandwidth_gbps file
       workload.KEY=       jobs arrivals daily_swing burst_size sizes task one_gpu_share
                           mean_duration sigma pareto_shape gpus gpu_shares model profiles block history
 

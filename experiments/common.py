@@ -4,7 +4,6 @@ import hashlib
 import re
 import sys
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,10 +17,10 @@ from sched_jax.comparison import Comparison
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
 from sched_jax.ops import hosts
-from sched_jax.provenance import versions
-from sched_jax.results import check_out, read_replicas
+from sched_jax.results import check_out
 
-from . import targets
+from . import targets, user_files
+from .resuming import earlier_run
 
 _CHANGES = (
     "trace",
@@ -34,14 +33,8 @@ _CHANGES = (
     "estimator",
     "resample",
 )
-_UNNAMED = (
-    "hosts.",
-    "hosts=",
-    "out=",
-    "overwrite=",
-    "report=",
-    "sweep=",
-)  # in the folder of a sweep's run
+_NOT_SETTINGS = ("hosts.", "hosts=", "out=", "overwrite=", "report=")
+_UNNAMED = (*_NOT_SETTINGS, "sweep=")  # in the folder of a sweep's run
 RUN_KEYS = ("scenario", *_CHANGES, "replicas", "seed", "trim", "out", "overwrite", "report")
 SIMULATION_KEYS = (*RUN_KEYS, "job_replicas", "hosts")
 
@@ -62,8 +55,8 @@ def own_folders() -> list[str]:
 
 def policy_from(
     label: str, config: Mapping[str, Any], scenario: Scenario
-) -> tuple[Policy, str | None]:
-    """With, for a user's own, a digest of its code."""
+) -> tuple[Policy, targets.Source | None]:
+    """Builds a policy from its config. Also returns its source, or None if it is built in."""
     knobs = dict(config)
     name = knobs.pop("name", None)
     if "_target_" in knobs:
@@ -89,36 +82,51 @@ def new_file(out: object, name: str, overwrite: bool) -> Path:
 
 
 def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
-    """Gives the rows of the replicas. A sweep skips a run that it has finished before."""
+    """Runs a comparison and returns its replicas. A sweep skips a run that is still current."""
     hosts.join(values["hosts"])
     scenario = scenario_from(values)
     made = {label: policy_from(label, config, scenario) for label, config in configs.items()}
     options = {key: values[key] for key in ("replicas", "seed", "trim", "job_replicas")}
-    sources = {label: {"source": source} for label, (_, source) in made.items() if source}
-    policies = {label: policy for label, (policy, _) in made.items()}
-    comparison = Comparison(scenario, policies, sources=sources, **options)
+    sources = {label: source for label, (_, source) in made.items() if source}
+    comparison = Comparison(
+        scenario,
+        {label: policy for label, (policy, _) in made.items()},
+        sources={label: source.config for label, source in sources.items()},
+        **options,
+    )
     out, overwrite = out_folder(values["out"]), check_flag("overwrite", values["overwrite"])
     report = check_flag("report", values["report"])
-    finished = hosts.by_first(lambda: _finished(out, comparison.config, overwrite))
-    if finished is not None:
-        show(f"Skipped {out}, which is finished")
-        return finished
-    if comparison.warning and hosts.is_first():
-        print(f"sched-jax: warning: {comparison.warning}", file=sys.stderr)
+    config, command = comparison.config, _command()
+    paths = {label: source.path for label, source in sources.items()}
+    if HydraConfig.get().mode == RunMode.MULTIRUN and not overwrite:
+        earlier = hosts.by_first(lambda: earlier_run(out, command, config, paths, report=report))
+        if earlier.replicas is not None:
+            show(f"Skipped {out}, which is finished")
+            return earlier.replicas
+        if earlier.why_stale:
+            show(f"Redoing {out}: {earlier.why_stale}")
+            overwrite = True
+    hosts.by_first(lambda: check_out(out, config, overwrite=overwrite))
+    warn(comparison.warning)
     results = comparison.run(progress=True, timeline=report)
+    results.run["command"] = command
+    results.run["user_files"] = {label: user_files.digests(path) for label, path in paths.items()}
     hosts.by_first(lambda: results.save(out, overwrite=overwrite, report=report))
     show(f"{results}\nResults are in {out}")
     return results.replicas
 
 
-def _finished(out: Path, config: dict[str, Any], overwrite: bool) -> pd.DataFrame | None:
-    check_out(out, config, overwrite=overwrite)
-    if HydraConfig.get().mode == RunMode.MULTIRUN and not overwrite:
-        with suppress(InputError):
-            run, replicas = read_replicas(out)
-            if run["versions"]["sched_jax"] == versions()["sched_jax"]:
-                return replicas
-    return None
+def _command() -> str:
+    """Gives the command of this one run, without the keys that its results do not depend on."""
+    hydra = HydraConfig.get()
+    overrides = sorted(override.lstrip("+") for override in hydra.overrides.task)
+    settings = [override for override in overrides if not override.startswith(_NOT_SETTINGS)]
+    return " ".join(["sched-jax", str(hydra.job.config_name), *settings])
+
+
+def warn(text: str | None) -> None:
+    if text and hosts.is_first():
+        print(f"sched-jax: warning: {text}", file=sys.stderr)
 
 
 def show(text: str) -> None:

@@ -11,7 +11,7 @@ from sched_jax.report.page import PAGE
 from sched_jax.report.table import grid
 from sched_jax.runs import write_report
 
-from .common import settings, show
+from .common import settings, show, warn
 
 _COLUMNS_SHOWN = 4
 
@@ -24,6 +24,7 @@ def run(config: DictConfig) -> None:
         Path(str(path)).expanduser() for path in (values["runs"], values["out"] or values["runs"])
     )
     report = write_report(runs, out, overwrite=check_flag("overwrite", values["overwrite"]))
+    warn(report.sweep.warning)
     for title, rows in report.boards.items():
         table = grid(HEADER[:_COLUMNS_SHOWN], [row[:_COLUMNS_SHOWN] for row in rows])
         show(f"{title}\n{table}\n".lstrip("\n"))

@@ -3,17 +3,28 @@
 import hashlib
 import importlib
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sched_jax import InputError, Policy, Priority
+from sched_jax.digests import file_digest
 from sched_jax.policies import with_knobs
 
+from . import user_files
+
 _LOADED: set[str] = set()  # the users' files
+
+
+class Source(NamedTuple):
+    """Where a user's policy came from."""
+
+    path: Path
+    config: dict[str, Any]  # the knobs that it was made with, and a digest of the file
 
 
 def is_target(label: str) -> bool:
@@ -24,8 +35,8 @@ def name_in(target: str) -> str:
     return target.replace(":", ".").rpartition(".")[2]
 
 
-def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tuple[Policy, str]:
-    """From `file.py:name` or `module.name`; also a digest of the source, to tell versions apart.
+def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tuple[Policy, Source]:
+    """Makes the policy that `file.py:name` or `module.name` names, and says where it came from.
 
     The name may be a `Policy`, a class or function that makes one, or a priority rule.
     """
@@ -36,10 +47,12 @@ def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tu
     ):
         raise InputError(f"_target_ must be FILE.py:NAME or MODULE.NAME, not {target!r}")
     name = name_in(target)
+    user_files.unload_if_edited()
     try:
         module = _module(target[: -len(name) - 1], is_target(target), ["", *folders])
         if not hasattr(module, name):
             raise InputError(f"_target_={target}: {module.__file__} defines no {name}")
+        path = Path(os.path.abspath(str(module.__file__)))
         policy = _made(getattr(module, name), knobs)
     except InputError:
         raise
@@ -47,8 +60,9 @@ def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tu
         raise InputError(f"_target_={target}: {explained(error)}") from error
     if not isinstance(policy, Policy):
         raise InputError(f"_target_={target} gave {type(policy).__name__}, not a Policy")
-    source = Path(module.__file__).read_bytes() if module.__file__ else b""
-    return policy, f"sha256:{hashlib.sha256(source).hexdigest()[:16]}"
+    for value in knobs.values():
+        user_files.note_named_file(path, value)
+    return policy, Source(path, {**knobs, "source": file_digest(path)})
 
 
 def explained(error: Exception) -> str:
@@ -65,7 +79,8 @@ def is_from_user(error: Exception) -> bool:
 
 def _module(name: str, is_file: bool, folders: Sequence[str]) -> ModuleType:
     relative = Path(name if is_file else name.replace(".", "/") + ".py").expanduser()
-    path = next((p.absolute() for f in folders if (p := Path(f) / relative).is_file()), None)
+    places = (Path(os.path.abspath(Path(folder) / relative)) for folder in folders)
+    path = next((place for place in places if place.is_file()), None)
     if path is None and is_file:
         raise InputError(f"{name}: no such file")
     if path is not None and not is_file and "." in name:  # in a package, with relative imports
@@ -74,12 +89,15 @@ def _module(name: str, is_file: bool, folders: Sequence[str]) -> ModuleType:
         _LOADED.add(str(path))
         path = None
     if path is None:
+        files = user_files.track_module(name)
         module = importlib.import_module(name)
+        user_files.link(Path(os.path.abspath(str(module.__file__))), files)
         _LOADED.add(str(module.__file__))
         return module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import what lies beside it
     _LOADED.add(str(path))
+    user_files.track(path)
     source = path.read_bytes()
     key = f"_sched_jax_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
     if key not in sys.modules:  # a sweep then compiles it once

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -52,10 +54,17 @@ _TEXT_ENDINGS = (
     ".throughputs",
     ".coordinator",
     ".trace",
+    ".encoding",
 )
 _TEXT_LISTS = ("cluster.file", "read.fields", "read.vc", "read.state", "policies")
 _NOT_SETTINGS = ("hydra", "hosts", "overwrite=")
 _SWEEP_FOLDER = "SCHED_JAX_SWEEP_FOLDER"  # conf/run.yaml reads it
+_GPU_MEMORY_VARIABLES = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
 
 
 def script() -> None:
@@ -85,11 +94,20 @@ def main() -> None:
         run = importlib.import_module(f"sched_jax.experiments.{command}").run
 
         def task(config: DictConfig) -> object:
+            # A launcher calls this in each of its workers, before JAX has opened a device there.
+            if command == "figures" or HydraConfig.get().mode == RunMode.MULTIRUN:
+                _share_gpu_memory()
             # Caught here too, before Hydra adds its own report or goes on with a sweep.
             with _errors_as_messages(command):
                 return run(config)
 
         hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
+
+
+def _share_gpu_memory() -> None:
+    """Makes JAX take GPU memory as needed, and not 75% at once, unless the user has chosen."""
+    if os.environ.keys().isdisjoint(_GPU_MEMORY_VARIABLES):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @contextmanager

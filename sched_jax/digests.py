@@ -21,7 +21,7 @@ def file_digest(path: Path) -> str | None:
     try:
         with path.open("rb") as file:
             return PREFIX + hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 

@@ -139,13 +139,15 @@ def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> s
             return value
         if key == "policies":
             return {label: _LATER_KNOBS | knobs for label, knobs in value.items()}
-        return defaults.get(key, {}) | value
+        return defaults[key] | value if isinstance(defaults.get(key), dict) else value
 
     def differs(key: str) -> bool:
         if key == "batching" or (key == "profiles_digest" and key not in stored):
             return False  # no result depends on the first, and older runs did not record the second
         old, new = (completed(key, settings.get(key)) for settings in (stored, config))
-        return bool(old != new and not (old in (None, {}) and new in (None, {})))
+        # As text, because a knob that is NaN would otherwise differ from itself.
+        same = old == new or json.dumps(old) == json.dumps(new)
+        return not (same or (old in (None, {}) and new in (None, {})))
 
     return next(filter(differs, dict.fromkeys([*config, *stored])), None)
 

@@ -1,7 +1,7 @@
 """The results of a run, and their files."""
 
-import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,15 @@ import pyarrow.parquet as pq
 
 from .errors import InputError
 from .io.folders import check_writable, staged
-from .io.versioned import read_versioned
+from .io.versioned import DamagedError, damaged
 from .ops import hosts
 from .presets import differing_setting
 from .report import stats, table
 from .report.page import OWN_FILES, Report
+from .run_file import FORMAT_VERSION as FORMAT_VERSION
+from .run_file import RUN_FILE, read_run, write_run
 
-FORMAT_VERSION = 1
-_FILES = ("run.json", "summary.csv", "paired.csv", "replicas.parquet", "jobs.parquet")
+_FILES = (RUN_FILE, "summary.csv", "paired.csv", "replicas.parquet", "jobs.parquet")
 _TABLES = ("replicas", "jobs", "allocation", "links")  # the first two are always there
 _ROWS_PER_WRITE = 1_000_000
 
@@ -59,12 +60,13 @@ class Results:
             return
         folder, config = Path(out).expanduser(), self.run["config"]
         check_out(folder, config, overwrite=overwrite)
-        is_rerun = not overwrite and (folder / "run.json").exists()
-        if is_rerun and not load_results(folder).replicas.equals(self.replicas):
-            raise _occupied(folder)
-        with staged(folder, marker="run.json") as scratch:
-            text = json.dumps(self.run, indent=2, ensure_ascii=False)
-            (scratch / "run.json").write_text(text + "\n", encoding="utf-8")
+        is_rerun = False
+        if not overwrite and (folder / RUN_FILE).exists():
+            with suppress(DamagedError):  # the same run's damaged files are simply replaced
+                if not load_results(folder).replicas.equals(self.replicas):
+                    raise _occupied(folder)
+                is_rerun = True
+        with staged(folder, marker=RUN_FILE) as scratch:
             _write_csv(self.summary, scratch / "summary.csv")
             _write_csv(self.paired, scratch / "paired.csv")
             for name in _TABLES:
@@ -72,8 +74,9 @@ class Results:
                     _write_parquet(rows, scratch / f"{name}.parquet")
             if report:
                 Report({folder.name: (self.run, self.replicas)}, lambda _: self).write(scratch)
+            write_run(scratch, self.run)
             # What the replaced results had, and these lack, must not pass for theirs.
-            for old in folder.iterdir() if (folder / "run.json").exists() else ():
+            for old in folder.iterdir() if folder.is_dir() else ():
                 if _is_optional(old.name) and not is_rerun and not (scratch / old.name).exists():
                     old.unlink()
 
@@ -87,14 +90,22 @@ def load_results(out: str | os.PathLike[str]) -> Results:
 
 
 def read_replicas(folder: Path) -> tuple[dict[str, Any], pd.DataFrame]:
-    return _read_run(folder), _read_table(folder, "replicas")
+    """Reads a run's description and its table of replicas, but none of its larger tables."""
+    run, replicas = read_run(folder), _read_table(folder, "replicas")
+    policies, labels = run["config"]["policies"], dict.fromkeys(replicas.get("policy", ()))
+    if policies.keys() != labels.keys():
+        raise damaged(folder / RUN_FILE, "results", "its policies are not those of the replicas")
+    # The first is the baseline, even if a tool has sorted the file's keys.
+    run["config"]["policies"] = {label: policies[label] for label in labels}
+    run.pop("files", None)  # it describes this folder, not the run
+    return run, replicas
 
 
 def _read_table(folder: Path, name: str) -> pd.DataFrame:
     try:
         return pd.read_parquet(folder / f"{name}.parquet")
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{folder}: a Parquet file is missing or damaged ({error})") from error
+        raise DamagedError(f"{folder}: {name}.parquet is missing or damaged ({error})") from error
 
 
 def check_out(folder: Path, config: dict[str, Any], *, overwrite: bool) -> None:
@@ -104,7 +115,9 @@ def check_out(folder: Path, config: dict[str, Any], *, overwrite: bool) -> None:
     if overwrite or not any(name in _FILES or _is_optional(name) for name in names):
         return
     try:
-        same = differing_setting(_read_run(folder)["config"], config) is None
+        same = differing_setting(read_run(folder)["config"], config) is None
+    except DamagedError as error:
+        raise InputError(f"{error}; choose another out, or set overwrite=true") from error
     except InputError:
         same = False
     if not same:
@@ -117,10 +130,6 @@ def _is_optional(name: str) -> bool:
 
 def _occupied(folder: Path) -> InputError:
     return InputError(f"{folder} holds other results; choose another out, or set overwrite=true")
-
-
-def _read_run(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / "run.json", "results", FORMAT_VERSION, "config")
 
 
 def _write_csv(rows: pd.DataFrame, path: Path) -> None:

@@ -1,6 +1,8 @@
 """Finds the runs in a folder, to load them as one table or report on them."""
 
 import os
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from .io.folders import staged
 from .report.page import OWN_FILES, PAGE, Report
 from .report.sweep import Sweep
 from .results import load_results, read_replicas
+from .run_file import RUN_FILE, read_run, write_run
 
 MAX_RUNS = 10_000
 
@@ -21,7 +24,10 @@ def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
     The columns are `run`, `policy`, each setting or knob that differs between the runs, `seed`,
     `replica` and the metrics.
     """
-    return Sweep.of(_read_all(Path(folder).expanduser())).table
+    sweep = Sweep.of(_read_all(Path(folder).expanduser()))
+    if sweep.warning:
+        warnings.warn(sweep.warning, stacklevel=2)
+    return sweep.table
 
 
 def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
@@ -34,6 +40,9 @@ def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
     report = Report(runs, lambda name: load_results(folder / name))
     with staged(out, marker=PAGE) as scratch:
         report.write(scratch)
+        with suppress(InputError):  # `out` need not hold a run
+            if "files" in (run := read_run(out)):
+                write_run(scratch, run)  # so that the new report does not pass for a damaged one
     return report
 
 
@@ -44,7 +53,7 @@ def _read_all(folder: Path) -> dict[str, tuple[dict[str, Any], pd.DataFrame]]:
     for parent, folders, files in os.walk(folder):
         # Hidden folders hold a launcher's logs, or what a killed run left half done.
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if "run.json" in files:
+        if RUN_FILE in files:
             found.append(Path(parent))
         if len(found) > MAX_RUNS:
             raise InputError(f"{folder}: holds more than the limit of {MAX_RUNS:,} runs")

@@ -1,4 +1,6 @@
 import json
+import os
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -137,3 +139,31 @@ def test_leaderboard(command, tmp_path, monkeypatch):
     assert command("leaderboard", "replicas=8", "out=boards")[0] == 0
     rows = (tmp_path / "boards/pollux.md").read_text().splitlines()
     assert [row.split()[1] for row in rows if "±" in row] == ["optimus", "fifo"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "chosen", "expected"),
+    [
+        ("simulate -m seed=0", {}, "false"),
+        ("simulate sweep=loads", {}, "false"),
+        ("figures", {}, "false"),
+        ("simulate", {}, None),
+        ("simulate -m seed=0", {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"),
+        ("simulate -m seed=0", {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".2"}, None),
+    ],
+)
+def test_parallel_runs_share_a_gpus_memory(command, monkeypatch, arguments, chosen, expected):
+    seen = set()
+    others = {key: value for key, value in os.environ.items() if not key.startswith("XLA_")}
+    monkeypatch.setattr(
+        f"sched_jax.experiments.{arguments.split()[0]}.run",
+        lambda _: seen.add(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")),
+    )
+    with mock.patch.dict(os.environ, others | chosen, clear=True):
+        assert command(*arguments.split())[0] == 0 and seen == {expected}
+
+
+def test_an_encoding_stays_text(command, monkeypatch):
+    seen = []
+    monkeypatch.setattr("sched_jax.experiments.inspect.run", lambda c: seen.append(c.read.encoding))
+    assert command("inspect", "read.encoding=1252")[0] == 0 and seen == ["1252"]

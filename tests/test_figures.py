@@ -1,5 +1,7 @@
 """The figures' tables, drawings and verdicts. Made-up runs stand in for the long simulations."""
 
+import dataclasses
+import itertools
 import json
 import multiprocessing
 import shutil
@@ -8,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure as Picture
 
-from sched_jax.figures import across, asrpt, claims, computing, dars, networks
+from sched_jax.figures import across, asrpt, claims, computing, dars, gallery, networks
 from sched_jax.figures.base import Lab
 from sched_jax.figures.catalogue import FIGURES
 from sched_jax.studies import placers, trials
@@ -103,6 +106,12 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
         ("meta_interference_1", None),
         ("least_interference_interference_1", "meta_interference_1"),
     ]
+    calls.clear()
+    (tmp_path / "dars_genai_2/checkpoint.safetensors").write_bytes(b"cut")
+    networks.Retrained(tmp_path).policy("dars", "genai")
+    monkeypatch.setattr(networks, "versions", lambda: {"sched_jax_digest": "edited"})
+    networks.Retrained(tmp_path).policy("dars", "genai")
+    assert [label for label, _ in calls] == ["dars_genai_2", "dars_genai_1", "dars_genai_2"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +144,31 @@ def test_workers_compute_what_one_process_does(monkeypatch):
 def test_a_stored_figure_is_redrawn_and_keeps_its_record(command, tmp_path):
     stored = ROOT / "tests/stored/figure_v1"
     shutil.copytree(stored, tmp_path / "f")
-    assert "from its saved data" in command("figures", "figure=optimus_speed", "out=f")[1]
+    out = command("figures", "figure=optimus_speed", "out=f")[1]
+    assert "from its saved data, which an older sched_jax computed" in out
     assert (tmp_path / "f/optimus_speed.png").exists()
     for path in stored.iterdir():
         assert (tmp_path / "f" / path.name).read_text() == path.read_text()
+
+
+def test_a_stale_or_damaged_figure_is_computed_again(tmp_path, monkeypatch):
+    name, text = "pollux_published", "panel,series,x,y\na,b,1,2.5\n"
+    tables = (computing.Table(name, text, 0) for _ in itertools.count())
+    monkeypatch.setattr(gallery, "computed", lambda names, _: (next(tables) for _ in names))
+    monkeypatch.setitem(FIGURES, name, dataclasses.replace(FIGURES[name], draw=lambda _: Picture()))
+    inputs = ["workloads/workload-1.csv", "workloads-2.0/workload-1.csv"]
+    inputs = [tmp_path / "pollux" / at for at in (*inputs, "results-jobload/a-1.0/summary.json")]
+    for path in inputs:
+        path.parent.mkdir(parents=True)
+        path.write_text("some numbers")
+
+    def is_kept():
+        (line,) = gallery.Gallery(out=tmp_path, figure=name, data=str(tmp_path)).draw()
+        return line.endswith("from its saved data")
+
+    assert not is_kept() and is_kept()
+    for path in (*inputs, tmp_path / f"{name}.csv", tmp_path / f"{name}.json"):
+        path.write_bytes(path.read_bytes()[:-10])
+        assert not is_kept() and is_kept()
+    monkeypatch.setattr(gallery, "versions", lambda: {"sched_jax_digest": "edited"})
+    assert not is_kept() and is_kept()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,8 @@ from scipy import stats
 import sched_jax as sj
 from sched_jax import results as results_module
 from sched_jax.report.stats import pair_with_first, summarise
+from sched_jax.report.sweep import Sweep
+from sched_jax.report.table import render
 
 STORED = Path(__file__).parent / "stored" / "results_v1"
 
@@ -111,3 +114,51 @@ def test_a_label_stays_text(tmp_path):
 def test_bad_runs(policies, options, message):
     with pytest.raises(sj.InputError, match=message):
         sj.compare("pollux", policies, **options)
+
+
+def places(value):
+    """Every object in a JSON value, with each of its keys."""
+    for key, member in list(value.items()):
+        yield value, key
+        if isinstance(member, dict):
+            yield from places(member)
+
+
+@pytest.mark.slow
+def test_any_damage_to_run_json_gets_a_message_or_does_no_harm(tmp_path):
+    out = shutil.copytree(STORED, tmp_path / "out")
+    run, whole = json.loads((out / "run.json").read_text()), sj.load_results(STORED)
+    for section in ("cluster", "workload", "physics"):  # their keys are all treated alike
+        run["config"][section] = dict([run["config"][section].popitem()])
+    run["config"]["policies"] = {"fifo": {"placer": "pack"}, "srtf": {}}
+    summary, paired, refused = whole.summary, whole.paired, 0
+    for parent, key in places(run):
+        kept = parent.pop(key)
+        for damage in ({}, {key: None}, {key: {"a": [1]}}, {key: "text"}):
+            parent.update(damage)
+            (out / "run.json").write_text(json.dumps(run))
+            with contextlib.suppress(sj.InputError):
+                results_module.check_out(out, whole.run["config"], overwrite=False)
+            try:
+                read = results_module.read_replicas(out)
+            except sj.InputError as error:
+                assert "run.json: damaged" in str(error)
+                refused += 1
+                continue
+            assert "fifo" in render(read[0], summary, paired)
+            assert (
+                len(Sweep.of({"damaged": read, "whole": (whole.run, whole.replicas)}).table) == 12
+            )
+        parent[key] = kept
+    assert refused > 50
+
+
+def test_our_json_is_utf8(tmp_path):
+    results = sj.load_results(STORED)
+    results.run["notes"] = ["Zoë's 作业", "a path of stray bytes: \udce9"]
+    results.save(tmp_path, report=False)
+    assert "Zoë's 作业".encode() in (tmp_path / "run.json").read_bytes()
+    assert sj.load_results(tmp_path).run == results.run
+    (tmp_path / "run.json").write_bytes('{"notes": ["Zoë"]}'.encode("cp1252"))
+    with pytest.raises(sj.InputError, match="not UTF-8"):
+        sj.load_results(tmp_path)

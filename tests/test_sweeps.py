@@ -93,8 +93,10 @@ def test_a_sweep_does_not_take_an_edited_scheduler_for_the_old(command, small, t
     (tmp_path / "mine/rules.py").write_text(RULE)
     sweep = ["simulate", "-m", "--config-dir", "mine", "policy=wide", *small, "out=s"]
     assert command(*sweep)[0] == 0 and "Skipped" in command(*sweep)[1]
+    before = sj.load_runs(tmp_path / "s")["mean_jct"][0]
     (tmp_path / "mine/rules.py").write_text(RULE.replace("-1.0", "1.0"))
-    assert "holds other results" in command(*sweep)[2]
+    assert "rules.py has changed" in command(*sweep)[1]
+    assert sj.load_runs(tmp_path / "s")["mean_jct"][0] != before
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ _POLLUX = Outside(
     f"{pollux.FOLDER}/workloads/workload-*.csv",
     "simulator/, with its results-jobload, on the branch osdi21-artifact of "
     "github.com/petuum/adaptdl",
+    (
+        f"{pollux.FOLDER}/workloads*/workload-*.csv",
+        f"{pollux.FOLDER}/results-jobload/*/summary.json",
+    ),
 )
 _TIMINGS = 3
 

@@ -35,6 +35,7 @@ class Outside:
 
     pattern: str  # of its files, inside `data=`
     origin: str
+    also_reads: tuple[str, ...] = ()  # patterns of further files that the figure depends on
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,20 @@
 """Computes figures, and writes each as PDF and PNG with its data and its config."""
 
-import hashlib
 import io
 import json
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import pandas as pd
 
+from ..digests import file_digest, value_digest
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
 from ..io.folders import check_new, check_writable, staged
-from ..io.text import read_text
-from ..io.versioned import read_versioned, write_file
+from ..io.versioned import DamagedError, read_versioned, write_file
 from ..provenance import versions
 from ..report import plots
 from .base import Lab
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 _REPLICAS = {"quick": 64, "full": 512}
 _MAX_REPLICAS = 16_384
 _PAGE = "reproduction.md"
+_FROM_OLDER_CODE = ", which an older sched_jax computed; overwrite=true computes it again"
 _LABELS = ("panel", "series", "x")
 
 
@@ -53,14 +54,17 @@ class Gallery:
             if needs is not None and config["data"] is None:
                 yield f"Skipped {name}: it needs data=DIR with {needs.pattern}, from {needs.origin}"
             elif about := stored[name]:
-                text = read_text(self.out / f"{name}.csv")
-                tables[name] = self._write(name, text, config, about.get("versions"))
-                yield f"Wrote {self.out / name}.png from its saved data"
+                text = (self.out / f"{name}.csv").read_bytes().decode(errors="replace")
+                record = {key: about[key] for key in ("versions", "csv_digest") if key in about}
+                tables[name] = self._write(name, text, config, record)
+                caveat = "" if "csv_digest" in about else _FROM_OLDER_CODE
+                yield f"Wrote {self.out / name}.png from its saved data{caveat}"
             else:
                 missing.append(name)
         with closing(computed(missing, lab)) as arriving:
             for name, text, seconds in arriving:
-                tables[name] = self._write(name, text, configs[name], versions())
+                record = {"versions": _made_by(name), "csv_digest": value_digest(text.encode())}
+                tables[name] = self._write(name, text, configs[name], record)
                 yield f"Wrote {self.out / name}.png in {seconds:,.0f} s"
         if self.figure == "all":
             titles = {name: figure.title for name, figure in FIGURES.items()}
@@ -89,8 +93,13 @@ class Gallery:
 
     def _config(self, name: str, lab: Lab) -> dict[str, Any]:
         needs, digest = FIGURES[name].needs, None
-        if needs and self.data and (paths := sorted(lab.data.glob(needs.pattern))):
-            digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+        if needs and self.data and any(lab.data.glob(needs.pattern)):
+            files = {
+                path.relative_to(lab.data).as_posix(): file_digest(path)
+                for pattern in (needs.pattern, *needs.also_reads)
+                for path in lab.data.glob(pattern)
+            }
+            digest = value_digest(sorted(files.items()))
         settings = {
             "figure": name,
             "budget": self.budget,
@@ -100,18 +109,26 @@ class Gallery:
         return settings | {"data": digest}
 
     def _stored(self, name: str, config: dict[str, Any]) -> dict[str, Any] | None:
-        """The record of a finished figure. Refuses to replace one of other settings."""
+        """Returns the record of a figure whose data is current. Refuses one of other settings."""
         if self.overwrite or (FIGURES[name].needs and config["data"] is None):
             return None
-        with suppress(InputError):
-            stored = read_versioned(self.out / f"{name}.json", "figure", FORMAT_VERSION, "config")
-            if stored["config"] == config:
-                return stored if (self.out / f"{name}.csv").exists() else None
+        path = self.out / f"{name}.json"
+        try:
+            stored = read_versioned(path, "figure", FORMAT_VERSION, "config")
+        except DamagedError:
+            return None
+        except InputError:
+            stored = {"config": {}}
+        if stored["config"] | {"data": config["data"]} == config:
+            is_current = stored["config"] == config and _has_current_data(name, stored, self.out)
+            return stored if is_current else None
         for ending in ("png", "pdf", "csv", "json"):
-            check_new(self.out / f"{name}.{ending}", overwrite=False)
+            check_new(path.with_suffix(f".{ending}"), overwrite=False)
         return None
 
-    def _write(self, name: str, text: str, config: dict[str, Any], made_by: object) -> pd.DataFrame:
+    def _write(
+        self, name: str, text: str, config: dict[str, Any], record: dict[str, Any]
+    ) -> pd.DataFrame:
         figure = FIGURES[name]
         note = figure.note
         if figure.reads_a_log and self.budget == "quick":
@@ -126,14 +143,31 @@ class Gallery:
             ) from error
         picture.suptitle(f"{figure.title}\n{note}", fontsize="medium")
         about = {"format_version": FORMAT_VERSION, "config": config, "title": figure.title}
-        about |= {"note": note, "command": self._command(name), "versions": made_by}
+        about |= {"note": note, "command": self._command(name), **record}
         with staged(self.out, marker=f"{name}.json") as scratch:
             (scratch / f"{name}.png").write_bytes(plots.save(picture, scratch / f"{name}.pdf"))
-            (scratch / f"{name}.csv").write_text(text, encoding="utf-8")
-            (scratch / f"{name}.json").write_text(json.dumps(about, indent=1) + "\n")
+            (scratch / f"{name}.csv").write_bytes(text.encode())
+            (scratch / f"{name}.json").write_text(json.dumps(about, indent=1) + "\n", "utf-8")
         return table
 
     def _command(self, name: str | None = None) -> str:
         keys = {"figure": name, "budget": self.budget, "replicas": self.replicas}
         keys |= {"seed": self.seed or None, "data": self.data and "DIR"}
         return " ".join(["sched-jax figures", *(f"{k}={v}" for k, v in keys.items() if v)])
+
+
+def _made_by(name: str) -> dict[str, str]:
+    """Identifies the code behind a figure, and for one of timings the device too."""
+    device = {"device": jax.local_devices()[0].device_kind} if FIGURES[name].is_timed else {}
+    return versions() | device
+
+
+def _has_current_data(name: str, stored: dict[str, Any], folder: Path) -> bool:
+    try:
+        content = (folder / f"{name}.csv").read_bytes()
+    except OSError:
+        return False
+    if "csv_digest" not in stored:  # an older record, by which only a cut line can be seen
+        return content.endswith(b"\n")
+    is_whole = stored["csv_digest"] == value_digest(content)
+    return bool(is_whole and stored.get("versions") == _made_by(name))

@@ -1,6 +1,7 @@
 """Where the figures' learned policies come from: the shipped files, or training."""
 
 import itertools
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 import pandas as pd
 
 from ..checkpoints import CHECKPOINT_FILE, TRAINED
+from ..digests import file_digest, value_digest
+from ..errors import InputError
+from ..learn.run import is_from_other_code, read_resume
 from ..policies import TRAINED_POLICIES
+from ..provenance import versions
 from ..scenario import make_scenario
 from ..settings import make_policy
 from ..sim.interface import Policy
@@ -113,9 +118,25 @@ class Retrained(Shipped):
         return path
 
     def _train(self, label: str, name: str, scenario: Any, **options: Any) -> Path:
+        """Trains a network, unless this code has already trained it from the same start."""
         folder = self.folder / label
-        if not (folder / "finished").exists():
+        marker, start = folder / "finished", options.get("knobs", {}).get("checkpoint")
+
+        def record() -> bytes:
+            files = [folder / CHECKPOINT_FILE, folder / "curve.csv", *([start] if start else [])]
+            return value_digest([versions(), *map(file_digest, files)]).encode()
+
+        if not (marker.exists() and marker.read_bytes() == record()):
+            if marker.exists() or not _can_go_on(folder):
+                shutil.rmtree(folder, ignore_errors=True)
             log(f"Training {label}")
             train(name, scenario, folder, progress=True, **options)
-            (folder / "finished").touch()
+            marker.write_bytes(record())
         return folder / CHECKPOINT_FILE
+
+
+def _can_go_on(folder: Path) -> bool:
+    try:
+        return not is_from_other_code(read_resume(folder)[0])
+    except InputError:
+        return False

@@ -8,18 +8,29 @@ from typing import Any
 from ..errors import InputError
 from ..ops import hosts
 from .folders import staged
-from .text import read_text
+
+_MAX_BYTES = 256 * 2**20
 
 
-def damaged(path: Path, kind: str) -> InputError:
-    return InputError(f"{path}: damaged, or not a {kind} file of sched_jax")
+class DamagedError(InputError):
+    """One of this package's files is cut short, or holds something else."""
+
+
+def damaged(path: Path, kind: str, detail: str = "") -> DamagedError:
+    message = f"{path}: damaged, or not a {kind} file of sched_jax"
+    return DamagedError(f"{message} ({detail})" if detail else message)
 
 
 def read_versioned(path: Path, kind: str, version: int, *sections: str) -> dict[str, Any]:
-    """Each of `sections` must be there, as an object."""
+    """Reads a JSON file of the given format version. Each of `sections` must be an object in it."""
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        with path.open("rb") as file:
+            content = json.loads(file.read(_MAX_BYTES))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise damaged(path, kind, "it is not UTF-8") from error
+    except (ValueError, RecursionError) as error:
         raise damaged(path, kind) from error
     return check_version(content, path, kind, version, *sections)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..checkpoints import CHECKPOINT_FILE
+from ..checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..errors import InputError, TrainingError
 from ..io.folders import check_new, check_writable
 from ..io.tensors import read_tensors, shaped_like, write_tensors
+from ..io.versioned import DamagedError
 from ..nets.weights import Params
 from ..ops import hosts
 from ..presets import differing_setting
+from ..provenance import versions
 from .task import Learner, Trainer
 
 RESUME_VERSION = 1
@@ -84,7 +87,12 @@ class Run:
         return curve
 
     def _save(self, learner: Learner, best: Params, **progress: Any) -> None:
-        header = {"format_version": RESUME_VERSION, "config": self.config, "progress": progress}
+        header: dict[str, Any] = {
+            "format_version": RESUME_VERSION,
+            "config": self.config,
+            "progress": progress,
+        }
+        header["versions"] = versions()
         write_tensors(self.folder / RESUME_FILE, "resume", header, (learner, best))
 
     def _check_finite(self, tree: Any, iteration: int) -> None:
@@ -114,9 +122,35 @@ def _holds_this_run(folder: Path, config: dict[str, Any], overwrite: bool) -> bo
     if not (folder / RESUME_FILE).exists():
         check_new(folder / CHECKPOINT_FILE, overwrite=False)
         return False
-    if key := differing_setting(read_resume(folder)[0]["config"], config):
+    try:
+        header = read_resume(folder)[0]
+    except DamagedError:
+        # The run starts again, unless that would replace the checkpoint of another.
+        if (folder / CHECKPOINT_FILE).exists():
+            with suppress(DamagedError):
+                kept = read_tensors(folder / CHECKPOINT_FILE, "weights", WEIGHTS_VERSION, "config")
+                _check_same_run(folder, kept[0], config)
+        return False
+    _check_same_run(folder, header, config)
+    return True
+
+
+def is_from_other_code(header: dict[str, Any]) -> bool:
+    """Tells whether this package has changed since it wrote a file. Older files do not say."""
+    now = versions()["sched_jax_digest"]
+    return bool(header.get("versions", {}).get("sched_jax_digest", now) != now)
+
+
+def _check_same_run(folder: Path, header: dict[str, Any], config: dict[str, Any]) -> None:
+    advice = "choose another out, or set overwrite=true"
+    key = differing_setting(header["config"], config)
+    if key and key.endswith("_digest"):
+        name = key.removesuffix("_digest")
+        raise InputError(f"{folder} holds a run whose {name} file had other content; {advice}")
+    if key:
         raise InputError(
             f"{folder} holds a run with other settings for {key}; repeat those to go on "
-            "with it, choose another out, or set overwrite=true"
+            f"with it, {advice}"
         )
-    return True
+    if is_from_other_code(header):
+        raise InputError(f"{folder} holds a run from before sched_jax's code changed; {advice}")

@@ -63,13 +63,14 @@ class Report:
 
         pictures = [self._saved(plot, folder) for plot in self._plots()]
         runs = {name: run for name, (run, _) in self.runs.items()}
+        notes = [self.sweep.warning, *(note for run in runs.values() for note in run["notes"])]
         template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         page = (
             jinja2.Environment(autoescape=True, trim_blocks=True)
             .from_string(template)
             .render(
                 title=self._title(),
-                notes=dict.fromkeys(note for run in runs.values() for note in run["notes"]),
+                notes=dict.fromkeys(filter(None, notes)),
                 header=leaderboard.HEADER,
                 boards=self.boards,
                 plots=pictures,

@@ -1,11 +1,13 @@
 """Joins runs into one table, with a column for each setting in which they differ."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+
+from ..digests import PREFIX
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
 _NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching")
@@ -28,11 +30,32 @@ def _telling(
     """Those that tell rows apart further: a key that only follows from earlier ones is left out."""
     if len(table) == 1:
         return []
-    text, keys = table.map(repr).assign(all=""), ["all", *given]
+    text, keys = table.map(repr).mask(table.isna(), "").assign(all=""), ["all", *given]
     for key in candidates:
         if len(text[[*keys, key]].drop_duplicates()) > len(text[keys].drop_duplicates()):
             keys.append(key)
     return keys[1 + len(given) :]
+
+
+def _is_digest(column: pd.Series) -> bool:
+    return str(column.name).endswith("_digest") or any(PREFIX in str(value) for value in column)
+
+
+def _mixed_code(runs: Iterable[Mapping[str, Any]]) -> str | None:
+    """Warns if some runs were made before an edit to the code, and others after it."""
+    seen: dict[tuple[object, ...], object] = {}
+    for run in runs:
+        files: dict[tuple[object, ...], object]
+        files = {("sched_jax",): run["versions"].get("sched_jax_digest")}
+        for label, own in run.get("user_files", {}).items():
+            files |= {(name, label): digest for name, digest in own.items()}
+        for key, digest in files.items():
+            if seen.setdefault(key, digest) != digest:
+                return (
+                    f"These runs were made with different versions of {key[0]}; run the sweep "
+                    "again, or remove its older runs."
+                )
+    return None
 
 
 def shown(value: object) -> str:
@@ -48,6 +71,7 @@ class Sweep:
     knobs: list[str]  # that differ between runs of one policy in one setting
     metrics: list[str]
     repeated: pd.Series  # the rows whose jobs an earlier row of that policy and setting has had
+    warning: str | None  # if the runs may not be comparable
 
     @staticmethod
     def of(runs: Mapping[str, tuple[Mapping[str, Any], pd.DataFrame]]) -> "Sweep":
@@ -60,10 +84,19 @@ class Sweep:
                 labels = {"run": name, "policy": label, "seed": config["seed"]}
                 rows.append(labels | settings | _flat(knobs, _KNOB))
         about = pd.DataFrame(rows)
-        others = [key for key in about.columns[3:] if not key.startswith(_KNOB)]
+        named = [key for key in about.columns[3:] if not _is_digest(about[key])]
+        # A digest becomes a column only where nothing readable tells the runs apart. Older runs
+        # lack some of the digests, which is no difference.
+        digests = [
+            key
+            for key in about.columns[3:]
+            if key not in named and not (key.endswith("_digest") and about[key].nunique() < 2)
+        ]
+        others = [key for key in (*named, *digests) if not key.startswith(_KNOB)]
         settings_kept = _telling(about, [*(key for key in _FIRST if key in about), *others])
-        own = [key for key in about if key.startswith(_KNOB)]
-        knobs = [key for key in own if _telling(about, [key], ["policy", *settings_kept])]
+        given = ["policy", *settings_kept]
+        knobs = [key for key in named if key.startswith(_KNOB) and _telling(about, [key], given)]
+        knobs += _telling(about, [key for key in digests if key not in others], [*given, *knobs])
         replicas = pd.concat({name: table for name, (_, table) in runs.items()}, names=["run"])
         replicas = replicas.reset_index("run").astype({"policy": str})
         keys = ["run", "policy", *settings_kept, *knobs, "seed"]
@@ -80,7 +113,8 @@ class Sweep:
             .assign(seed=table["seed"].mask(itself, -1), replica=table["replica"].mask(itself, 0))
         )
         metrics = [key for key in replicas if key not in ("run", "policy", "replica")]
-        return Sweep(table, settings_kept, knobs, metrics, chance.duplicated())
+        warning = _mixed_code(run for run, _ in runs.values())
+        return Sweep(table, settings_kept, knobs, metrics, chance.duplicated(), warning)
 
     def by_setting(self) -> dict[str, pd.DataFrame]:
         """The replicas of each setting, numbered so that the same jobs have the same number.
