@@ -5,7 +5,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 data: ../shared
-replicas: 256
+replicas: null
 peer: null
 case: null
 own: {}
@@ -20,14 +20,17 @@ hydra:
     template: |
       sched-jax bench: measure speed and memory against baselines
 
-      parts=[A,B]   peers policies scaling cores memory startup reading; all by default
-      scale=false   only the first two
+      parts=[A,B]   peers policies scaling cores memory startup reading; all these by default
+                    accelerator: the speed of batching=vmap on a GPU or TPU, or else an estimate
+                    agreement: fails unless batching=vmap here gives the CPU's results
+      scale=false   only peers and policies
       data=DIR      holds the traces of the cases; without them, jobs are generated
-      replicas=N    the batch, 256 by default
+      replicas=N    the batch: 256 by default, and 16384 for accelerator
       case=NAME     only philly2000, philly5000, philly or workload6
       own.KEY=      only a case of your own: policy scenario trace load cluster.KEY physics
       peer=COMMAND  another simulator, run on one replica of that case; workload6 by default
       policies=[A]  those whose decisions are timed against Optimus's; all by default
+                    For accelerator and agreement: srtf, optimus, waterfill and dars by default
       out=DIR       writes scaling.png and its data; overwrite=true
 
       Without Hydra: python -m sched_jax.bench, with the same keys.

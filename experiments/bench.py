@@ -1,9 +1,11 @@
 """`sched-jax bench`: speed and memory."""
 
 import dataclasses
+import sys
 
 from omegaconf import DictConfig
 
+from sched_jax.bench.agreement import DisagreementError
 from sched_jax.bench.suite import Benchmark
 
 from .common import settings, show
@@ -11,5 +13,9 @@ from .common import settings, show
 
 def run(config: DictConfig) -> None:
     keys = [field.name for field in dataclasses.fields(Benchmark)]
-    for text in Benchmark(**settings(config, keys)).run():
-        show(text)
+    try:
+        for text in Benchmark(**settings(config, keys)).run():
+            show(text)
+    except DisagreementError as error:
+        print(f"sched-jax: error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import InputError, check_choice
+from .agreement import DisagreementError
 from .suite import Benchmark
 
 _TEXT_KEYS = ("data", "peer", "out", "own.trace")
@@ -39,5 +40,5 @@ if __name__ == "__main__":
     try:
         for text in parse(sys.argv[1:]).run():
             print(text, flush=True)
-    except InputError as error:
+    except (InputError, DisagreementError) as error:
         sys.exit(f"error: {error}")

@@ -67,7 +67,7 @@ class Measured:
 
 
 def find_cases(data: Path, only: str | None) -> dict[str, Case]:
-    """Those whose traces are in `data`."""
+    """Gives the cases whose traces are in the folder `data`."""
     if only is not None:
         check_choice("case", only, CASES)
     traces = {name: data / case.scenario["trace"] for name, case in CASES.items()}
@@ -83,7 +83,7 @@ def find_cases(data: Path, only: str | None) -> dict[str, Case]:
 def measure_peers(
     cases: Mapping[str, Case], replicas: int, peer: str | None, peer_case: str
 ) -> list[str]:
-    """`peer` is a command that simulates one replica of that case."""
+    """Times each case against its baselines. The command `peer` simulates one of `peer_case`."""
     try:
         peer_seconds = None if peer is None else time_command(shlex.split(peer))
     except ValueError as error:
@@ -142,7 +142,7 @@ def _measure(case: Case, replicas: int) -> Measured:
 
 
 def _time_plain_loop(run: Comparison, policy: str) -> tuple[list[float], list[float]]:
-    """Its times on the first replica, and the end times that it gives."""
+    """Times the plain loop on the first replica, several times. Also gives its end times."""
     table = run.workload.table
     if run.scenario.trace is None:
         drawn = Runner(run.world, run.workload.source, run.seed).draw(np.zeros(1, np.int32))

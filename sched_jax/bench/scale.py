@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from ..comparison import Comparison
+from ..ops.compiler import reusing_traces
 from ..ops.devices import usable_cores
 from ..report.table import grid
 from ..scenario import make_scenario
@@ -17,8 +18,9 @@ _MANY_REPLICAS = 256  # times the benchmark's
 _PAPER_NODES, _PAPER_JOBS = 250, 7_500  # of A-SRPT
 
 
+@reusing_traces()
 def scaling(replicas: int) -> pd.DataFrame:
-    """For nodes, the cost is that of an event; otherwise that of the whole run."""
+    """Times runs of growing size. The cost is that of a whole run, or of an event as nodes grow."""
 
     def pollux(jobs: int = 1, nodes: int = 1) -> dict[str, Any]:
         return {"workload": {"jobs": jobs * _JOBS}, "cluster": {"nodes": nodes * _NODES}}
@@ -65,7 +67,8 @@ def measure_cores(replicas: int) -> list[str]:
         one, every = (run.run(cores=count).run["run_seconds"] for count in (1, cores))
         return float(one / every)
 
-    median = statistics.median(gain() for _ in range(3))
+    with reusing_traces():
+        median = statistics.median(gain() for _ in range(3))
     return [
         f"{cores} cores run {run.replicas:,} replicas of optimus {median:.2f} times as fast as one."
     ]

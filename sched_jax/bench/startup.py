@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+import re
 import statistics
 import sys
 import tempfile
+from pathlib import Path
 
 from ..ops.devices import on_cpu
 from ..report.table import grid
@@ -13,6 +15,7 @@ from .timing import time_command
 _TRIVIAL = "import jax; jax.jit(lambda x: x + 1)(1.0)"
 _SCRIPT = "from sched_jax.cli import script; script()"
 _ROUNDS = 5
+_CACHE_KEY = re.compile(r"JAX_\w*CACHE")
 
 
 def measure_startup() -> list[str]:
@@ -26,15 +29,19 @@ def measure_startup() -> list[str]:
             "simulate, 8 replicas": [*small, f"out={folder}/out"],
             "  report=false": [*small, f"out={folder}/out", "report=false"],
         }
-        variables = {**os.environ, "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+        # The command chooses its own cache, as it does for a user, and finds it empty at first.
+        variables = {key: value for key, value in os.environ.items() if not _CACHE_KEY.match(key)}
+        variables["XDG_CACHE_HOME"] = f"{folder}/cache"
         warming, *rounds = (
             [time_command(words, variables) for words in commands.values()]
             for _ in range(1 + _ROUNDS)
         )
+        is_warm = any(path.is_file() for path in Path(folder, "cache").rglob("*"))
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     rows = [
         [label, f"{seconds:.2f}", f"{seconds / medians[0]:.2f}x"]
         for label, seconds in zip(commands, medians, strict=True)
     ]
     cold = ["  with an empty cache", f"{warming[1]:.2f}", f"{warming[1] / medians[0]:.2f}x"]
-    return [grid(["start-up", "s", "against the first"], [*rows, cold])]
+    note = [] if is_warm else ["The command cached no program, so every run compiled anew."]
+    return [grid(["start-up", "s", "against the first"], [*rows, cold]), *note]

@@ -14,23 +14,28 @@ from ..policies import POLICIES
 from ..report.scaling import plot_scaling
 from ..report.table import grid
 from ..scenario import make_scenario
-from . import scale
+from . import accelerator, scale
+from .agreement import check_agreement
 from .peers import Case, find_cases, measure_peers
 from .reading import measure_reading
 from .startup import measure_startup
 from .timing import one_core, time_comparison
 
-PARTS = ("peers", "policies", "scaling", "cores", "memory", "startup", "reading")
-_SHORT_PARTS = PARTS[:2]
+_DEFAULT_PARTS = ("peers", "policies", "scaling", "cores", "memory", "startup", "reading")
+_SHORT_PARTS = _DEFAULT_PARTS[:2]
+_DEVICE_PARTS = ("accelerator", "agreement")  # they run only when they are named
+PARTS = _DEFAULT_PARTS + _DEVICE_PARTS
+_REPLICAS = 256
+_DEVICE_POLICIES = ("srtf", "optimus", "waterfill", "dars")
 _PEERS_CASE, _OWN_CASE = "workload6", "own"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    """conf/bench.yaml explains the keys."""
+    """A run of the benchmark. Its fields are the keys that conf/bench.yaml explains."""
 
     data: str | None = "../shared"
-    replicas: int = 256
+    replicas: int | None = None
     peer: str | None = None
     case: str | None = None
     own: Mapping[str, Any] | None = None
@@ -42,24 +47,37 @@ class Benchmark:
 
     def run(self) -> Iterator[str]:
         """Checks the keys, and then yields each part's text as it is measured."""
-        replicas = check_count("replicas", self.replicas, 1, MAX_REPLICAS)
-        parts, cases, policies = self._parts(), self._cases(), self._policies()
+        replicas, batch = self._replicas(_REPLICAS), self._replicas(accelerator.REPLICAS)
+        parts, cases, policies = self._parts(), self._cases(), self._policies(list(POLICIES))
+        on_device = self._policies(_DEVICE_POLICIES)
+        if not on_device and set(parts) & set(_DEVICE_PARTS):
+            raise InputError("policies is empty")
+        if "accelerator" in parts:
+            accelerator.check_available()
         if self.out is not None:
             check_new(self._plot, overwrite=check_flag("overwrite", self.overwrite))
         about = f"{jax.local_devices()[0].device_kind}, jax {versions()['jax']}"
-        yield f"At a batch of {replicas:,}, on one core unless it says otherwise ({about})"
+        if set(parts) <= set(_DEVICE_PARTS):
+            yield f"On {about}"
+        else:
+            yield f"At a batch of {replicas:,}, on one core unless it says otherwise ({about})"
         peer_case = _OWN_CASE if self.own else self.case or _PEERS_CASE
         on_one_core = {
             "peers": lambda: measure_peers(cases, replicas, self.peer, peer_case),
             "policies": lambda: _decision_costs(policies, replicas),
-            "scaling": self._scaling,
+            "scaling": lambda: self._scaling(replicas),
             "startup": measure_startup,
             "reading": measure_reading,
         }
-        on_all_cores = {"cores": scale.measure_cores, "memory": scale.measure_memory}
+        on_all_cores = {
+            "cores": lambda: scale.measure_cores(replicas),
+            "memory": lambda: scale.measure_memory(replicas),
+            "accelerator": lambda: accelerator.accelerator_speeds(on_device, batch),
+            "agreement": lambda: check_agreement(on_device, replicas),
+        }
         for part in parts:
             if part in on_all_cores:
-                lines = on_all_cores[part](replicas)
+                lines = on_all_cores[part]()
             else:
                 with one_core():
                     lines = on_one_core[part]()
@@ -69,8 +87,12 @@ class Benchmark:
     def _plot(self) -> Path:
         return Path(str(self.out)).expanduser() / "scaling.png"
 
+    def _replicas(self, default: int) -> int:
+        count = default if self.replicas is None else self.replicas
+        return check_count("replicas", count, 1, MAX_REPLICAS)
+
     def _parts(self) -> list[str]:
-        parts = list(PARTS if check_flag("scale", self.scale) else _SHORT_PARTS)
+        parts = list(_DEFAULT_PARTS if check_flag("scale", self.scale) else _SHORT_PARTS)
         if self.parts is not None:
             parts = [str(part) for part in as_tuple(self.parts)]
         elif self.case or self.own:
@@ -81,11 +103,11 @@ class Benchmark:
             raise InputError("out= is for the plot of parts=[scaling]")
         return parts
 
-    def _policies(self) -> list[str]:
-        names = as_tuple(list(POLICIES) if self.policies is None else self.policies)
+    def _policies(self, default: Sequence[str]) -> list[str]:
+        names = as_tuple(default if self.policies is None else self.policies)
         for name in names:
             check_choice("policy", name, POLICIES)
-        return list(map(str, names))
+        return list(dict.fromkeys(map(str, names)))
 
     def _cases(self) -> dict[str, Case]:
         if self.own:
@@ -95,8 +117,8 @@ class Benchmark:
             raise InputError("peer= needs data=FOLDER with the trace of its case, or own.trace=")
         return cases
 
-    def _scaling(self) -> list[str]:
-        table = scale.scaling(self.replicas)
+    def _scaling(self, replicas: int) -> list[str]:
+        table = scale.scaling(replicas)
         if self.out is not None:
             with staged(self._plot.parent, marker=self._plot.name) as scratch:
                 plot_scaling(table).savefig(scratch / self._plot.name, dpi=110)

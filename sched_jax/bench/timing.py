@@ -12,12 +12,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from ..comparison import Comparison
 from ..errors import InputError
+from ..ops.compiler import Compiler
 from ..ops.devices import on_cpu
 from ..results import Results
 
@@ -57,7 +59,7 @@ def one_core() -> Iterator[None]:
 
 @contextmanager
 def cold_compilation() -> Iterator[None]:
-    """Switches the disk cache off, so that compile times are those of a first run."""
+    """Forgets all programs and switches JAX's disk cache off, so that compiling starts cold."""
 
     def switch(enabled: bool) -> None:
         jax.config.update("jax_enable_compilation_cache", enabled)
@@ -65,8 +67,10 @@ def cold_compilation() -> Iterator[None]:
 
     before = jax.config.values["jax_enable_compilation_cache"]
     switch(False)
+    jax.clear_caches()
     try:
-        yield
+        with mock.patch.multiple(Compiler, _by_content={}, _shared=None):
+            yield
     finally:
         switch(before)
 
@@ -78,7 +82,7 @@ def time_comparison(comparison: Comparison) -> Timing:
 
 
 def time_command(words: Sequence[str], environment: dict[str, str] | None = None) -> float:
-    """Runs it without a shell."""
+    """Runs a command without a shell, and gives the seconds that it took."""
     began = time.perf_counter()
     try:
         done = subprocess.run(
@@ -93,7 +97,10 @@ def time_command(words: Sequence[str], environment: dict[str, str] | None = None
 
 
 def in_new_process(function: Callable[..., Result], *arguments: Any) -> tuple[Result, float]:
-    """With its peak memory in GB. An accelerator may not be shared, so there this one runs it."""
+    """Calls a function in a new process, and gives its result and that process's peak GB.
+
+    Two processes may not share an accelerator, so there the function runs in this process.
+    """
     if not on_cpu():
         return _with_peak(function, *arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -1,0 +1,166 @@
+"""The speed of `batching=vmap`: measured on a GPU or TPU, and otherwise estimated for an H100."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ..comparison import Comparison
+from ..errors import InputError
+from ..ops import kernels
+from ..ops.compiler import Compiler
+from ..ops.devices import on_cpu
+from ..report.table import grid
+from ..scenario import make_scenario
+from ..sim import programs
+from ..sim.runner import Runner
+from ..sim.state import State
+from ..workload.jobs import Jobs
+from . import counting, gpu_cost
+from .timing import time_comparison
+
+REPLICAS = 16_384
+SAMPLE = 64  # the replicas that run on the CPU for an estimate
+_JOBS = (160, 1600)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The cost of a batch's event loop on an H100."""
+
+    events: int  # of the batch, which lasts as long as its longest replica
+    decisions: float  # of all its replicas
+    outside: gpu_cost.Cost  # all but the work inside Pallas kernels
+    inside: counting.KernelWork
+
+    @property
+    def seconds(self) -> float:
+        return self.outside.seconds + self.inside.seconds
+
+
+def check_available() -> None:
+    """Refuses where speeds can be neither measured nor estimated."""
+    if not on_cpu():
+        return
+    gpu_cost.check_installed()
+    if kernels.setting() == "interpret":
+        raise InputError("SCHED_JAX_PALLAS=interpret is for tests; an estimate needs 0 or 1")
+
+
+def accelerator_speeds(policies: Sequence[str], replicas: int) -> list[str]:
+    """Gives tables of the policies' speeds in `pollux`, with its jobs and ten times as many."""
+    return (_estimated if on_cpu() else _measured)(policies, replicas)
+
+
+def _comparison(policy: str, jobs: int, replicas: int) -> Comparison:
+    scenario = make_scenario("pollux", workload={"jobs": jobs})
+    return Comparison(scenario, [policy], replicas=replicas, job_replicas=1, batching="vmap")
+
+
+def _measured(policies: Sequence[str], replicas: int) -> list[str]:
+    rows = []
+    for policy in policies:
+        timings = [time_comparison(_comparison(policy, jobs, replicas)) for jobs in _JOBS]
+        for jobs, timing in zip(_JOBS, timings, strict=True):
+            seconds = timing.seconds_per_decision
+            growth = seconds / timings[0].seconds_per_decision
+            cells = [f"{1e-6 / seconds:.3g}", f"{growth:.2f}x", f"{timing.compile_seconds:.0f}"]
+            rows.append([policy, f"{jobs:,}", *cells])
+    header = ["measured", "jobs", "million decisions/s", "a decision's cost", "compile (s)"]
+    devices = f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
+    return [
+        f"Measured on {devices}: {replicas:,} replicas of pollux, from drawing jobs to results.",
+        grid(header, rows),
+    ]
+
+
+def _estimated(policies: Sequence[str], replicas: int) -> list[str]:
+    outside_rows, inside_rows = [], []
+    for policy in policies:
+        estimates = [estimate(policy, jobs, replicas) for jobs in _JOBS]
+        for jobs, found in zip(_JOBS, estimates, strict=True):
+            outside, inside, events, first = found.outside, found.inside, found.events, estimates[0]
+            outside_cells = [
+                f"{outside.kernels / events:,.0f}",
+                f"{outside.waits / events:,.1f}",
+                f"{outside.bytes / found.decisions / 1e3:,.0f}",
+                f"{found.decisions / outside.seconds / 1e6:.3g}",
+                f"{outside.seconds / events / (first.outside.seconds / first.events):.2f}x",
+            ]
+            inside_cells = [
+                f"{inside.launches / events:.1f}",
+                f"{inside.mean_turns / events:,.0f}",
+                f"{inside.most_turns / events:,.0f}",
+                f"{inside.seconds / found.seconds:.0%}",
+                f"{found.decisions / found.seconds / 1e6:.3g}",
+                f"{found.seconds / events / (first.seconds / first.events):.2f}x",
+            ]
+            outside_rows.append([policy, f"{jobs:,}", *outside_cells])
+            inside_rows.append([policy, f"{jobs:,}", *inside_cells])
+    speed = ["million decisions/s", "an event's cost"]
+    outside_header = ["kernels/event", "host waits/event", "kB/decision", *speed]
+    inside_header = [
+        "launches/event",
+        "loop turns/event",
+        "in the slowest",
+        "share of time",
+        *speed,
+    ]
+    return [
+        f"There is no GPU or TPU here, so these are ESTIMATES for one H100, good to a factor of "
+        f"two or three.\nThey are for the event loop of {replicas:,} replicas of pollux, and its "
+        f"loops are counted on {min(SAMPLE, replicas)} of them.\n",
+        "Without the work inside Pallas kernels, which cost only their launches and operands:",
+        grid(["estimated", "jobs", *outside_header], outside_rows),
+        "\nWith a rougher estimate of the work inside Pallas kernels:",
+        grid(["estimated", "jobs", *inside_header], inside_rows),
+    ]
+
+
+def estimate(policy: str, jobs: int, replicas: int) -> Estimate:
+    """Runs a few replicas as `batching=vmap` does, and prices that program for all `replicas`."""
+    run = _comparison(policy, jobs, min(SAMPLE, replicas))
+    window = Runner(run.world, run.workload.source, run.seed)._first_window(replicas)
+    compiler = _CountingCompiler(replicas)
+    decisions = run.run(compiler=compiler, first_window=window).replicas["decisions"]
+    jax.effects_barrier()
+    cost = gpu_cost.Cost()
+    for hlo, runs_by_site, _ in compiler.programs.values():
+        gpu_cost.add_cost(cost, hlo, runs_by_site, replicas)
+    return Estimate(int(decisions.max()), decisions.mean() * replicas, cost, compiler.work)
+
+
+class _CountingCompiler(Compiler):
+    """Gives the runner an event loop that counts, and also compiles that loop for an H100."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__()
+        self.work = counting.KernelWork(batch)
+        # For each window: the H100's program, the counts, and the CPU's program that fills them.
+        self.programs: dict[Any, tuple[str, Counter[int], Callable[..., Any]]] = {}
+
+    def prepare(
+        self, function: Callable[..., Any], *arguments: Any, one_kernel: bool = False, **static: Any
+    ) -> Callable[..., Any]:
+        if function is not programs.advance:
+            return super().prepare(function, *arguments, one_kernel=one_kernel, **static)
+        key = jax.tree.structure(arguments)
+        if key not in self.programs:
+            advance, runs = functools.partial(function, **static | {"devices": 1}), Counter[int]()
+            with jax.enable_x64(False):
+                hlo = gpu_cost.compile_for_h100(counting.named(advance), *map(self._all, arguments))
+            on_sample = super().prepare(counting.counted(advance, runs, self.work), *arguments)
+            self.programs[key] = hlo, runs, on_sample
+        return self.programs[key][2]
+
+    def _all(self, argument: Any) -> Any:
+        """Gives the shapes that an argument has for the whole batch."""
+        if not isinstance(argument, Jobs | State):
+            return argument
+        return jax.tree.map(
+            lambda rows: jax.ShapeDtypeStruct((self.work.batch, *rows.shape[1:]), rows.dtype),
+            argument,
+        )
