@@ -7,6 +7,7 @@ defaults:
 policies: null
 knobs: {}
 job_replicas: null
+batching: auto
 hosts: {}
 
 hydra:
@@ -18,5 +19,6 @@ hydra:
       knobs.A.KNOB=       a setting of policy A, such as knobs.srtf.placer=pack
                           A policy may be your own, as FILE.py:NAME
       job_replicas=N      keeps the rows of jobs for the first N replicas only
+      batching=auto       vmap runs replicas side by side, as on an accelerator; serial one by one
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank
       report=false        leaves out report.html and the plots

@@ -7,6 +7,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 job_replicas: null
+batching: auto
 hosts: {}
 
 hydra:
@@ -19,5 +20,6 @@ hydra:
       policy._target_=    your own, as FILE.py:NAME or MODULE.NAME
       sweep=NAME          a ready-made sweep
       job_replicas=N      keeps the rows of jobs for the first N replicas only
+      batching=auto       vmap runs replicas side by side, as on an accelerator; serial one by one
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank
       report=false        leaves out report.html and the plots

@@ -4,6 +4,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from sched_jax.comparison import Comparison
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
 from sched_jax.ops import hosts
+from sched_jax.ops.compiler import reusing_traces
 from sched_jax.results import check_out
 
 from . import targets, user_files
@@ -36,7 +38,9 @@ _CHANGES = (
 _NOT_SETTINGS = ("hosts.", "hosts=", "out=", "overwrite=", "report=")
 _UNNAMED = (*_NOT_SETTINGS, "sweep=")  # in the folder of a sweep's run
 RUN_KEYS = ("scenario", *_CHANGES, "replicas", "seed", "trim", "out", "overwrite", "report")
-SIMULATION_KEYS = (*RUN_KEYS, "job_replicas", "hosts")
+SIMULATION_KEYS = (*RUN_KEYS, "job_replicas", "batching", "hosts")
+
+shared_traces = ExitStack()  # of the runs of a sweep; the command closes it
 
 
 def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
@@ -86,7 +90,7 @@ def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]
     hosts.join(values["hosts"])
     scenario = scenario_from(values)
     made = {label: policy_from(label, config, scenario) for label, config in configs.items()}
-    options = {key: values[key] for key in ("replicas", "seed", "trim", "job_replicas")}
+    options = {key: values[key] for key in ("replicas", "seed", "trim", "job_replicas", "batching")}
     sources = {label: source for label, (_, source) in made.items() if source}
     comparison = Comparison(
         scenario,
@@ -108,6 +112,10 @@ def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]
             overwrite = True
     hosts.by_first(lambda: check_out(out, config, overwrite=overwrite))
     warn(comparison.warning)
+    if sources:  # a user's code may read globals that differ from run to run
+        shared_traces.close()
+    else:
+        shared_traces.enter_context(reusing_traces())
     results = comparison.run(progress=True, timeline=report)
     results.run["command"] = command
     results.run["user_files"] = {label: user_files.digests(path) for label, path in paths.items()}

@@ -5,10 +5,12 @@ import dataclasses
 from omegaconf import DictConfig
 
 from sched_jax.figures.gallery import Gallery
+from sched_jax.ops.compiler import reusing_traces
 
 from .common import out_folder, settings, show
 
 
+@reusing_traces()
 def run(config: DictConfig) -> None:
     values = settings(config, [field.name for field in dataclasses.fields(Gallery)])
     values["out"] = out_folder(values["out"])

@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from sched_jax import InputError, make_scenario
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.versioned import write_file
+from sched_jax.ops.compiler import reusing_traces
 from sched_jax.studies import asrpt, mapping, meta, pollux, prediction, ranking
 from sched_jax.studies.dars import Study, find_controls
 from sched_jax.studies.placers import Controls
@@ -15,6 +16,7 @@ from sched_jax.studies.placers import Controls
 from .common import new_file, settings, show
 
 
+@reusing_traces()
 def run(config: DictConfig) -> None:
     keys = ("scenario", "replicas", "seed", "data", "study", "controls", "out", "overwrite")
     values = settings(config, keys)

@@ -13,6 +13,7 @@ from sched_jax.errors import as_tuple, check_flag
 from sched_jax.io.versioned import write_file
 from sched_jax.learn.tune import OBJECTIVES, tune
 from sched_jax.ops import hosts
+from sched_jax.ops.compiler import reusing_traces
 from sched_jax.policies import POLICIES, TRAINED_POLICIES, TUNED_POLICIES
 from sched_jax.report.table import change, grid, with_interval
 from sched_jax.training import log, train
@@ -22,6 +23,7 @@ from .common import RUN_KEYS, new_file, out_folder, policy_from, scenario_from, 
 _KEYS = ("policy", "policies", "objective", "train", "hosts", *RUN_KEYS)
 
 
+@reusing_traces()
 def run(config: DictConfig) -> None:
     values = settings(config, _KEYS)
     hosts.join(values["hosts"])

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import hydra
@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from . import interrupts
 from .errors import InputError, PolicyError, TrainingError, check_choice
 
 COMMANDS = {
@@ -68,7 +69,8 @@ _GPU_MEMORY_VARIABLES = (
 
 
 def script() -> None:
-    """`main`, in a process of its own."""
+    """Runs `main` in a process of its own, which one Ctrl-C ends."""
+    interrupts.watch()
     # Start-up makes a great many objects that live to the end. Searching them for cycles, again and
     # again and once more at the exit, would take a fifth of a short command's time.
     gc.set_threshold(200_000)
@@ -91,17 +93,37 @@ def main() -> None:
     with _errors_as_messages(command):
         check_choice("command", command, COMMANDS)
         sys.argv = [f"sched-jax {command}", *_for_hydra(command, arguments[1:])]
+        _keep_compiled_programs()
         run = importlib.import_module(f"sched_jax.experiments.{command}").run
+        shared_traces = importlib.import_module("sched_jax.experiments.common").shared_traces
+        parent = os.getpid()
 
         def task(config: DictConfig) -> object:
             # A launcher calls this in each of its workers, before JAX has opened a device there.
+            if os.getpid() != parent:
+                interrupts.watch(quiet=True)
             if command == "figures" or HydraConfig.get().mode == RunMode.MULTIRUN:
                 _share_gpu_memory()
             # Caught here too, before Hydra adds its own report or goes on with a sweep.
             with _errors_as_messages(command):
                 return run(config)
 
-        hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
+        with shared_traces:
+            hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's cache on disk, by variables that JAX reads at import and workers inherit."""
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sched_jax"
+    )
+    with suppress(OSError):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
 
 
 def _share_gpu_memory() -> None:
@@ -124,8 +146,8 @@ def _errors_as_messages(command: str) -> Iterator[None]:
             raise
         _fail(targets.explained(error))
     except KeyboardInterrupt:
-        print("sched-jax: interrupted", file=sys.stderr)
-        sys.exit(130)
+        interrupts.announce()
+        sys.exit(interrupts.STATUS)
 
 
 def _fail(message: str) -> NoReturn:

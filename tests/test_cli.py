@@ -1,5 +1,9 @@
 import json
 import os
+import signal
+import subprocess
+import sys
+import time
 from unittest import mock
 
 import pandas as pd
@@ -167,3 +171,53 @@ def test_an_encoding_stays_text(command, monkeypatch):
     seen = []
     monkeypatch.setattr("sched_jax.experiments.inspect.run", lambda c: seen.append(c.read.encoding))
     assert command("inspect", "read.encoding=1252")[0] == 0 and seen == ["1252"]
+
+
+def test_batching_reaches_the_run(command, small, tmp_path):
+    assert command("simulate", *small, "batching=serial", "report=false", "out=r")[0] == 0
+    assert json.loads((tmp_path / "r/run.json").read_text())["device"]["batching"] == "serial"
+    assert "unknown batching 'wide'" in command("compare", *small, "batching=wide")[2]
+
+
+@pytest.mark.parametrize("chosen", [None, "mine"])
+def test_commands_keep_compiled_programs_on_disk(command, tmp_path, chosen):
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
+        del os.environ["JAX_COMPILATION_CACHE_DIR"]
+        os.environ.update({"JAX_COMPILATION_CACHE_DIR": chosen} if chosen else {})
+        command("report")
+        assert os.environ["JAX_COMPILATION_CACHE_DIR"] == (chosen or str(tmp_path / "sched_jax"))
+
+
+# Deriving this key takes hours, in one call that Python cannot interrupt.
+STUCK = """
+import hashlib, pathlib, signal
+from sched_jax import cli
+from sched_jax.io.folders import staged
+
+def main():
+    with staged(pathlib.Path("out")) as scratch:
+        (scratch / "half").write_text("written")
+        print("writing", flush=True)
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1, 4096)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+cli.main = main
+cli.script()
+"""
+
+
+def test_ctrl_c_ends_a_call_that_python_cannot_interrupt(tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", STUCK],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as stuck:
+        try:
+            assert stuck.stdout.readline() and list(tmp_path.glob(".partial-*/half"))
+            time.sleep(0.2)
+            stuck.send_signal(signal.SIGINT)
+            assert stuck.communicate(timeout=60)[1] == b"sched-jax: interrupted\n"
+        finally:
+            stuck.kill()
+    assert stuck.returncode == 130 and not list(tmp_path.iterdir())

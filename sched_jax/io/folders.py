@@ -5,9 +5,11 @@ import os
 import platform
 import re
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from ..errors import InputError
 
 _SCRATCH = re.compile(r"\.partial-(?:(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{32}")
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write, where the owner cannot be asked
+
+_unfinished: set[Path] = set()  # this process's scratch folders
+_changing = threading.Lock()
 
 
 def _nearest_existing(folder: Path) -> Path:
@@ -49,19 +54,35 @@ def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
     name = f".partial-{_host()}-{os.getpid()}-{uuid.uuid4().hex}"
     scratch = _nearest_existing(folder.absolute()) / name
     try:
-        scratch.mkdir()
+        with _changing:
+            _unfinished.add(scratch)
+            scratch.mkdir()
         yield scratch
-        if folder.exists():
-            if marker is not None:
-                (folder / marker).unlink(missing_ok=True)
-            for path in sorted(scratch.iterdir(), key=lambda path: path.name == marker):
-                path.replace(folder / path.name)
-        else:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            scratch.rename(folder)
+        with ThreadPoolExecutor(1) as thread:  # where no KeyboardInterrupt can stop it halfway
+            thread.submit(_move, scratch, folder, marker).result()
     except OSError as error:
         raise InputError(f"out={folder}: cannot write ({error.strerror or error})") from error
     finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        _unfinished.discard(scratch)
+
+
+def _move(scratch: Path, folder: Path, marker: str | None) -> None:
+    with _changing:
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            scratch.rename(folder)
+            return
+        if marker is not None:
+            (folder / marker).unlink(missing_ok=True)
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name == marker):
+            path.replace(folder / path.name)
+
+
+def discard_unfinished() -> None:
+    """Removes what this process is writing, and blocks further writing, just before it ends."""
+    _changing.acquire()
+    for scratch in tuple(_unfinished):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
