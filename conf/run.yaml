@@ -37,7 +37,8 @@ hydra:
       cluster.KEY=        nodes gpus_per_node gpu_type cpus_per_node memory_gb nodes_per_rack
                           inside_node_gbps nic_gbps uplink_gbps bandwidth_gbps file
       workload.KEY=       jobs arrivals daily_swing burst_size sizes task one_gpu_share
-                          mean_duration sigma pareto_shape gpus gpu_shares model profiles block history
+                          mean_duration sigma pareto_shape gpus gpu_shares generator model profiles
+                          block history
 
       -m sweeps over values (load=0.5,0.7); --config-dir DIR adds your own YAML files.
     template: |

@@ -9,12 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
+from .digests import value_digest
 from .errors import InputError, check_choice, check_count, check_number
 from .memory import check_memory
 from .ops import hosts
 from .ops.devices import on_cpu
+from .own_metrics import MetricFn, OwnMetrics
 from .placement.placers import ModelPlacer
 from .policies import POLICIES
 from .presets import Scenario
@@ -28,15 +29,20 @@ from .sim.interface import Policy
 from .sim.runner import Runner
 from .sim.state import World
 from .sim.timeline import Timeline
-from .tables import job_table, replica_table, timeline_tables
-from .workload.sources import Workload
+from .sim.varying import BANDWIDTHS, checked_ranges, draw_settings
+from .tables import JobNames, job_table, replica_table, timeline_tables
+from .workload.catalog import shipped
+from .workload.generate import Generator
+from .workload.replay import Replay
+from .workload.sources import Workload, check_span
 
 Policies = Sequence[str] | Mapping[str, str | Policy]
+Ranges = Mapping[str, Sequence[float]]
 
 DEFAULT_REPLICAS = 256
 MAX_REPLICAS = 1_000_000
 MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
-_BYTES_A_JOB_ROW = 100  # at the peak, while the table of jobs is put together
+_BYTES_A_JOB_ROW = 130  # at the peak, while the table of jobs is put together
 _BYTES_A_REPLICA = 500
 
 
@@ -53,17 +59,35 @@ def compare(
     trim: float = 0.0,
     job_replicas: int | None = None,
     batching: str = "auto",
+    vary: Ranges | None = None,
+    metrics: Mapping[str, MetricFn] | None = None,
     progress: bool = False,
 ) -> Results:
-    """Simulates each policy on the same `replicas` workloads: 256 by default, 1 with a trace.
+    """Simulates several policies on the same replicas of a scenario.
 
-    `policies` lists built-in names, or maps labels to names or `Policy` objects. The first is the
-    baseline. `trim` is the share of jobs that per-job metrics leave out at each end of a replica.
-    With `job_replicas`, only the first so many replicas have rows in `Results.jobs`.
-    `batching` is `vmap`, which runs replicas side by side as on an accelerator; `serial`, which
-    runs one after another on each core; or `auto`, which is `serial` on a CPU.
+    A replica is one random draw of the scenario's jobs, simulated from start to end.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        policies: Names of built-in policies, or a dict from labels to names or `Policy` objects.
+            The first is the baseline.
+        replicas: How many to run: by default 256, or 1 with a trace.
+        seed: Fixes the jobs and all other randomness.
+        trim: The share of jobs that the built-in per-job metrics leave out at each end.
+        job_replicas: If given, only the first so many replicas have rows in `Results.jobs`.
+        batching: `vmap` runs replicas side by side, as on an accelerator. `serial` runs one after
+            another on each core. `auto` is `serial` on a CPU and `vmap` elsewhere.
+        vary: A range for each of some settings, such as `{"load": (0.5, 1.5)}`. Each replica
+            draws its own value uniformly, which becomes a column of `Results.replicas`.
+        metrics: Your own metrics by name. Each is a function that is given one replica's rows of
+            `Results.jobs` as a data frame, and returns a number.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The `Results`, which print as a table.
     """
     options: dict[str, Any] = {"trim": trim, "job_replicas": job_replicas, "batching": batching}
+    options |= {"vary": vary, "metrics": metrics}
     comparison = Comparison(scenario, policies, replicas=replicas, seed=seed, **options)
     if comparison.warning:
         warnings.warn(comparison.warning, OverloadWarning, stacklevel=2)
@@ -83,6 +107,8 @@ class Comparison:
         trim: float = 0.0,
         job_replicas: int | None = None,
         batching: str = "auto",
+        vary: Ranges | None = None,
+        metrics: Mapping[str, MetricFn] | None = None,
         sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
     ) -> None:
         self.sources = sources or {}
@@ -99,6 +125,16 @@ class Comparison:
         for label, policy in self.policies.items():
             if reason := why_unfit(policy, self.world, self.workload):
                 raise InputError(f"policy {label} cannot run this scenario: {reason}")
+        self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
+        if "load" in self.vary:
+            _check_least_load(self.workload, self.vary["load"][0])
+        trace = self.scenario.trace
+        self._names = JobNames(
+            self.workload.models or tuple(shipped()["server_models"]),
+            None if trace is None else trace.jobs[self.workload.first_row :],
+            self.scenario.resample,
+        )
+        self.metrics = OwnMetrics(metrics, self._names)
         self.job_replicas = None
         if job_replicas is not None:
             check_count("job_replicas", job_replicas, 1, MAX_REPLICAS)
@@ -118,8 +154,15 @@ class Comparison:
     def warning(self) -> str | None:
         # Work that outlasts the submissions builds no queue, so the offered load may overstate it.
         load = self.workload.load_in_span
+        if "load" in self.vary:
+            load *= self.vary["load"][1] / self.workload.offered_load
         if not load > 1:
             return None
+        if "load" in self.vary:
+            return (
+                f"the offered load reaches {load:.2f} times the cluster's GPUs while jobs arrive, "
+                "so the queue grows in the replicas whose load is above 1"
+            )
         return (
             f"the offered load is {load:.2f} times the cluster's GPUs while jobs arrive, so the "
             "queue grows; lower it with load= or add nodes"
@@ -128,6 +171,13 @@ class Comparison:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """The settings and inputs that the results depend on, as plain JSON values."""
+        metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
+        generator = self.scenario.workload.generator
+        optional = {
+            "vary": self.vary,
+            "metrics": metrics,
+            "generator_digest": None if generator is None else value_digest(generator),
+        }
         return describe(
             self.scenario,
             self.policies,
@@ -136,19 +186,25 @@ class Comparison:
             seed=self.seed,
             trim=self.trim,
             job_replicas=self.job_replicas,
+            **{key: value for key, value in optional.items() if value},
         )
 
     def run(
         self, *, progress: bool = False, timeline: bool = False, **runner_options: Any
     ) -> Results:
-        """`timeline` follows replica 0 for the report, at some cost in time."""
+        """Runs it. `timeline` follows replica 0 for the report, at some cost in time."""
         source = self.workload.source
         loads = {key: getattr(self.workload, key) for key in ("offered_load", "load_in_span")}
+        follows_network = self.scenario.load is None and self.workload.timed_by_model.any()
+        if "load" in self.vary or (follows_network and self.vary.keys() & BANDWIDTHS):
+            loads = dict.fromkeys(loads, math.nan)  # each replica has its own
+        settings = draw_settings(self.vary, self.seed, self.replicas)
         config, made_by = self.config, versions()  # before the run, during which files may change
         timelines = {label: Timeline.of(source.num_jobs) for label in self.policies if timeline}
         if hosts.count() > 1:
             hosts.check_same(config | {"trace": None})  # its digest stands for a trace
             progress = False
+        runner_options.setdefault("vectorised", self.vectorised)
         began = time.perf_counter()
         with progress_bars(self.policies, self.replicas * source.num_jobs, progress) as advance:
             runner = Runner(
@@ -159,13 +215,13 @@ class Comparison:
                 self.job_replicas,
                 on_progress=advance,
                 timelines=timelines,
-                **{"vectorised": self.vectorised} | runner_options,
+                settings=settings,
+                add_metrics=self.metrics,
+                **runner_options,
             )
             outcomes = runner.run(self.policies, self.replicas)
-        trace, first_row = self.scenario.trace, self.workload.first_row
-        names = None if trace is None else pd.Index(trace.jobs["job_id"][first_row:])
-        replicas = replica_table(outcomes, self.replicas)
-        jobs = job_table(outcomes, names, resampled=self.scenario.resample)
+        replicas = replica_table(outcomes, self.replicas, settings)
+        jobs = job_table(outcomes, self._names)
         device = jax.local_devices()[0]
         run = {
             "format_version": FORMAT_VERSION,
@@ -191,6 +247,14 @@ class Comparison:
         if not timelines:
             return Results(run, replicas, jobs)
         return Results(run, replicas, jobs, *hosts.by_first(lambda: timeline_tables(timelines)))
+
+
+def _check_least_load(workload: Workload, load: float) -> None:
+    source, factor = workload.source, workload.offered_load / load
+    if isinstance(source, Generator):
+        check_span(source.mean_gap * source.num_jobs * factor, load)
+    elif isinstance(source, Replay):
+        check_span(float(np.asarray(source.jobs.submit.high)[-1]) * factor, load)
 
 
 def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:

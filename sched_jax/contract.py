@@ -29,6 +29,8 @@ def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[st
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
     if scenario.trace is not None:
         raise InputError("the check generates its own jobs; leave trace= out")
+    if scenario.workload.generator is not None:
+        raise InputError("the check generates its own jobs; leave workload.generator out")
     assert scenario.load is not None
     small = dataclasses.replace(scenario.workload, jobs=_JOBS)
     usual, busy = (

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from .errors import InputError, as_tuple, check_count
 from .ops.compiler import Compiler
 from .ops.devices import for_each_replica, on_cpu
-from .ops.rows import select
+from .ops.lanes import select
 
 if TYPE_CHECKING:
     from .environment import Env
@@ -110,7 +110,7 @@ class ClusterVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         """Gives the new seeds, by cluster."""
         if seed is None:
             return {}
-        if np.ndim(seed) == 0:
+        if np.ndim(seed) == 0:  # type: ignore[arg-type]
             first = check_count("seed", seed, 0, _MAX_SEED)
             return {at: (first + at) % (_MAX_SEED + 1) for at in range(self.num_envs)}
         seeds = as_tuple(list(seed) if isinstance(seed, range) else seed)

@@ -27,24 +27,36 @@ _ROWS_PER_WRITE = 1_000_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
-    """Prints as a table. Each attribute is also a file of `save`."""
+    """The outcome of `compare`, which prints as a table. `save` writes each attribute as a file.
 
-    run: dict[str, Any]  # the settings, versions, device and timings
-    replicas: pd.DataFrame  # a row for each policy and replica, a column for each metric
-    jobs: pd.DataFrame  # a row for each policy, replica and job
-    # Of replica 0: the spells of jobs on GPUs, and the load on the links over time.
+    Attributes:
+        run: The settings, versions, device and timings.
+        replicas: A row for each policy and replica, with a column for each metric and for each
+            setting that varies.
+        jobs: A row for each policy, replica and job.
+        allocation: The spells of jobs on GPUs in replica 0, if they were recorded.
+        links: The load on the links of replica 0 over time, if it was recorded.
+    """
+
+    run: dict[str, Any]
+    replicas: pd.DataFrame
+    jobs: pd.DataFrame
     allocation: pd.DataFrame | None = None
     links: pd.DataFrame | None = None
 
     @property
     def summary(self) -> pd.DataFrame:
         """The mean of each metric under each policy, with its 95% interval."""
-        return stats.summarise(self.replicas)
+        return stats.summarise(self._metrics)
 
     @property
     def paired(self) -> pd.DataFrame:
         """Each policy's difference from the first, with paired 95% intervals."""
-        return stats.pair_with_first(self.replicas)
+        return stats.pair_with_first(self._metrics)
+
+    @property
+    def _metrics(self) -> pd.DataFrame:
+        return self.replicas.drop(columns=list(self.run["config"].get("vary", ())), errors="ignore")
 
     def __repr__(self) -> str:
         return table.render(self.run, self.summary, self.paired)
@@ -52,9 +64,14 @@ class Results:
     def save(
         self, out: str | os.PathLike[str], *, overwrite: bool = False, report: bool = True
     ) -> None:
-        """Writes all the files or none. Other results in `out` are replaced only if asked.
+        """Writes the results to a folder: all of the files, or none.
 
-        Of several processes, only the first writes.
+        If several processes share a run, only the first writes.
+
+        Args:
+            out: The folder, which is made if need be.
+            overwrite: Whether other results in that folder may be replaced.
+            report: Whether to write `report.html` and its plots too.
         """
         if not hosts.is_first():
             return
@@ -82,7 +99,14 @@ class Results:
 
 
 def load_results(out: str | os.PathLike[str]) -> Results:
-    """Opens a folder that `Results.save` or a command wrote."""
+    """Opens saved results.
+
+    Args:
+        out: A folder that `Results.save` or a command wrote.
+
+    Returns:
+        The `Results`, with all of their tables.
+    """
     folder = Path(out).expanduser()
     run, replicas = read_replicas(folder)
     extra = (name for name in _TABLES[2:] if (folder / f"{name}.parquet").exists())
@@ -133,8 +157,8 @@ def _occupied(folder: Path) -> InputError:
 
 
 def _write_csv(rows: pd.DataFrame, path: Path) -> None:
-    # A leading apostrophe keeps a spreadsheet from running a policy's name as a formula.
-    names = rows.columns.intersection(["policy", "baseline"])
+    # A leading apostrophe keeps a spreadsheet from running a user's name or label as a formula.
+    names = rows.columns.intersection(["policy", "baseline", "metric"])
     safe = {name: rows[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True) for name in names}
     rows.assign(**safe).to_csv(path, index=False)
 

@@ -24,6 +24,8 @@ _SCHEMA = {
         "replicas": int,
         "seed": int,
         "policies": {_EACH: dict},
+        "vary": {_EACH: [_NUMBER]},
+        "metrics": {_EACH: str},
     },
     "workload": {
         "jobs": int,
@@ -44,7 +46,10 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Reads a folder's `run.json`, and names the first key that is missing or of the wrong type."""
     path = folder / RUN_FILE
     run = read_versioned(path, "results", FORMAT_VERSION)
-    if key := _bad_key({"files": {}, "user_files": {}} | run, _SCHEMA, ""):
+    filled: dict[str, Any] = {"files": {}, "user_files": {}} | run
+    if isinstance(run.get("config"), dict):
+        filled["config"] = {"vary": {}, "metrics": {}} | run["config"]
+    if key := _bad_key(filled, _SCHEMA, ""):
         raise damaged(path, "results", f"{key.lstrip('.')} is missing or of the wrong type")
     run["config"].setdefault("trace", None)
     run["workload"].setdefault("offered_load", None)

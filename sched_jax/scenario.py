@@ -25,8 +25,9 @@ from .sim.knowledge import Knowledge
 from .sim.physics import PHYSICS, Physics
 from .sim.state import World
 from .workload import catalog
-from .workload.sources import Workload, generated, replayed
-from .workload.spec import WorkloadSpec
+from .workload.custom import outline
+from .workload.sources import Workload, custom, generated, replayed
+from .workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
 from .workload.tasks import task
 
 Part = TypeVar("Part", WorkloadSpec, Physics, Online)
@@ -79,21 +80,28 @@ def make_scenario(
     if estimator and knowledge == "oracle":
         raise InputError("the estimator keys apply only with knowledge=online")
     if load is not None:
-        load = check_number("load", load, 1e-4, 1e4)
+        load = check_number("load", load, *LOAD_RANGE)
     read = _section("read", read)
     if read and trace is None:
         raise InputError("the read keys apply only with trace=")
     if trace is not None:
         for key in _section("workload", workload).keys() & _GENERATOR_KEYS:
             raise InputError(f"workload.{key} shapes generated jobs, so it cannot go with trace=")
+    spec = _changed("workload", preset.workload, workload)
+    if spec.generator is not None:
+        for key in _section("workload", workload).keys() - {"generator", "model", "profiles"}:
+            raise InputError(
+                f"workload.{key} cannot go with workload.generator, which makes the jobs"
+            )
+        spec = dataclasses.replace(spec, sizes=OWN_SIZES, jobs=outline(spec.generator)[0])
     scenario = dataclasses.replace(
         preset,
         cluster=_cluster(preset.cluster, cluster),
-        workload=_changed("workload", preset.workload, workload),
+        workload=spec,
         physics=_changed("physics", base, physics).checked(),
         knowledge=knowledge,
         estimator=_changed("estimator", preset.estimator, estimator).checked(),
-        load=preset.load if load is None and trace is None else load,
+        load=preset.load if load is None and trace is None and spec.generator is None else load,
         resample=check_flag("resample", resample),
         trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
         read=read,
@@ -194,6 +202,8 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = replayed(
             scenario.trace, spec, models, cluster, scenario.load, scenario.resample, predictor
         )
+    elif spec.generator is not None:
+        workload = custom(spec, models, cluster, scenario.load)
     else:
         assert scenario.load is not None
         workload = generated(

@@ -1,7 +1,7 @@
 """Policies by mean JCT, each paired with the best, as cells of text and as LaTeX."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -29,9 +29,10 @@ _LATEX = {
 }
 
 
-def ranked(replicas: pd.DataFrame) -> list[list[str]]:
-    """Each is paired with the best on the replicas that both have run."""
-    columns = ["policy", "replica", "mean_jct", *_METRICS]
+def ranked(replicas: pd.DataFrame, own_metrics: Sequence[str] = ()) -> list[list[str]]:
+    """Makes a row for each policy, paired with the best on the replicas that both have run."""
+    metrics = [*_METRICS, *own_metrics]
+    columns = ["policy", "replica", "mean_jct", *metrics]
     tables = [rows[columns] for _, rows in replicas.groupby("policy", sort=False)]
     tables.sort(key=lambda rows: rows["mean_jct"].mean())
     best = tables[0]
@@ -49,7 +50,7 @@ def ranked(replicas: pd.DataFrame) -> list[list[str]]:
             f"{len(rows):,}",
             mean_of(rows),
             "" if rows is best else paired(rows),
-            *(mean_of(rows, metric) for metric in _METRICS),
+            *(mean_of(rows, metric) for metric in metrics),
         ]
         for rows in tables
     ]
@@ -59,15 +60,15 @@ def _escaped(text: str) -> str:
     return "".join(_LATEX.get(mark, mark) for mark in re.sub(r"[\x00-\x20\x7f]+", " ", text))
 
 
-def as_latex(boards: Mapping[str, list[list[str]]]) -> str:
-    """One `tabular`, with a heading row for each setting. It needs no package."""
+def as_latex(boards: Mapping[str, list[list[str]]], header: Sequence[str] = HEADER) -> str:
+    """Writes one `tabular`, with a heading row for each setting. It needs no package."""
 
-    def row(cells: list[str]) -> str:
+    def row(cells: Sequence[str]) -> str:
         return " & ".join(map(_escaped, cells)) + r" \\"
 
-    lines = [rf"\begin{{tabular}}{{l{'r' * (len(HEADER) - 1)}}}", r"\hline", row(HEADER), r"\hline"]
+    lines = [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\hline", row(header), r"\hline"]
     for title, rows in boards.items():
         if title:
-            lines.append(rf"\multicolumn{{{len(HEADER)}}}{{l}}{{\textit{{{_escaped(title)}}}}} \\")
+            lines.append(rf"\multicolumn{{{len(header)}}}{{l}}{{\textit{{{_escaped(title)}}}}} \\")
         lines += [*map(row, rows), r"\hline"]
     return "\n".join([*lines, r"\end{tabular}", ""])

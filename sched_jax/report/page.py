@@ -25,6 +25,7 @@ OWN_FILES = re.compile(
     r"report\.html|leaderboard\.tex|jct\.png|(jct|utility|gantt|links|against_\w+)\.pdf"
 )
 _MAX_KEYS, _MAX_KEY_PANELS = 4, 9
+_MAX_BINS, _LEAST_IN_BIN = 10, 8  # of the replicas, by the value that they drew
 
 
 class Details(Protocol):
@@ -53,7 +54,11 @@ class Report:
     def __post_init__(self) -> None:
         self.sweep = Sweep.of(self.runs)
         self.settings = self.sweep.by_setting()
-        self.boards = {title: leaderboard.ranked(rows) for title, rows in self.settings.items()}
+        own = self.sweep.own_metrics
+        self.header = [*leaderboard.HEADER, *own]
+        self.boards = {
+            title: leaderboard.ranked(rows, own) for title, rows in self.settings.items()
+        }
         rows = pd.concat(self.settings.values())
         labels = dict.fromkeys([*rows["policy"].unique(), *rows["base"].unique()])
         self.style = dict(zip(labels, plots.styles(), strict=False))
@@ -71,7 +76,7 @@ class Report:
             .render(
                 title=self._title(),
                 notes=dict.fromkeys(filter(None, notes)),
-                header=leaderboard.HEADER,
+                header=self.header,
                 boards=self.boards,
                 plots=pictures,
                 runs={
@@ -80,7 +85,8 @@ class Report:
                 },
             )
         )
-        for name, text in ((PAGE, page), ("leaderboard.tex", leaderboard.as_latex(self.boards))):
+        latex = leaderboard.as_latex(self.boards, self.header)
+        for name, text in ((PAGE, page), ("leaderboard.tex", latex)):
             (folder / name).write_text(text, encoding="utf-8", errors="replace")
 
     def _title(self) -> str:
@@ -105,9 +111,15 @@ class Report:
         return about | {"png": base64.b64encode(png).decode()}
 
     def _plots(self) -> Iterator[_Plot]:
-        for key in [*self.sweep.settings, *self.sweep.knobs][:_MAX_KEYS]:
-            panels = self._panels(key)
-            caption = "Over all seeds."
+        for key in [*self.sweep.varied, *[*self.sweep.settings, *self.sweep.knobs][:_MAX_KEYS]]:
+            if key in self.sweep.varied:
+                panels = self._binned(key)
+                caption = (
+                    "Each point is the mean of the replicas that drew a value near it, whatever "
+                    "else they drew."
+                )
+            else:
+                panels, caption = self._panels(key), "Over all seeds."
             if len(panels) > _MAX_KEY_PANELS:
                 caption += (
                     f" The first {_MAX_KEY_PANELS} of {len(panels)} settings of the other keys."
@@ -138,6 +150,21 @@ class Report:
         yield _Plot("gantt", "One cluster", caption, plots.gantt(allocations))
         caption = f"{which}. A load sums the shares of their steps for which the link's jobs send."
         yield _Plot("links", "Link loads", caption, plots.link_loads(links, self.style))
+
+    def _binned(self, key: str) -> dict[str, pd.DataFrame]:
+        """Sorts each setting's replicas into equally full bins, whose mean value is their `x`."""
+        panels = {}
+        for title, rows in self.settings.items():
+            rows = rows[rows[key].notna()]
+            if (count := rows[key].nunique()) > 1:
+                bins = pd.qcut(
+                    rows[key],
+                    np.clip(count // _LEAST_IN_BIN, 2, _MAX_BINS),
+                    labels=False,
+                    duplicates="drop",
+                )
+                panels[title] = rows.assign(x=rows[key].groupby(bins).transform("mean"))
+        return panels
 
     def _panels(self, key: str) -> dict[str, pd.DataFrame]:
         rows = pd.concat(self.settings.values())

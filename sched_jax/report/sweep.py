@@ -10,8 +10,9 @@ import pandas as pd
 from ..digests import PREFIX
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
-_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching")
+_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics")
 _KNOB = "policy."
+_DRAWN = " (drawn)"  # marks a column of `vary` if the sweep has one of the same name
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -49,6 +50,8 @@ def _mixed_code(runs: Iterable[Mapping[str, Any]]) -> str | None:
         files = {("sched_jax",): run["versions"].get("sched_jax_digest")}
         for label, own in run.get("user_files", {}).items():
             files |= {(name, label): digest for name, digest in own.items()}
+        for name, digest in run["config"].get("metrics", {}).items():
+            files[f"the metric {name}",] = digest
         for key, digest in files.items():
             if seen.setdefault(key, digest) != digest:
                 return (
@@ -69,7 +72,8 @@ class Sweep:
     table: pd.DataFrame  # a row for each run, policy and replica
     settings: list[str]  # of the scenario, that differ
     knobs: list[str]  # that differ between runs of one policy in one setting
-    metrics: list[str]
+    varied: list[str]  # the columns of settings that each replica drew for itself
+    own_metrics: list[str]  # the user's
     repeated: pd.Series  # the rows whose jobs an earlier row of that policy and setting has had
     warning: str | None  # if the runs may not be comparable
 
@@ -100,9 +104,9 @@ class Sweep:
         replicas = pd.concat({name: table for name, (_, table) in runs.items()}, names=["run"])
         replicas = replicas.reset_index("run").astype({"policy": str})
         keys = ["run", "policy", *settings_kept, *knobs, "seed"]
-        table = about[keys].merge(replicas, on=["run", "policy"])
+        table = about[keys].merge(replicas, on=["run", "policy"], suffixes=("", _DRAWN))
         for name, (run, own_rows) in runs.items():
-            if run["config"]["trace"] is not None:
+            if run["config"]["trace"] is not None and not run["config"].get("vary"):
                 copies = own_rows["replica"] if not run["config"]["resample"] else [0]
                 is_trace_itself += [(name, replica) for replica in copies]
         itself = pd.MultiIndex.from_frame(table[["run", "replica"]]).isin(is_trace_itself)
@@ -112,9 +116,16 @@ class Sweep:
             .map(repr)
             .assign(seed=table["seed"].mask(itself, -1), replica=table["replica"].mask(itself, 0))
         )
-        metrics = [key for key in replicas if key not in ("run", "policy", "replica")]
+
+        def names_under(section: str) -> list[str]:
+            each = (name for run, _ in runs.values() for name in run["config"].get(section, ()))
+            return [
+                name + _DRAWN * (name in keys) for name in dict.fromkeys(each) if name in replicas
+            ]
+
+        varied, metrics = names_under("vary"), names_under("metrics")
         warning = _mixed_code(run for run, _ in runs.values())
-        return Sweep(table, settings_kept, knobs, metrics, chance.duplicated(), warning)
+        return Sweep(table, settings_kept, knobs, varied, metrics, chance.duplicated(), warning)
 
     def by_setting(self) -> dict[str, pd.DataFrame]:
         """The replicas of each setting, numbered so that the same jobs have the same number.

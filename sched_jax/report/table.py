@@ -57,9 +57,14 @@ def with_interval(row: Any, show: Callable[[float], str] = _number) -> str:
     return show(row["mean"]) + ("" if math.isnan(half) else f" ± {show(half)}")
 
 
+def look_of(metric: str) -> tuple[str, Callable[[float], str]]:
+    """Gives a metric's heading and number format. A user's own metric goes by its name."""
+    return METRICS.get(metric, (metric, _number))
+
+
 def mean_of(replicas: pd.DataFrame, metric: str = "mean_jct") -> str:
     mean = summarise(replicas[["policy", "replica", metric]]).iloc[0]
-    return with_interval(mean, METRICS[metric][1])
+    return with_interval(mean, look_of(metric)[1])
 
 
 def change(row: Any) -> str:
@@ -74,6 +79,8 @@ def title_of(run: Mapping[str, Any]) -> str:
     in_span = facts.get("load_in_span")  # older runs lack it
     if load and in_span is not None:
         load += f" ({in_span:.2f} while jobs arrive)"
+    for key, ends in config.get("vary", {}).items():
+        load += f", {key} from {' to '.join(f'{end:g}' for end in ends)}"
     replicas = f"{config['replicas']:,} replica{'s' * (config['replicas'] > 1)}"
     return (
         f"{config['trace'] or config['scenario']}: {replicas} of {facts['jobs']:,} jobs on "
@@ -87,7 +94,7 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
     means, changes = (table.set_index(["policy", "metric"]) for table in (summary, paired))
 
     def cell(policy: str, metric: str) -> str:
-        return with_interval(means.loc[policy, metric], METRICS[metric][1])
+        return with_interval(means.loc[policy, metric], look_of(metric)[1])
 
     header = ["policy", METRICS["mean_jct"][0]]
     rows = [[policy, cell(policy, "mean_jct")] for policy in policies]
@@ -96,9 +103,9 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
         for row in rows:
             row.append("" if row[0] == policies[0] else change(changes.loc[row[0], "mean_jct"]))
     tables = [grid(header, rows)]
-    for metrics in _GROUPS:
+    for metrics in filter(None, (*_GROUPS, tuple(config.get("metrics", ())))):
         rows = [[policy, *(cell(policy, metric) for metric in metrics)] for policy in policies]
-        tables.append(grid(["policy", *(METRICS[metric][0] for metric in metrics)], rows))
+        tables.append(grid(["policy", *(look_of(metric)[0] for metric in metrics)], rows))
 
     footer = "Means over replicas, with 95% intervals."
     if config["replicas"] == 1:

@@ -1,17 +1,20 @@
 """The simulator as pure functions that can be jitted, vmapped and scanned."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from . import engine, metrics
+from . import engine, metrics, varying
 from .decisions import observe
 from .interface import Observation, Policy
 from .state import State, World
@@ -19,7 +22,7 @@ from .state import State, World
 _WORKLOAD_STREAM, _POLICY_STREAM = 0, 1
 
 
-def replica_key(seed: int | Int[Array, ""], replica: int | Int[Array, ""]) -> PRNGKeyArray:
+def replica_key(seed: int | Int[Array, ""], replica: Int[ArrayLike, "*shape"]) -> PRNGKeyArray:
     """Makes the key with which a rollout is replica number `replica` of `compare(seed=seed)`.
 
     Args:
@@ -35,7 +38,8 @@ def replica_key(seed: int | Int[Array, ""], replica: int | Int[Array, ""]) -> PR
         else np.uint32(check_count(name, word, 0, 2**32 - 1))
         for name, word in (("seed", seed), ("replica", replica))
     ]
-    return jax.random.wrap_key_data(jnp.stack(jnp.broadcast_arrays(*words), axis=-1))
+    key: PRNGKeyArray = jax.random.wrap_key_data(jnp.stack(jnp.broadcast_arrays(*words), axis=-1))
+    return key
 
 
 def replica_stream(key: PRNGKeyArray, stream: int) -> tuple[PRNGKeyArray, Int[Array, ""]]:
@@ -91,12 +95,31 @@ class Sim(struct.PyTreeNode):
     def cluster(self) -> Cluster:
         return self.world.cluster
 
+    def with_settings(self, settings: Mapping[str, ArrayLike]) -> "Sim":
+        """Gives the simulator that a scenario with these values would have. It can be vmapped.
+
+        Args:
+            settings: One number for each key, such as `{"load": 0.9, "cluster.nic_gbps": 25}`.
+                The keys are those of `compare`'s `vary`, except a policy's knobs. A number may be
+                traced, and is then not checked against the key's limits.
+
+        Returns:
+            A new `Sim`. If a bandwidth changes, so do the durations that follow from a model's
+            profile, and the arrivals are spaced to keep the load.
+        """
+        with jax.enable_x64(False):
+            world, source = varying.with_settings(self.world, self.source, settings)
+        return self.replace(world=world, source=source)
+
     def init(self, policy: Policy, key: PRNGKeyArray) -> Episode:
         """Draws a replica's jobs, and gives the empty cluster just before the first arrives.
 
         Args:
             policy: The scheduler, whose memory is part of the state.
             key: Any random key; `replica_key` gives those that `compare` uses.
+
+        Returns:
+            The replica's state, a pytree with the properties `now`, `finished` and `done`.
         """
         with jax.enable_x64(False):
             return start(self, policy, draw_jobs(self.source, key), key)
@@ -104,26 +127,39 @@ class Sim(struct.PyTreeNode):
     def step(self, policy: Policy, state: Episode) -> Episode:
         """Lets the policy decide, and moves on to the next arrival, completion or wake-up.
 
-        A state that is `done` comes back unchanged.
+        Args:
+            policy: The scheduler that `init` was given, perhaps with other values of its knobs.
+            state: What `init` or an earlier step gave.
+
+        Returns:
+            The next state. A state that is `done` comes back unchanged.
         """
         with jax.enable_x64(False):
             return state.replace(state=engine.step(self.world, policy, state.jobs, state.state))
 
     def observe(self, state: Episode) -> Observation:
-        """Gives what a policy is shown if it decides in this state."""
+        """Gives the `Observation` that a policy is shown if it decides in `state`."""
         with jax.enable_x64(False):
             beliefs = self.world.knowledge.learn(self.world, state.state)
             return observe(self.world, state.state.replace(beliefs=beliefs))
 
     def rollout(self, policy: Policy, key: PRNGKeyArray) -> dict[str, Array]:
-        """Runs one replica from its start to its end, and gives its `metrics`."""
+        """Runs one replica from its start to its end.
+
+        Args:
+            policy: The scheduler.
+            key: Any random key; `replica_key` gives those that `compare` uses.
+
+        Returns:
+            The `metrics` of the last state.
+        """
         with jax.enable_x64(False):
             begun = self.init(policy, key)
             ended = engine.run(self.world, policy, begun.jobs, begun.state)
             return self.metrics(begun.replace(state=ended))
 
     def metrics(self, state: Episode) -> dict[str, Array]:
-        """Gives the metrics of `compare` by name, in float32, and `finished`.
+        """Gives a dict of the metrics of `compare` in `state`, in float32, and `finished`.
 
         Unless every job has ended, all of them but `decisions` are NaN.
         """

@@ -15,6 +15,12 @@ from ..workload.jobs import Jobs
 from .engine import INSTANT
 from .state import State
 
+METRIC_NAMES = (
+    *("mean_jct", "median_jct", "p95_jct", "p99_jct", "mean_wait", "mean_slowdown", "makespan"),
+    *("gpu_utilization", "fragmentation", "restarts", "finish_time_fairness", "utility"),
+    *("cross_node_bytes", "cross_rack_bytes", "decisions"),
+)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -131,5 +137,9 @@ def measure(jobs: Jobs, state: State, num_gpus: int, trim: float) -> Outcome:
         "start_time": accounts.start.to_float64(),
         "end_time": end,
         "duration": np.asarray(jobs.duration, np.float64),
+        "user": np.asarray(jobs.request.user),
+        "model": np.asarray(jobs.request.model),
+        "target": np.asarray(jobs.request.target, np.float64),
+        "gpu_time": np.asarray(accounts.gpu_time, np.float64),
     }
     return Outcome(_metrics(np, jobs, state, times, num_gpus, trim), columns)

@@ -11,6 +11,7 @@ from jaxtyping import Int
 
 from ..ops.devices import for_each_replica, on_each_device, side_by_side
 from ..ops.lanes import serial
+from ..ops.split import Split
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import core, engine
@@ -18,6 +19,7 @@ from .core import Sim, replica_key
 from .interface import Policy
 from .state import State
 from .timeline import Tape
+from .varying import Changes
 
 
 def draw(
@@ -29,24 +31,52 @@ def draw(
     return jobs
 
 
+def draw_varied(
+    sim: Sim,
+    seed: Int[Array, ""],
+    replicas: Int[Array, " chunk"],
+    settings: dict[str, Split],
+    *,
+    devices: int = 1,
+) -> tuple[Jobs, Changes]:
+    """Is `draw` for replicas that each have their own value of some settings."""
+
+    def draw_one(replica: Array, settings: dict[str, Any]) -> tuple[Jobs, Changes]:
+        own = sim.with_settings(settings)
+        jobs = core.draw_jobs(own.source, replica_key(seed, replica))
+        return jobs, Changes.between(sim.world, own.world)
+
+    drawn: tuple[Jobs, Changes] = side_by_side(draw_one, devices, replicas, settings)
+    return drawn
+
+
+def _of_replica(sim: Sim, policy: Policy, changes: Changes | None) -> tuple[Sim, Policy]:
+    if changes is None:
+        return sim, policy
+    world, policy = changes.applied(sim.world, policy)
+    return sim.replace(world=world), policy
+
+
 def start(
     sim: Sim,
     policy: Policy,
     jobs: Jobs,
     seed: Int[Array, ""],
     replicas: Int[Array, " chunk"],
+    changes: Changes | None = None,
     *,
     vectorised: bool,
     devices: int = 1,
 ) -> State:
     """A negative replica pads the chunk: it starts out finished, so it costs nothing."""
 
-    def start_one(jobs: Jobs, replica: Array) -> State:
-        state = core.start(sim, policy, jobs, replica_key(seed, replica)).state
+    def start_one(jobs: Jobs, replica: Array, changes: Changes | None) -> State:
+        own = _of_replica(sim, policy, changes)
+        state = core.start(*own, jobs, replica_key(seed, replica)).state
         done = jnp.where(replica < 0, len(jobs.duration), 0).astype(jnp.int32)
         return state.replace(arrived=done, ended=done)
 
-    state: State = for_each_replica(start_one, vectorised, devices, jobs, replicas)
+    state: State = for_each_replica(start_one, vectorised, devices, jobs, replicas, changes)
     return state
 
 
@@ -68,6 +98,7 @@ def advance(
     state: State,
     tape: Tape,
     budget: Int[Array, ""],
+    changes: Changes | None = None,
     *,
     vectorised: bool,
     devices: int = 1,
@@ -78,13 +109,14 @@ def advance(
     """
     Advanced = tuple[tuple[State, Progress], Tape]
 
-    def advance_one(jobs: Jobs, state: State, tape: Tape) -> Advanced:
-        spent, state, tape = engine.run_segment(sim.world, policy, jobs, state, tape, budget)
+    def advance_one(jobs: Jobs, state: State, changes: Any, tape: Tape) -> Advanced:
+        own, own_policy = _of_replica(sim, policy, changes)
+        spent, state, tape = engine.run_segment(own.world, own_policy, jobs, state, tape, budget)
         progress = jnp.stack([spent, state.ended, state.fault, engine.is_full(jobs, state)])
         return (state, Progress(progress)), tape
 
-    def in_turn(jobs: Jobs, state: State, tape: Tape) -> Advanced:
-        def take_next(before: Tape, replica: tuple[Array, Jobs, State]) -> tuple[Tape, Any]:
+    def in_turn(jobs: Jobs, state: State, changes: Any, tape: Tape) -> Advanced:
+        def take_next(before: Tape, replica: tuple[Array, Jobs, State, Any]) -> tuple[Tape, Any]:
             # Only the first records, and the others must not stop when its tape is full.
             own = before.replace(stride=tape.stride * (replica[0] == 0), count=jnp.int32(0))
             advanced, after = advance_one(*replica[1:], own)
@@ -92,14 +124,16 @@ def advance(
 
         with serial():
             recorded, advanced = lax.scan(
-                take_next, tape, (jnp.arange(len(state.ended)), jobs, state)
+                take_next, tape, (jnp.arange(len(state.ended)), jobs, state, changes)
             )
         return advanced, recorded
 
-    def on_one_device(jobs: Jobs, state: State) -> tuple[State, Progress, Tape]:
-        run = jax.vmap(advance_one, (0, 0, None), (0, None)) if vectorised else in_turn
-        advanced, recorded = run(jobs, state, tape)
+    def on_one_device(jobs: Jobs, state: State, changes: Any) -> tuple[State, Progress, Tape]:
+        run = jax.vmap(advance_one, (0, 0, 0, None), (0, None)) if vectorised else in_turn
+        advanced, recorded = run(jobs, state, changes, tape)
         return *advanced, jax.tree.map(lambda array: array[None], recorded)
 
-    results: tuple[State, Progress, Tape] = on_each_device(on_one_device, devices, jobs, state)
+    results: tuple[State, Progress, Tape] = on_each_device(
+        on_one_device, devices, jobs, state, changes
+    )
     return results

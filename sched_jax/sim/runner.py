@@ -15,7 +15,9 @@ from ..errors import PolicyError
 from ..ops import hosts
 from ..ops.compiler import Compiler
 from ..ops.devices import bytes_of_a_device, on_cpu, usable_cores
+from ..workload.custom import Custom
 from ..workload.jobs import Jobs
+from ..workload.pacing import exact
 from ..workload.sources import Source
 from . import programs
 from .core import Sim
@@ -23,6 +25,7 @@ from .interface import Policy
 from .metrics import Outcome, measure
 from .state import Fault, State, World
 from .timeline import Tape, Timeline
+from .varying import KNOB, Changes, float_knobs
 
 _WINDOW_GROWTH = 4  # each size is another compilation, which costs more than spare slots do
 _SEGMENT_SECONDS = 0.25  # keeps the progress bar and Ctrl-C responsive
@@ -64,6 +67,9 @@ class Runner:
     on_progress: Callable[[str, int], None] = lambda policy, jobs_ended: None
     compiler: Compiler = field(default_factory=Compiler)
     timelines: Mapping[str, Timeline] = field(default_factory=dict)  # of replica 0, by policy
+    settings: Mapping[str, np.ndarray] = field(default_factory=dict)  # that vary, by replica
+    # Is given a policy's name, a chunk's replicas and their outcome with all of its jobs.
+    add_metrics: Callable[[str, np.ndarray, Outcome], Outcome] = lambda policy, replicas, own: own
     _budgets: dict[tuple[str, int], int] = field(default_factory=dict)  # by policy and window
 
     @property
@@ -83,16 +89,38 @@ class Runner:
         jobs: Jobs = self.compiler.call(programs.draw, *arguments, devices=self._devices)
         return jobs
 
-    def start(self, policy: Policy, jobs: Jobs, replicas: np.ndarray, window: int) -> State:
-        arguments = (self._sim(window), policy, jobs, np.uint32(self.seed), replicas)
+    def _draw_varied(self, policy: Policy, replicas: np.ndarray) -> tuple[Jobs, Changes]:
+        values = {key: column[replicas] for key, column in self.settings.items()}
+        settings = {key: exact(own) for key, own in values.items() if not key.startswith(KNOB)}
+        arguments = (Sim(self.world, self.source, 0), np.uint32(self.seed), replicas, settings)
+        jobs, changes = self.compiler.call(programs.draw_varied, *arguments, devices=self._devices)
+        knobs = {
+            key.removeprefix(KNOB): values[key].astype(np.float32)
+            for key in float_knobs(policy).keys() & values.keys()
+        }
+        return jobs, changes.replace(knobs=knobs)
+
+    def start(
+        self,
+        policy: Policy,
+        jobs: Jobs,
+        replicas: np.ndarray,
+        window: int,
+        changes: Changes | None = None,
+    ) -> State:
+        arguments = (self._sim(window), policy, jobs, np.uint32(self.seed), replicas, changes)
         state: State = self._prepare(programs.start, *arguments)(*arguments)
         return state
 
-    def stepper(self, policy: Policy, jobs: Jobs, state: State) -> Stepper:
+    def stepper(
+        self, policy: Policy, jobs: Jobs, state: State, changes: Changes | None = None
+    ) -> Stepper:
         """Compiles the function that advances states with this one's window."""
         fixed = (self._sim(state.slots.present.shape[1]), policy, jobs)
-        program = self._prepare(programs.advance, *fixed, state, self.blank_tape, np.int32(0))
-        return lambda state, tape, budget: program(*fixed, state, tape, np.int32(budget))
+        program = self._prepare(
+            programs.advance, *fixed, state, self.blank_tape, np.int32(0), changes
+        )
+        return lambda state, tape, budget: program(*fixed, state, tape, np.int32(budget), changes)
 
     @functools.cached_property
     def blank_tape(self) -> Tape:
@@ -151,15 +179,20 @@ class Runner:
     def _run_chunk(
         self, name: str, policy: Policy, replicas: np.ndarray, window: int, stop: threading.Event
     ) -> Outcome:
-        jobs = self.draw(replicas)
+        jobs, changes = (
+            self._draw_varied(policy, replicas) if self.settings else (self.draw(replicas), None)
+        )
+        if isinstance(self.source, Custom):
+            self.source.check(jobs, replicas)
         try:
-            state = self._finish(name, policy, jobs, replicas, window, stop)
+            state = self._finish(name, policy, jobs, changes, replicas, window, stop)
         except PolicyError as error:
             raise PolicyError(f"policy {name} {error}") from None
         count = int((replicas >= 0).sum())
         wanted = (jobs, state.replace(slots=None, rates=None, memory=None, beliefs=None))
         jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
         outcome = measure(jobs, state, self.world.cluster.num_gpus, self.trim)
+        outcome = self.add_metrics(name, replicas[:count], outcome)
         if self.job_replicas is None:
             return outcome
         kept = replicas[:count] < self.job_replicas
@@ -170,6 +203,7 @@ class Runner:
         name: str,
         policy: Policy,
         jobs: Jobs,
+        changes: Changes | None,
         replicas: np.ndarray,
         window: int,
         stop: threading.Event,
@@ -177,8 +211,8 @@ class Runner:
         num_jobs, is_real = self.source.num_jobs, replicas >= 0
         widest = -(-num_jobs // 32) * 32
         windows = [min(window, widest)]
-        state = self.start(policy, jobs, replicas, windows[-1])
-        advance, tape = self.stepper(policy, jobs, state), self.blank_tape
+        state = self.start(policy, jobs, replicas, windows[-1], changes)
+        advance, tape = self.stepper(policy, jobs, state, changes), self.blank_tape
         timeline = self.timelines.get(name) if replicas[0] == 0 else None
         reported, look = 0, _LOOKS[0]
         while not stop.is_set():
@@ -209,8 +243,9 @@ class Runner:
                 windows.pop()
             else:
                 continue
-            state = jax.tree.map(_overlay, state, self.start(policy, jobs, replicas, windows[-1]))
-            advance = self.stepper(policy, jobs, state)
+            fresh = self.start(policy, jobs, replicas, windows[-1], changes)
+            state = jax.tree.map(_overlay, state, fresh)
+            advance = self.stepper(policy, jobs, state, changes)
         raise CancelledError
 
 

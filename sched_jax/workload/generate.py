@@ -12,6 +12,7 @@ from ..ops.rows import gather
 from ..ops.split import Split
 from .curves import draw_curve, mean_epochs
 from .jobs import MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
+from .pacing import Pacing, seconds_at_load
 from .recurring import OTHERWISE_SIGMA, RERUN_SHARE
 
 ARRIVALS = ("poisson", "daily", "bursty")
@@ -41,6 +42,7 @@ class Generator(struct.PyTreeNode):
     burst_size: float
     sigma: float
     pareto_shape: float
+    pacing: Pacing
     num_jobs: int = struct.field(pytree_node=False)
     arrivals: str = struct.field(pytree_node=False)
     durations: str | None = struct.field(pytree_node=False)  # None: those of the kinds
@@ -70,6 +72,11 @@ class Generator(struct.PyTreeNode):
             request=request,
             has_target=jnp.full(self.num_jobs, self.deadlines),
         )
+
+    def paced(self, kinds: Jobs, load: Split, num_gpus: int | Array) -> "Generator":
+        """Gives the generator of these kinds whose arrivals offer this load."""
+        gap = seconds_at_load(kinds, load, num_gpus, self.pacing.shares).high
+        return self.replace(kinds=kinds, mean_gap=gap, pacing=self.pacing.replace(load=load))
 
     def _factors(self, uniform: Float[Array, " jobs"], other: Float[Array, " jobs"]) -> Array:
         if self.durations == "recurring":

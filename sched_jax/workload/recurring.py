@@ -86,6 +86,7 @@ def groups(profiles: Pipeline, one_gpu_share: float, seconds: float, sigma: floa
             "user": user,
             "group": np.arange(_GROUPS),
             "duration": iterations * np.asarray(profiles.best_seconds)[model],
+            "iterations": iterations,
             "share": share / share.sum(),
         }
     )

@@ -7,9 +7,11 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..ops.lanes import select
-from ..ops.rows import gather
+from ..ops.rows import gather, get_row
+from ..ops.split import Split
 from .generate import accumulate
 from .jobs import Jobs
+from .pacing import Pacing, product, quotient, stretch
 
 
 class Replay(struct.PyTreeNode):
@@ -20,6 +22,8 @@ class Replay(struct.PyTreeNode):
 
     jobs: Jobs
     gaps: Float[Array, " jobs"]  # before each job; before the first, the mean gap
+    pacing: Pacing
+    has_span: bool = struct.field(pytree_node=False)  # False if all jobs arrive at once
     block: int | None = struct.field(pytree_node=False)  # None: every replica is the trace
 
     @property
@@ -33,3 +37,15 @@ class Replay(struct.PyTreeNode):
         rows = (starts + jnp.arange(self.block)).ravel()[: self.num_jobs] % self.num_jobs
         resampled = gather(self.jobs, rows).replace(submit=accumulate(gather(self.gaps, rows)))
         return select(replica == 0, self.jobs, resampled)
+
+    def paced(self, jobs: Jobs, load: Split, num_gpus: int | Array) -> "Replay":
+        """Gives the replay of these jobs, with their submit times scaled to offer this load."""
+        submit = product(jobs.submit, stretch(jobs, load, num_gpus))
+        before = jax.tree.map(lambda part: jnp.roll(part, 1), submit)
+        mean = quotient(get_row(before, jnp.int32(0)), Split.of(max(self.num_jobs - 1, 1)))
+        gaps = submit.plus(-before.high).plus(-before.low).high.at[0].set(mean.high)
+        return self.replace(
+            jobs=jobs.replace(submit=submit),
+            gaps=jnp.where(jnp.isnan(load.high), self.gaps, jnp.maximum(gaps, 0)),
+            pacing=self.pacing.replace(load=load),
+        )

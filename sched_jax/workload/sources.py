@@ -1,4 +1,4 @@
-"""Fits a trace, or a generator's settings, to one cluster."""
+"""Fits a trace, a generator's settings or a user's function to one cluster."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,16 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from ..cluster.cluster import Cluster
-from ..errors import InputError
+from ..errors import InputError, check_choice
+from ..ops.compiler import Compiler
 from ..ops.split import Split
 from . import recurring
 from .catalog import Model, with_assumed_speeds
+from .custom import MAX_SIZES, Custom, outline
 from .generate import DURATIONS, Generator
 from .jobs import MAX_SECONDS, Jobs, Request
 from .mixes import kinds_of
+from .pacing import Pacing, exact
 from .pipeline import Pipeline
 from .prediction import Predictor, identify
 from .profile import Profile
@@ -26,7 +29,8 @@ from .spec import WorkloadSpec
 from .tables import rigid_jobs, ring_jobs, server_jobs, timed_by_model
 from .trace import Trace
 
-Source = Generator | Replay
+Source = Generator | Replay | Custom
+_SAMPLED_JOBS = 8192  # of a user's function, from which its load is estimated
 _LAWS = {"pollux": None, "pipeline": "recurring"}  # of the factor on a mix's durations
 
 
@@ -48,7 +52,11 @@ class Workload:
     @property
     def table(self) -> Jobs:
         """The trace's jobs, or the kinds that jobs are drawn from."""
-        return self.source.jobs if isinstance(self.source, Replay) else self.source.kinds
+        return table_of(self.source)
+
+
+def table_of(source: Source) -> Jobs:
+    return source.jobs if isinstance(source, Replay) else source.kinds
 
 
 def _gpu_seconds(jobs: Jobs) -> np.ndarray:
@@ -81,7 +89,7 @@ def _seats(request: ServerRequest, cluster: Cluster) -> int:
     return int(min((resources // server.min(axis=0)).min(axis=1).max(), 4 * MAX_SERVERS))
 
 
-def _check_span(seconds: float, load: float) -> None:
+def check_span(seconds: float, load: float) -> None:
     if seconds > MAX_SECONDS:
         raise InputError(
             f"load={load:g} spreads the jobs over {seconds:.3g} s, past the limit of "
@@ -163,7 +171,7 @@ def generated(
         jobs, profiles, names = ring_jobs(kinds, models, spec.model, cluster)
     shares = (kinds["share"] / kinds["share"].sum()).to_numpy()
     mean_gap = float(shares @ _gpu_seconds(jobs)) / (load * cluster.num_gpus)
-    _check_span(mean_gap * spec.jobs, load)
+    check_span(mean_gap * spec.jobs, load)
     law = spec.sizes if spec.sizes in DURATIONS else _LAWS.get(spec.sizes, "lognormal")
     generator = Generator(
         kinds=jobs,
@@ -173,6 +181,12 @@ def generated(
         burst_size=float(spec.burst_size),
         sigma=float(spec.sigma),
         pareto_shape=float(spec.pareto_shape),
+        pacing=Pacing(
+            exact(load),
+            jax.device_put(timed_by_model(kinds)),
+            exact(shares),
+            exact(kinds["iterations"].to_numpy()) if "iterations" in kinds else None,
+        ),
         num_jobs=spec.jobs,
         arrivals=spec.arrivals,
         durations=law,
@@ -191,6 +205,45 @@ def generated(
         load_in_span=load,
         timed_by_model=timed_by_model(kinds),
     )
+
+
+def custom(
+    spec: WorkloadSpec, models: Mapping[str, Model], cluster: Cluster, load: float | None
+) -> Workload:
+    """Makes the workload of `spec.generator`. Its load and largest job are those of a sample."""
+    assert spec.generator is not None
+    count, names, is_elastic = outline(spec.generator)
+    for name in names:
+        check_choice("model of workload.generator", name, models)
+    notes: list[str] = []
+    kinds = pd.DataFrame({"model": list(names or [""]), "num_gpus": 1, "duration": 1.0})
+    models = _with_default_on_all_types(models, spec.model, kinds, cluster, notes)
+    table, profiles, names = ring_jobs(kinds, models, spec.model, cluster)
+    pacing = Pacing(exact(load or math.nan), jax.device_put(timed_by_model(kinds)))
+    source = Custom(table, pacing, cluster.num_gpus, spec.generator, count)
+    sample = jax.device_get(Compiler().call(_sample, source))
+    source.check(sample)
+    submit = sample.submit.to_float64()
+    capacity = submit[:, -1].sum() * cluster.num_gpus or math.nan
+    in_span = np.minimum(sample.duration, submit[:, -1:] - submit) * sample.request.gpus
+    largest = {
+        key: np.full(len(kinds), getattr(sample.request, key).max()) for key in ("gpus", "min_gpus")
+    }
+    return Workload(
+        source.replace(kinds=table.replace(request=table.request.replace(**largest))),
+        profiles,
+        min(cluster.num_gpus, MAX_SIZES) if is_elastic else 1,
+        float(load or _gpu_seconds(sample).sum() / capacity),
+        notes,
+        names,
+        load_in_span=float(in_span.sum() / capacity),
+        timed_by_model=timed_by_model(kinds),
+    )
+
+
+def _sample(source: Custom) -> Jobs:
+    keys = jax.random.split(jax.random.key(0), min(-(-_SAMPLED_JOBS // source.num_jobs), 64))
+    return jax.vmap(source.draw, (0, None))(keys, jax.numpy.int32(0))
 
 
 def replayed(
@@ -245,7 +298,7 @@ def replayed(
     if load is not None:
         if not submit[-1]:
             raise InputError(f"{trace.path}: all jobs arrive at once, so load= cannot rescale it")
-        _check_span(busy_seconds / load, load)
+        check_span(busy_seconds / load, load)
         clock = clock * (busy_seconds / load / submit[-1])
         submit = clock[first:]
     if predictor is not None and predictor.name != "oracle":
@@ -256,6 +309,8 @@ def replayed(
     replay = Replay(
         jobs=jobs.replace(submit=Split.from_float64(submit)),
         gaps=jax.device_put(gaps.astype(np.float32)),
+        pacing=Pacing(exact(load or math.nan), jax.device_put(timed_by_model(rows[first:]))),
+        has_span=bool(submit[-1]),
         block=min(spec.block or math.isqrt(len(submit)), len(submit)) if resample else None,
     )
     offered = load or (busy_seconds / submit[-1] if submit[-1] else math.nan)

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import InputError, as_tuple, check_choice, check_count, check_number
+from .custom import JobsFn
 from .generate import ARRIVALS, DURATIONS
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS
 from .mixes import MIXES
 from .tasks import MAX_TASK
+
+LOAD_RANGE = (1e-4, 1e4)
+OWN_SIZES = "generator"  # stands in `sizes` when a user's function makes the jobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,7 @@ class WorkloadSpec:
     pareto_shape: float = 1.5
     gpus: int | Sequence[int] = (1, 2, 4, 8)
     gpu_shares: float | Sequence[float] | None = None  # None: in inverse proportion to size
+    generator: JobsFn | None = None  # a user's function, in place of all the keys above
     model: str = "imagenet"  # how a job known only by its duration communicates
     profiles: str | None = None  # a file of further models, from `sched-jax fit`
     block: int | None = None  # consecutive jobs resampled together; None: the root of their count
@@ -36,7 +41,8 @@ class WorkloadSpec:
         check_choice("workload.arrivals", self.arrivals, ARRIVALS)
         check_number("workload.daily_swing", self.daily_swing, 0, 0.9)
         check_number("workload.burst_size", self.burst_size, 1, 1e4)
-        check_choice("workload.sizes", self.sizes, (*MIXES, *DURATIONS))
+        if self.generator is None:
+            check_choice("workload.sizes", self.sizes, (*MIXES, *DURATIONS))
         if check_count("workload.task", self.task, 0, MAX_TASK) and self.sizes != "interference":
             raise InputError("workload.task applies only to the jobs of scenario=interference")
         share = check_number("workload.one_gpu_share", self.one_gpu_share, 0, 1)
