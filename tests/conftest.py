@@ -37,6 +37,11 @@ LONGEST = [
 gc.set_threshold(200_000)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# XLA's older emitters compile vmapped programs three times as fast. A release that lacks a flag
+# would abort, so this is only for those that were tried.
+QUICK_XLA = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11) and "ALL_OPTIMISED" not in os.environ:
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "").replace(QUICK_XLA, "") + QUICK_XLA
 
 
 def pytest_collection_modifyitems(items):

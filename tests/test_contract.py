@@ -1,108 +1,68 @@
-"""What holds for every policy, on seeded random workloads and an uneven cluster."""
+"""What holds for every policy, on seeded random workloads and an uneven cluster.
+
+Each policy costs two programs here: one that runs replicas in turn, and one under `vmap`.
+"""
 
 import functools
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from accelerators import check_for_accelerators
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from matrix import (
+    CASES,
+    IS_EXHAUSTIVE,
+    JOBS,
+    Recorded,
+    cases,
+    chunk_of,
+    first,
+    outcome,
+    runner,
+    scenario,
+    steps_of,
+)
 
 import sched_jax as sj
 from sched_jax.ops import native
 from sched_jax.policies import POLICIES
-from sched_jax.scenario import build
-from sched_jax.sim import programs
 from sched_jax.sim import runner as runner_module
-from sched_jax.sim.runner import Runner
-
-JOBS = 32
-CLUSTER = {
-    "nodes": 32,
-    "gpus_per_node": [4, 2, 4, 3],
-    "gpu_type": ["t4", "v100"],
-    "nodes_per_rack": 3,
-    "uplink_gbps": 3,
-}
-SCENARIOS = {
-    "oracle": {"cluster": CLUSTER},
-    "genai": {"name": "genai"},
-    "interference": {"name": "interference"},
-    "pipeline": {"name": "pipeline"},
-    "servers": {"name": "parameter_server", "physics": {"round": None}},
-}
-CASES = [
-    *((name, "oracle") for name in POLICIES if name not in ("harmony", "oracle_greedy")),
-    *((name, "pipeline") for name in ("asrpt", "srtf")),
-    *((name, "interference") for name in ("harmony", "oracle_greedy")),
-    *((name, "genai") for name in ("sia", "waterfill", "dars")),
-    *((name, "servers") for name in ("optimus", "drf", "tetris")),
-]
 
 # Policies that differ only in traced knobs are one program.
-PROGRAMS = list({(jax.tree.structure(POLICIES[n]), case): (n, case) for n, case in CASES}.values())
+PROGRAMS = list({(jax.tree.structure(POLICIES[n]), c): (n, c) for n, c in CASES[::-1]}.values())
+WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
+WINDOW = 24
+LOADS = (0.5, 4.0, 1000.0)  # the last fills the window
+REPLICAS = 2  # at each load
 
 
-class Recorded(sj.Policy):
-    """Keeps the allocation of the step, which the state forgets for jobs that end in it."""
+@pytest.fixture(scope="module", autouse=True)
+def each_loop_is_one_cpu_kernel():
+    """A scatter or a sort in the loop would make a CPU several times slower, silently.
 
-    inner: sj.Policy
+    Only this file runs `Recorded` policies, so it traces each of them here, cached or not.
+    """
 
-    def services(self):
-        return self.inner.services()
-
-    def init(self, observation):
-        servers = observation.servers and observation.servers.server_job
-        return (
-            self.inner.init(observation),
-            (observation.gpu_job, servers),
-            observation.arrival_rank,
-        )
-
-    def decide(self, memory, observation, key):
-        memory, decision = self.inner.decide(memory[0], observation, key)
-        ranks = jnp.where(observation.present, observation.arrival_rank, -1)
-        return (memory, (decision.gpu_job, decision.server_job), ranks), decision
-
-
-@pytest.fixture(autouse=True)
-def compiles_to_one_cpu_kernel(monkeypatch):
-    """A scatter or a sort in the loop would make a CPU several times slower, silently."""
-
-    def must_fit(lowered, fits=native.fits_one_kernel):
-        assert fits(lowered)
+    def must_fit(text, fits=native.fits_one_kernel):
+        assert fits(text), "the loop does not fit in one kernel"
         return True
 
-    monkeypatch.setattr(native, "fits_one_kernel", must_fit)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "fits_one_kernel", must_fit)
+        yield
 
 
-def runner(case="oracle", seed=0, load=4.0, pause=30.0, **options):
-    settings = SCENARIOS[case] | {"workload": {"jobs": JOBS, "arrivals": "bursty"}, "load": load}
-    settings["physics"] = settings.get("physics", {}) | {"pause": pause}
-    world, workload = build(sj.make_scenario(**settings))
-    return Runner(world, workload.source, seed, **options)
+class Sorting(sj.Policy):
+    def decide(self, memory, seen, key):
+        return memory, sj.Decision(seen.gpu_job, wake_after=seen.age.sort()[0])
 
 
-def outcome(policy, replicas, **options):
-    chunks = runner(**options).run({"it": Recorded(policy)}, replicas)["it"]
-    tables = [chunk.metrics | chunk.jobs for chunk in chunks]
-    return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
-
-
-def steps_of(run, policy, replica):
-    """One replica's jobs, and its state after each step."""
-    chunk = np.array([replica] + [-1] * 31, np.int32)
-    first = functools.partial(jax.tree.map, lambda array: np.asarray(array)[0])
-    jobs = run.draw(chunk)
-    state, states = run.start(policy, jobs, chunk, JOBS), []
-    while not states or states[-1].ended < JOBS:
-        state, _ = run.advance(policy, jobs, state, 1)
-        states.append(first(state))
-        assert states[-1].fault == 0
-    return first(jobs), states
+def test_a_policy_that_sorts_is_noticed():
+    if jax.default_backend() != "cpu" or native._kernel_marker() is None:
+        pytest.skip("loops are single kernels only on a CPU, with a JAX that was tried")
+    with pytest.raises(AssertionError, match="does not fit in one kernel"):
+        runner("pollux").run({"sorting": Sorting()}, 1)
 
 
 def link_traffic(cluster, gpu_job, node_bytes):
@@ -114,13 +74,12 @@ def link_traffic(cluster, gpu_job, node_bytes):
     return traffic
 
 
-@pytest.mark.parametrize(("name", "case"), CASES)
-@settings(max_examples=3)
-@given(seed=st.integers(0, 2**32 - 1), load=st.floats(0.5, 8), pause=st.sampled_from([0, 30]))
+@cases(CASES)
+@pytest.mark.parametrize(("seed", "load", "pause"), [(7, 0.5, 0.0), (2**32 - 1, 8.0, 30.0)])
 def test_invariants(name, case, seed, load, pause):
-    run = runner(case, seed, load, pause)
-    cluster = run.world.cluster
-    jobs, states = steps_of(run, Recorded(sj.make_policy(name)), replica=3)
+    run, chunk = runner(case, seed, load, pause), chunk_of(3)
+    cluster, drawn = run.world.cluster, run.draw(chunk)
+    jobs, states = first(drawn), steps_of(run, Recorded(sj.make_policy(name)), drawn, chunk)
     work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
     bays = cluster.has_gpu.shape[1]
     held = np.full((cluster.num_nodes, bays + run.world.seats), -1)
@@ -160,28 +119,26 @@ def test_invariants(name, case, seed, load, pause):
     np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
 
 
-@pytest.mark.parametrize(("name", "case"), CASES)
-def test_a_replica_is_the_same_alone_in_a_batch_and_a_second_time(name, case):
-    run = functools.partial(outcome, sj.make_policy(name), case=case)
-    batch = run(40)
-    np.testing.assert_equal(run(40, cores=1), batch)
-    np.testing.assert_equal(run(1), {k: v[:1] for k, v in batch.items()})
-    _, states = steps_of(runner(case), Recorded(sj.make_policy(name)), replica=37)
+@cases(CASES)
+def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
+    batch = outcome(name, case, 3)
+    np.testing.assert_equal(outcome(name, case, 1), {k: v[:1] for k, v in batch.items()})
+    run, chunk = runner(case), chunk_of(2)
+    states = steps_of(run, Recorded(sj.make_policy(name)), run.draw(chunk), chunk)
+    np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][2])
+    assert len(set(batch["mean_jct"])) == 3
+
+
+def test_no_result_depends_on_the_chunk_or_the_cores():
+    batch = outcome("optimus", "pollux", 70)
+    np.testing.assert_equal(outcome("optimus", "pollux", 70, cores=1), batch)
+    run, chunk = runner("pollux"), chunk_of(37)
+    states = steps_of(run, Recorded(sj.make_policy("optimus")), run.draw(chunk), chunk)
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
-    assert len(set(batch["mean_jct"])) == 40
 
 
-@pytest.mark.parametrize(
-    ("name", "case"),
-    [
-        ("tiresias", "oracle"),
-        ("asrpt", "pipeline"),
-        ("waterfill", "genai"),
-        ("dars", "genai"),
-        ("tetris", "servers"),
-    ],
-)
-def test_no_result_depends_on_the_window(name, case, monkeypatch):
+@cases([("tiresias", "pollux"), ("asrpt", "pipeline"), ("dars", "genai"), ("tetris", "servers")])
+def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeypatch):
     sizes, overlay = set(), runner_module._overlay
 
     def spy(old, fresh):
@@ -189,34 +146,93 @@ def test_no_result_depends_on_the_window(name, case, monkeypatch):
         return overlay(old, fresh)
 
     monkeypatch.setattr(runner_module, "_overlay", spy)
-    run = functools.partial(outcome, sj.make_policy(name), 3, case=case, load=0.4)
+    run = functools.partial(outcome, name, case, 3, load=0.4)
     for seed in range(4):
-        narrow = run(seed=seed, first_window=8, slot_steps_per_segment=512)
-        np.testing.assert_equal(narrow, run(seed=seed))
+        np.testing.assert_equal(run(seed=seed, first_window=8, max_budget=64), run(seed=seed))
     assert ((32, 8), (32, 32)) in sizes
-    assert ((32, 32), (32, 8)) in sizes or case != "oracle"  # only there does the queue ebb again
+    assert ((32, 32), (32, 8)) in sizes or case != "pollux"  # only there does the queue ebb again
 
 
-@pytest.mark.parametrize("name", ["srtf", "optimus", "dars"])
-def test_vmap_agrees_with_one_replica_after_another(name):
-    together, in_turn = (
-        outcome(sj.make_policy(name), 4, vectorised=True),
-        outcome(sj.make_policy(name), 4),
-    )
-    for key in together:
-        np.testing.assert_allclose(together[key], in_turn[key], rtol=1e-4, atol=1e-3)
+@functools.cache
+def lanes(case):
+    """Gives a batch of simulators and their keys. The last lane's cluster pads all the others."""
+    own = scenario(case).cluster
+    larger = {"nodes": 2 * own.nodes, "nodes_per_rack": 4}
+    scenarios = [*(scenario(case, load) for load in LOADS), scenario(case, 0.5, **larger)]
+    *sims, padding = (sj.make_sim(each, window=WINDOW) for each in scenarios)
+    replicas = [*range(REPLICAS)] * len(LOADS) + [0]
+    rows = [sim for sim in sims for _ in range(REPLICAS)]
+    return sj.stack([*rows, padding]), sj.replica_key(0, np.array(replicas))
 
 
-@pytest.mark.parametrize(("name", "case"), PROGRAMS)
+def batched(method):
+    """Gives a function that JAX has not traced yet."""
+    return jax.jit(jax.vmap(lambda *arguments: method(*arguments), (0, None, 0)))
+
+
+init, step = batched(sj.Sim.init), batched(sj.Sim.step)
+
+
+def run_lanes(name, case, step=step):
+    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    episodes = init(sims, policy, keys)
+    for _ in range(500):
+        before = episodes
+        for _ in range(20):
+            episodes = step(sims, policy, episodes)
+        if bits(before) == bits(episodes):
+            return jax.device_get(episodes)
+    raise AssertionError("steps keep changing the state")
+
+
+def bits(tree):
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
+
+@cases(CASES)
+def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_padding(name, case):
+    """It also shows that a lane which has finished or filled its window stays as it is."""
+    state = run_lanes(name, case).state
+    finished, is_full = state.ended == JOBS, state.arrived - state.ended == WINDOW
+    assert not state.fault.any() and (finished | is_full).all()
+    assert finished[0] and finished[-1] and is_full.any()
+    expected = np.vstack([outcome(name, case, REPLICAS, load=load)["end_time"] for load in LOADS])
+    # A full window stops its lane, which must be right up to then.
+    ends, now = state.end.to_float64()[:-1], state.now.to_float64()[:-1, None]
+    np.testing.assert_allclose(ends, np.where(expected <= now * (1 + 1e-5), expected, 0), rtol=1e-5)
+
+
+@cases(CASES if IS_EXHAUSTIVE else [("optimus", "servers")])
+def test_batching_by_vmap_gives_the_results_of_serial(name, case):
+    """Here the lanes share one cluster, as they do in `compare`."""
+    for load in LOADS:
+        together = outcome(name, case, 4, load=load, vectorised=True)
+        for key, in_turn in outcome(name, case, 4, load=load).items():
+            np.testing.assert_allclose(together[key], in_turn, rtol=1e-4, atol=1e-3, err_msg=key)
+
+
+def module_for(platforms, name, case, step):
+    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    traced = step.trace(sims, policy, init.eval_shape(sims, policy, keys))
+    return traced.lower(lowering_platforms=platforms).as_text()
+
+
+@cases(PROGRAMS)
 def test_lowers_for_cuda_and_tpu(name, case):
-    run, replicas = runner(case), np.arange(8, dtype=np.int32)
+    check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
 
-    def simulate(world, policy, source):
-        jobs = programs.draw(source, 0, replicas)
-        state = programs.start(world, policy, jobs, 0, replicas, num_slots=JOBS)
-        return programs.advance(world, policy, jobs, state, 10**6, vectorised=True)[0].end.high
 
-    export = jax.export.export(jax.jit(simulate), platforms=["cuda", "tpu"])
-    module = export(run.world, sj.make_policy(name), run.source).mlir_module()
-    assert "stablehlo.while" in module
-    check_for_accelerators(module)
+@cases(WITH_KERNELS, quick=WITH_KERNELS[:1])
+def test_the_pallas_kernels_give_the_plain_results_and_lower_for_cuda(name, case, monkeypatch):
+    plain = run_lanes(name, case).state
+    monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
+    (sims, keys), policy, interpreted = lanes(case), sj.make_policy(name), batched(sj.Sim.step)
+    traced = interpreted.trace(sims, policy, init.eval_shape(sims, policy, keys))
+    kernels = str(traced.jaxpr).count("pallas_call")
+    state = run_lanes(name, case, interpreted).state
+    np.testing.assert_allclose(state.end.to_float64(), plain.end.to_float64(), rtol=1e-5)
+    np.testing.assert_equal(state.decisions, plain.decisions)
+
+    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
+    module = module_for(("cuda",), name, case, batched(sj.Sim.step))
+    assert kernels >= 2 and "xla.gpu.triton" in module

@@ -193,7 +193,7 @@ def test_decode_undoes_encode():
 def test_racks_show_even_where_an_uplink_is_wider_than_a_nic():
     cluster = ClusterSpec(nodes=8, nodes_per_rack=4, nic_gbps=200, uplink_gbps=400).build()
     rack = np.asarray(cluster.rack)
-    np.testing.assert_array_equal(closeness_of(cluster.topology), rack[:, None] == rack)
+    np.testing.assert_array_equal(closeness_of(cluster), rack[:, None] == rack)
 
 
 @settings(max_examples=40)

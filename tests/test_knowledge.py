@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matrix import JOBS, steps_of
 
 import sched_jax as sj
 from sched_jax.estimate.convergence import fit_curve
@@ -13,7 +14,7 @@ from sched_jax.scenario import build
 from sched_jax.sim.runner import Runner
 from sched_jax.workload.curves import MAX_EPOCHS, NOISE, draw_curve
 
-JOBS, CHANGED = 32, 5
+CHANGED = 5
 CHUNK, SEED = np.zeros(1, np.int32), np.uint32(0)
 
 
@@ -39,12 +40,8 @@ def setting(name, **changes):
 
 
 def history(world, policy, jobs):
-    run, policy = Runner(world, None, SEED), Watched(sj.make_policy(policy))
-    state, states = run.start(policy, jobs, CHUNK, JOBS), []
-    while state.ended[0] < JOBS:
-        state, _ = run.advance(policy, jobs, state, 1)
-        states.append(jax.tree.map(lambda array: np.asarray(array)[0], state))
-    return states
+    run = Runner(world, None, SEED, vectorised=False)
+    return steps_of(run, Watched(sj.make_policy(policy)), jobs, CHUNK)
 
 
 def first_difference(one, other):
@@ -71,7 +68,7 @@ def lengthened(jobs):
 
 def test_a_duration_stays_hidden_until_the_job_ends():
     world, jobs = setting("pollux", knowledge="online")
-    short, long = (history(world, "waterfill", table) for table in (jobs, lengthened(jobs)))
+    short, long = (history(world, "srtf", table) for table in (jobs, lengthened(jobs)))
     ends = short[-1].end.high[CHANGED]
     assert ends > jobs.submit.high[0, CHANGED + 1]
     assert first_difference(short, long)[0].now == ends
@@ -79,7 +76,7 @@ def test_a_duration_stays_hidden_until_the_job_ends():
 
 def test_the_oracle_shows_it_on_arrival():
     world, jobs = setting("pollux")
-    histories = (history(world, "waterfill", table) for table in (jobs, lengthened(jobs)))
+    histories = (history(world, "srtf", table) for table in (jobs, lengthened(jobs)))
     assert first_difference(*histories)[0].now == jobs.submit.high[0, CHANGED]
 
 

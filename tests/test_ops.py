@@ -1,5 +1,3 @@
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sched_jax.ops import native, rows, segments, tournament
+from sched_jax.ops import lanes, rows, segments, tournament
 from sched_jax.policies.queue import Queue, order_by_repair, order_by_sort
 
 OPTIMISED = True
@@ -19,7 +17,9 @@ def twelve(low, high):
     )
 
 
-@pytest.mark.parametrize("method", [segments.reduce_by_loop, segments.reduce_by_scatter])
+@pytest.mark.parametrize(
+    "method", [segments.reduce_by_loop, segments.reduce_by_scatter, segments.reduce_by_pairs]
+)
 @given(ids=twelve(0, 4), values=twelve(-9, 9), how=st.sampled_from(["add", "min", "max"]))
 def test_segment_reductions(method, ids, values, how):
     reduce = {"add": sum, "min": min, "max": max}[how]
@@ -35,6 +35,7 @@ def test_ring_predecessor(method, ids):
         members = np.flatnonzero(ids == i)
         expected[members], last[i] = np.roll(members, 1), members[-1]
     assert jax.jit(method)(ids, last).tolist() == expected.tolist()
+    assert jax.jit(segments.previous_by_pairs)(ids).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("method", [order_by_repair, order_by_sort])
@@ -50,10 +51,11 @@ def test_the_queue_sorts_stably_from_any_order(method, order, members, key, tie)
 
 @jax.jit
 def leaders(gains, length, position, gain):
-    """By the CPU's method, and by that of other devices."""
-    updated = tournament.Tournament.of(gains, length).with_gain(position, gain)
-    searched = tournament.search_leaves(updated.tree, updated.first_leaf)
-    return updated.leader, updated.replace(root=searched[1]).leader
+    """Finds them by the method of a CPU core, and by that of lanes."""
+    with lanes.serial():
+        by_tree = tournament.ranking(gains, length)
+    rankings = (by_tree, tournament.ranking(gains, length))
+    return [ranking.with_gain(position, gain).leader for ranking in rankings]
 
 
 @settings(max_examples=100)
@@ -73,19 +75,6 @@ def test_extremes_through_integers(values):
     values = np.float32(values)
     got = [float(jax.jit(function)(values)) for function in (rows.least, rows.greatest)]
     np.testing.assert_equal(np.add(got, 0), np.add([values.min(), values.max()], 0))
-
-
-def test_other_functions_are_compiled_the_ordinary_way():
-    values = jnp.array([3.0, 1, 2])
-    assert not native.fits_one_kernel(jax.jit(jnp.sort).lower(values))
-    assert native.compile_for_cpu(jnp.sort, values)(values)[0].tolist() == [1, 2, 3]
-
-
-def test_large_reductions_fit_in_the_kernel(monkeypatch):
-    """The fallback must not hide a kernel that XLA refuses."""
-    monkeypatch.setattr(native, "suppress", lambda _: contextlib.nullcontext())
-    values = jnp.arange(2.0**20)
-    assert native.compile_for_cpu(lambda x: (x * 2).max(), values)(values)[0] == 2**21 - 2
 
 
 @pytest.mark.parametrize("count", [0, 1, 32, 33, 70])

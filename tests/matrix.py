@@ -1,0 +1,129 @@
+"""The policies and scenarios that the contract covers, and runs of them that tests share."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sched_jax as sj
+from sched_jax.policies import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES
+from sched_jax.scenario import build
+from sched_jax.sim.runner import Runner
+
+JOBS = 32
+CLUSTER = {
+    "nodes": 32,
+    "gpus_per_node": [4, 2, 4, 3],
+    "gpu_type": ["t4", "v100"],
+    "nodes_per_rack": 3,
+    "uplink_gbps": 3,
+}
+SCENARIOS = {
+    "pollux": {"cluster": CLUSTER},
+    "genai": {"name": "genai"},
+    "interference": {"name": "interference"},
+    "pipeline": {"name": "pipeline"},
+    "servers": {"name": "parameter_server", "physics": {"round": None}},
+    "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
+}
+_POLICIES = {
+    "pollux": [name for name in POLICIES if name not in ("harmony", "oracle_greedy")],
+    "genai": ["sia", "waterfill", "dars"],
+    "interference": [*PLACING_POLICIES, "tetris"],
+    "pipeline": PREDICTING_POLICIES,
+    "servers": ["optimus", "drf", "tetris"],
+    "rounds": ["tiresias", "optimus", "pollux"],
+}
+_QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
+# Each of these costs programs of its own, for code that other cases run too.
+_EXHAUSTIVE = {
+    ("sia", "genai"),
+    ("waterfill", "genai"),
+    *((name, "interference") for name in ("load_balance", "bin_pack", "least_interference")),
+    ("meta", "interference"),
+    ("tetris", "interference"),
+    ("drf", "servers"),
+    ("optimus", "rounds"),
+    ("pollux", "rounds"),
+}
+PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
+IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
+
+
+def cases(pairs, quick=_QUICK):
+    """Parametrises a test by policy and scenario. All but the `quick` pairs are slow."""
+    marked = [pytest.param(*p, marks=() if p in quick else pytest.mark.slow) for p in pairs]
+    return pytest.mark.parametrize(("name", "case"), marked)
+
+
+CASES = [pair for pair in PAIRS if IS_EXHAUSTIVE or pair not in _EXHAUSTIVE]
+
+
+def scenario(case, load=4.0, pause=30.0, **cluster):
+    settings = SCENARIOS[case] | {"workload": {"jobs": JOBS, "arrivals": "bursty"}, "load": load}
+    settings["physics"] = settings.get("physics", {}) | {"pause": pause}
+    settings["cluster"] = settings.get("cluster", {}) | cluster
+    return sj.make_scenario(**settings)
+
+
+@functools.cache
+def _built(case, load, pause):
+    return build(scenario(case, load, pause))
+
+
+class Recorded(sj.Policy):
+    """Keeps the allocation of the step, which the state forgets for jobs that end in it."""
+
+    inner: sj.Policy
+
+    def services(self):
+        return self.inner.services()
+
+    def init(self, observation):
+        servers = observation.servers and observation.servers.server_job
+        return (
+            self.inner.init(observation),
+            (observation.gpu_job, servers),
+            observation.arrival_rank,
+        )
+
+    def decide(self, memory, observation, key):
+        memory, decision = self.inner.decide(memory[0], observation, key)
+        ranks = jnp.where(observation.present, observation.arrival_rank, -1)
+        return (memory, (decision.gpu_job, decision.server_job), ranks), decision
+
+
+def runner(case, seed=0, load=4.0, pause=30.0, **options):
+    world, workload = _built(case, load, pause)
+    return Runner(world, workload.source, seed, **{"vectorised": False} | options)
+
+
+def outcome(name, case, replicas, **options):
+    """Gives each metric by replica, and each column of the jobs by replica and job."""
+    run = runner(case, **options)
+    chunks = run.run({name: Recorded(sj.make_policy(name))}, replicas)[name]
+    tables = [chunk.metrics | chunk.jobs for chunk in chunks]
+    return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
+
+
+def first(tree):
+    return jax.tree.map(lambda array: np.asarray(array)[0], tree)
+
+
+def chunk_of(replica):
+    """One replica, padded to the size of a run's chunks so that it shares their programs."""
+    return np.array([replica] + [-1] * 31, np.int32)
+
+
+def steps_of(run, policy, jobs, chunk):
+    """Gives the state of a chunk's first replica after each step."""
+    state, states = run.start(policy, jobs, chunk, JOBS), []
+    advance = run.stepper(policy, jobs, state)
+    while not states or states[-1].ended < JOBS:
+        state, *_ = advance(state, run.blank_tape, 1)
+        states.append(first(state))
+        assert states[-1].fault == 0
+    return states
