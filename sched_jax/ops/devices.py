@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from .lanes import serial
+from .native import kernel
 
 _ASSUMED_BYTES = 8e9  # of a device that does not tell
 
@@ -47,4 +48,4 @@ def for_each_replica(
     if vectorised:
         return side_by_side(function, devices, *replicas)
     with serial():
-        return lax.map(lambda replica: function(*replica), replicas)
+        return lax.map(lambda replica: kernel(lambda: function(*replica)), replicas)

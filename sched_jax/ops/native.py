@@ -14,11 +14,15 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.stages import Compiled, Lowered
+
+Tree = TypeVar("Tree")
 
 _EMITTABLE = re.compile(
     "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
@@ -45,6 +49,8 @@ _OPTIMISATIONS: dict[str, Any] = {
 }
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
 _TRIED_UP_TO = (0, 12)
+_ATTRIBUTE = "xla_cpu_small_call"
+_IS_WANTED = jax.make_user_context(False)
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ def _kernel_marker() -> Callable[..., Any] | None:
     except (ImportError, AttributeError):
         _say_once("needs jax.experimental.xla_metadata, which this JAX lacks")
         return None
-    return functools.partial(marker, xla_cpu_small_call="true", inlineable="false")
+    return functools.partial(marker, inlineable="false", **{_ATTRIBUTE: "true"})
 
 
 @functools.cache
@@ -115,24 +121,33 @@ def _say_once(reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def lower(function: Callable[..., Any], arguments: tuple[Any, ...], *, one_kernel: bool) -> Program:
-    """Traces the function anew, as one kernel if that is asked for and it fits."""
+def kernel(function: Callable[[], Tree]) -> Tree:
+    """Gives `function()`, as one kernel inside a program that is lowered with `one_kernel`.
 
-    def plain(*arguments: Any) -> tuple[Any]:
-        return (function(*arguments),)
+    Slicing a replica out of its chunk stays outside, where like slices are compiled only once.
+    """
+    if not _IS_WANTED.value or (marker := _kernel_marker()) is None:
+        return function()
+    with _IS_WANTED(False):
+        closed, like = jax.make_jaxpr(function, return_shape=True)()
 
     @jax.jit
     def using_every_argument(*arguments: Any) -> tuple[Any, jax.Array]:
         # JAX 0.10 cannot emit a kernel with a parameter that nothing reads.
-        firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
-        return function(*arguments), jnp.concatenate(firsts)
+        firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in arguments]
+        return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, arguments))(), jnp.concatenate(firsts)
 
-    marker = _kernel_marker() if one_kernel else None
-    if marker is None:
-        lowered = jax.jit(plain).lower(*arguments)
-        return Program(lowered, lowered.as_text())
-    lowered = jax.jit(lambda *all_: marker(using_every_argument(*all_))).lower(*arguments)
-    if fits_one_kernel(text := lowered.as_text()):
+    results, _ = lax.optimization_barrier(marker(using_every_argument(*closed.consts)))
+    return cast(Tree, jax.tree.unflatten(jax.tree.structure(like), results))
+
+
+def lower(function: Callable[..., Any], arguments: tuple[Any, ...], *, one_kernel: bool) -> Program:
+    """Traces the function anew. With `one_kernel`, its calls of `kernel` count if they fit."""
+    with _IS_WANTED(one_kernel):
+        lowered = jax.jit(lambda *all_: (function(*all_),)).lower(*arguments)
+    text = lowered.as_text()
+    if _ATTRIBUTE not in text:
+        return Program(lowered, text)
+    if fits_one_kernel(text):
         return Program(lowered, text, is_one_kernel=True)
-    lowered = using_every_argument.lower(*arguments)
-    return Program(lowered, lowered.as_text())
+    return lower(function, arguments, one_kernel=False)

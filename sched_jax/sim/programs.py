@@ -11,6 +11,7 @@ from jaxtyping import Int
 
 from ..ops.devices import for_each_replica, on_each_device, side_by_side
 from ..ops.lanes import serial
+from ..ops.native import kernel
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
@@ -119,7 +120,7 @@ def advance(
         def take_next(before: Tape, replica: tuple[Array, Jobs, State, Any]) -> tuple[Tape, Any]:
             # Only the first records, and the others must not stop when its tape is full.
             own = before.replace(stride=tape.stride * (replica[0] == 0), count=jnp.int32(0))
-            advanced, after = advance_one(*replica[1:], own)
+            advanced, after = kernel(lambda: advance_one(*replica[1:], own))
             return after.replace(count=before.count + after.count), advanced
 
         with serial():
