@@ -138,7 +138,7 @@ class Runner:
     def _chunk_size(self, replicas: int) -> int:
         jobs = self.source.num_jobs
         if not self.vectorised:  # the same for any number of replicas, so one program serves all
-            return min(max(4096 // jobs, 1), 32)
+            return min(max(16384 // jobs, 1), 32)
         a_slot, gpus = 400 + 16 * self.world.num_sizes, self.world.cluster.has_gpu.size
         a_replica = 200 * jobs + a_slot * min(jobs, 1024) + 400 * gpus  # bytes, roughly
         fitting = max(int(bytes_of_a_device() / 4 / a_replica), 1)
