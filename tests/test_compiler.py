@@ -78,7 +78,9 @@ def one_kernel(monkeypatch):
     native._say_once.cache_clear()
 
     def run(function, values=VALUES):
-        program = native.lower(function, (values,), one_kernel=True)
+        program = native.lower(
+            lambda values: native.kernel(lambda: function(values)), (values,), one_kernel=True
+        )
         return program.compile()(values)[0].tolist(), program.is_one_kernel
 
     return run
