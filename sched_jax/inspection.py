@@ -1,6 +1,7 @@
 """Describes a scenario's jobs and cluster, without simulating."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _COLUMNS = ["submit_time", "num_gpus", "duration"]
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect` found. `str()` gives the summary that the command prints."""
+
     facts: dict[str, Any]  # as `inspect.json` has them
     jobs: pd.DataFrame  # submit_time, num_gpus and duration
     gbps: np.ndarray  # between the first nodes
@@ -29,6 +32,8 @@ class Inspection:
     def __str__(self) -> str:
         trace, cluster = self.facts["trace"], self.facts["cluster"]
         load = "not known" if trace["offered_load"] is None else f"{trace['offered_load']:.3g}"
+        if trace.get("load_in_span") is not None:
+            load += f" ({trace['load_in_span']:.3g} within the span of the submissions)"
         seconds = (
             "" if trace["gpu_seconds"] is None else f"{trace['gpu_seconds']:,.0f} GPU-seconds, "
         )
@@ -52,8 +57,12 @@ class Inspection:
 
 
 def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
-    """Without a trace, the jobs are those of replica 0."""
+    """Describes a scenario's jobs and cluster, without simulating.
+
+    If the scenario has no trace, the jobs are those that `seed` draws for replica 0.
+    """
     cluster, trace = scenario.cluster.build(), scenario.trace
+    load_in_span = math.nan
     try:
         everything = dataclasses.replace(scenario.workload, history=0 if trace else None)
         workload = build(dataclasses.replace(scenario, workload=everything, knowledge="oracle"))[1]
@@ -76,6 +85,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         jobs = pd.DataFrame(np.array(columns, np.float64).reshape(3, -1).T, columns=_COLUMNS)
         if trace is not None:  # the file's own numbers, which float32 would round
             jobs["duration"] = trace.jobs["duration"].fillna(jobs["duration"])
+            load_in_span = workload.load_in_span
         notes = workload.notes
     gpu_seconds = (
         float((jobs["num_gpus"] * jobs["duration"]).sum())
@@ -94,6 +104,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
             "max_gpus": int(jobs["num_gpus"].max()),
             "span_seconds": span,
             "offered_load": gpu_seconds / span / cluster.num_gpus if gpu_seconds and span else None,
+            "load_in_span": None if math.isnan(load_in_span) else load_in_span,
             **({} if trace is None else {"first_submit": trace.first_submit, **trace.labels}),
         },
         "cluster": _cluster_facts(cluster),

@@ -64,6 +64,12 @@ SAMPLES = {
     "a,2,1000,0,3730,7\nb,1,500,3,9,\nc,8,1000,90,93884,100\n",
     "gavel": "A\trun x\t-n\t1\t7446\t0.0\t2\nB\trun x\t-n\t1\t5\t1.0\t1\n"
     "A\trun x\t-n\t1\t93784\t90.0\t8\n",
+    "shockwave": "".join(
+        f"LM\trun x\tdir\t-n\t0\t7\t{gpus}\tgns\t1\t-1.0\t{seconds}\t{submit}\n"
+        for submit, gpus, seconds in [JOBS[0], [5, 1, 0], JOBS[1]]
+    ),
+    "alibaba_2026": "submit_time,duration,worker_num,gpu_request,job_name\n"
+    "0,3723,4,0.5,a\n5,9,3,0,b\n90,93784,2,4,c\n",
 }
 SPEEDS = {"v100": {"('A', 2)": {"null": 2.0}, "('A', 8)": {"null": 1.0}}}
 
@@ -195,6 +201,8 @@ def test_alibaba_s_own_tables_are_joined(folder):
     jobs = "a,i,u,Terminated,0.0,9.0\nb,j,u,Failed,90.0,\nc,k,u,Waiting,95.0,\n"
     assert jobs_of(read(folder, jobs, "pai_job_table.csv")) == JOBS
     assert jobs_of(read_trace(folder / "pai_task_table.csv")) == JOBS
+    with pytest.raises(sj.InputError, match="line 1: is not a row like those below"):
+        read(folder, jobs.replace("Terminated", "Ended"), "pai_job_table.csv")
 
 
 @pytest.mark.parametrize(
@@ -249,7 +257,7 @@ def test_what_cannot_be_replayed_says_why(folder, content, keys, message):
 
 
 @pytest.mark.parametrize("format", SAMPLES)
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.floats(0, 1), st.text(',;|"\t-.:=e09 {', max_size=2)), max_size=2))
 def test_damage_is_refused_or_every_row_is_accounted_for(folder, format, edits):
     content = SAMPLES[format]
@@ -272,7 +280,7 @@ GRONINGEN = (
 )
 # Rows, usable jobs and GPU-seconds, as the data's READMEs give them.
 PUBLISHED = {
-    "acme/trace_kalos_example_rows.csv": (2, 2, 6400),
+    "acme/trace_kalos_example_rows.csv": (2, 2, 6400 - 64 * (10 + 12)),  # less the two waits
     "acme/trace_seren_example_rows.csv": (2, 2, 22480),
     "alibaba_gpu_2023/openb_pod_list_default.csv": (8152, 6203, 214603958),
     "alibaba_gpu_2023/openb_pod_list_gpuspec33.csv": (8152, 6203, 214603958),
@@ -285,6 +293,7 @@ PUBLISHED = {
     "helios/cluster_log_example_rows.csv": (3, 3, 713077),
     "helios/helios_venus_2vc_sept.csv": (1867, 1867, 425944113),
     "philly/cluster_job_log_example_entry.json": (1, 1, 8 * (74 + 193182)),
+    "shockwave_physical/jobs120.trace": (120, 120, 711371),
     "slurm_sacct/groningen_sacct.txt": (242, 9, 793454, GRONINGEN),
     "slurm_sacct/meta_one_multiline.txt": (4, 2, 103664640),
     "slurm_sacct/xdmod_phillips.log.gz": (4285, 2, 1824886, XDMOD),

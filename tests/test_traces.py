@@ -51,6 +51,7 @@ FORMS = {
     "title and blanks": 'My "jobs, 2024\n\n' + CLEAN.replace("b,", "# note\n,,,\n\nb,") + "\n\n",
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "totals": CLEAN + "Total,86490,7,4953.5\n",
+    "totals without a time": CLEAN + "Sum:,,7,4953.5\n",
     "joined": CLEAN.replace("b,", HEADER + "b,"),
     "unsorted": HEADER + "é,86400,4,30\n007,0,1,1200.5\nb,90,2.0,3723",
     "clock": CLEAN.replace("3723", "0-01:02:03"),
@@ -79,7 +80,7 @@ BAD = {
     "line 3: duration must be a number, but is 'nan'": CLEAN.replace("3723", "nan"),
     "line 3: duration must be a number, but is empty": CLEAN.replace("3723", ""),
     "line 3: duration must be from": CLEAN.replace("3723", "1e999"),
-    "line 3: num_gpus must be a whole number": CLEAN.replace(",2,", ",0.5,"),
+    "line 3: num_gpus must be a number, but is empty": CLEAN.replace(",2,", ",,"),
     "line 3: 3 values under 4 columns": CLEAN.replace(",3723", ""),
     "line 2: 5 values under 4 columns": CLEAN.replace(".", ","),
     "line 3: broken quoting": CLEAN.replace("b,", '"b,'),
@@ -129,6 +130,22 @@ def test_the_encoding_is_named_and_can_be_set(tmp_path):
 def test_a_terminal_s_colours_are_text(tmp_path):
     (tmp_path / "topo.txt").write_text(coloured := "\t\x1b[4mGPU0\tGPU1\x1b[0m\n")
     assert text.read_text(tmp_path / "topo.txt") == coloured
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("chunk", [1, 2, 3, 99])
+def test_lines_do_not_depend_on_where_the_chunks_end(monkeypatch, ending, chunk):
+    monkeypatch.setattr(text, "_CHARACTERS_A_CHUNK", chunk)
+    lines = ["ab", "", "", "c\x0cd\u2028", "e"]
+    for last in ("", ending):
+        assert list(text.lines_of(ending.join(lines) + last)) == [f"{line}\n" for line in lines]
+
+
+def test_inspect_gives_the_load_within_the_span_beside_the_offered_load(trace_file):
+    trace = trace_file([("a", 0, 32, 900), ("b", 100, 4, 400)])
+    found = inspect(sj.make_scenario(trace=trace))  # on 64 GPUs
+    assert [found.facts["trace"][key] for key in ("offered_load", "load_in_span")] == [4.75, 0.5]
+    assert "Offered load: 4.75 (0.5 within the span of the submissions)" in str(found)
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -11,6 +11,8 @@ _CLOCK = r"^(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)$"
 _DAY_AND_MONTH = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})\b"
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NAMED_MONTH = r"(?i)(?:\d\d?[ -])?[a-z]{3,9}\.?[ -](?:\d\d?,? )?\d{4}"
+_CTIME = r"(?i)^[a-z]{3} ([a-z]{3}) +(\d\d?) (\d\d:[\d:]+) (\d{4})$"  # Mon Mar  3 09:00:00 2025
+_COMPACT = r"^(20\d\d)(0[1-9]|1[0-2])([0-3]\d)[T_-]?([0-2]\d)([0-5]\d)([0-5]\d)$"
 
 
 def _grouped(mark: str) -> str:
@@ -18,7 +20,8 @@ def _grouped(mark: str) -> str:
 
 
 def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
-    """Point or comma, if the table has a number that can be read only one way."""
+    """Gives the table's decimal point or comma, if a number in it can be read only one way."""
+    columns = [text[text.str.fullmatch(r"[^:=]*[.,]\d[^:=]*")] for text in columns]
     for mark, other in (".,", ",."):
         whole = rf"[\d{other}{_GROUPING[1:-1]}]"
         for text in columns:
@@ -31,14 +34,15 @@ def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
 
 
 def ambiguous_numbers(text: pd.Series, delimiter: str) -> pd.Series:
-    """Such as 1,234; and 1.234 where semicolons hint that the point may group thousands."""
+    """Finds numbers such as 1,234, and 1.234 where semicolons hint at a decimal comma."""
     return text.str.fullmatch(_grouped(",." if delimiter == ";" else ","))
 
 
 def numbers(text: pd.Series, mark: str) -> np.ndarray:
     thousands = (",", ".")[mark == ","] + _GROUPING[1:-1]
     grouped = text.str.fullmatch(_grouped(thousands) + rf"+(?:[{mark}]\d*)?")
-    text = text.where(~grouped, text.str.replace(f"[{thousands}]", "", regex=True))
+    if grouped.any():
+        text = text.where(~grouped, text.str.replace(f"[{thousands}]", "", regex=True))
     if mark == ",":
         text = text.str.replace(",", ".")
     valid = text.str.fullmatch(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -46,24 +50,39 @@ def numbers(text: pd.Series, mark: str) -> np.ndarray:
 
 
 def clock_times(text: pd.Series) -> np.ndarray:
-    """Seconds from `02:03:04` or `1-02:03:04`."""
+    """Reads `02:03:04` or `1-02:03:04` as seconds."""
     if not text.str.contains(":", regex=False).any():
         return np.full(len(text), np.nan)
-    parts = text.str.extract(_CLOCK).astype(float).fillna({0: 0})
-    return np.asarray(parts.to_numpy() @ [86400.0, 3600, 60, 1])
+    codes, distinct = pd.factorize(text)
+    parts = pd.Series(distinct).str.extract(_CLOCK).astype(float).fillna({0: 0})
+    return np.asarray((parts.to_numpy() @ [86400.0, 3600, 60, 1])[codes])
 
 
 def are_dates(text: pd.Series) -> bool:
+    text = _sample(text)
     dated = text.str.match(r"\d{4}[-/]\d{1,2}[-/]\d") | text.str.match(_DAY_AND_MONTH)
-    return bool((dated | text.str.match(_NAMED_MONTH)).mean() >= 0.5)
+    for pattern in (_NAMED_MONTH, _CTIME, _COMPACT):
+        dated |= text.str.match(pattern)
+    return bool(dated.mean() >= 0.5)
+
+
+def _sample(text: pd.Series) -> pd.Series:
+    return text.iloc[:: len(text) // 1000 + 1]
 
 
 def dates(text: pd.Series) -> list[np.ndarray]:
-    """Seconds since 1970 under each order of day and month, the one that reads most rows first.
+    """Reads dates as seconds since 1970, once for each possible order of day and month.
 
-    Times without a zone are taken as UTC.
+    The order that reads most rows comes first. Times without a zone are taken as UTC.
     """
     text = text.str.replace(r"\s*UTC$", "Z", regex=True)
+    for pattern, spelling in [
+        (_CTIME, r"\2 \1 \4 \3"),
+        (_COMPACT, r"\1-\2-\3 \4:\5:\6"),
+        (r"^(\d+[-/.]\d+[-/.]\d+)[-_](\d\d?:)", r"\1 \2"),  # 2025/03/03-09:00:00
+    ]:
+        if _sample(text[text.str.contains(r"\d")]).str.match(pattern).any():
+            text = text.str.replace(pattern, spelling, regex=True)
     if text.str.match(_NAMED_MONTH).any():
         for number, name in enumerate(_MONTHS, 1):
             month, iso = rf"{name}[a-z]*\.?", rf"\2-{number}-\1"
@@ -78,11 +97,13 @@ def dates(text: pd.Series) -> list[np.ndarray]:
 
 
 def _year_first(text: pd.Series) -> np.ndarray:
-    half = text.str.extract(r"(?i) (\d\d?):[\d:.]+\s*([ap])m$")
-    hours = 12 * (half[1].str.lower() == "p").astype(int) - 12 * (half[0] == "12").astype(int)
-    text = text.str.replace(r"(?i)\s*[ap]m$", "", regex=True)
+    hours: np.ndarray | float = 0
+    if text.str.endswith(("m", "M")).any():
+        half = text.str.extract(r"(?i) (\d\d?):[\d:.]+\s*([ap])m$")
+        hours = 12 * (floats(half[1].str.lower() == "p") - floats(half[0] == "12"))
+        text = text.str.replace(r"(?i)\s*[ap]m$", "", regex=True)
     parsed = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    return since_1970(parsed) + 3600 * floats(hours)
+    return np.asarray(since_1970(parsed) + 3600 * hours)
 
 
 def since_1970(times: pd.Series) -> np.ndarray:

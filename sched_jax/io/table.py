@@ -38,7 +38,7 @@ class Table:
     row_name: str = "line"  # what `lines` counts
 
     def text(self, column: str) -> pd.Series:
-        """A column that the file lacks reads as empty cells."""
+        """Gives a column as text. One that the file lacks reads as empty cells."""
         found = self.columns.get(column)
         if found is None:
             return pd.Series("", range(len(self.lines)), dtype=str)
@@ -89,15 +89,18 @@ class Table:
         clock: bool = False,
         unit: float = 1,
     ) -> np.ndarray:
-        """Empty cells of an `optional` column give NaN. `clock` also takes `1-02:03:04`, in
-        seconds; plain numbers are multiplied by `unit`."""
+        """Reads a column of numbers, and refuses any that is out of range.
+
+        Empty cells of an `optional` column give NaN. With `clock`, `1-02:03:04` is read as
+        seconds. Plain numbers are multiplied by `unit`.
+        """
         if optional and column not in self.columns:
             return np.full(len(self.lines), np.nan)
         values = self.parsed(column, clock=clock, unit=unit)
         if (unread := np.isnan(values)).any():
             is_wrong = unread & ~self.is_missing(column) if optional else unread
             self.reject(is_wrong, column, "must be a number")
-        self.reject(values < 0, column, "must not be negative")
+        self.reject((values < 0) & (low >= 0), column, "must not be negative")
         self.reject((values < low) | (values > high), column, f"must be from {low:g} to {high:g}")
         if whole:
             self.reject(values % 1 > 0, column, "must be a whole number")
@@ -108,7 +111,7 @@ class Table:
         if self._kind(column) == "m" and clock:
             return cells.floats(self.columns[column].dt.total_seconds())
         if self._kind(column) in "iuf":
-            return cells.floats(self.columns[column]) * unit
+            return np.asarray(cells.floats(self.columns[column]) * unit)
         text = self.text(column)
         if self._decimal_mark is None:
             self.reject(
@@ -117,11 +120,11 @@ class Table:
                 "must be written without thousands separators, and decimals with a point and "
                 "not three digits; this one reads two ways",
             )
-        values = cells.numbers(text, self._decimal_mark or ".") * unit
+        values: np.ndarray = cells.numbers(text, self._decimal_mark or ".") * unit
         return np.where(np.isnan(values), cells.clock_times(text), values) if clock else values
 
     def instants(self, column: str, *, optional: bool = False, unit: float = 1) -> np.ndarray:
-        """Seconds, from a column of numbers or of dates."""
+        """Reads a column of numbers or of dates as seconds."""
         if not self.has_dates(column):
             return self.numbers(column, optional=optional, clock=True, unit=unit)
         if self.is_typed(column):
@@ -152,7 +155,7 @@ def _reader(lines: Any, delimiter: str) -> Any:
 
 
 def _readings(line: str) -> Iterator[tuple[str, list[str]]]:
-    """Its cells under each delimiter."""
+    """Splits a line at each delimiter in turn."""
     for delimiter in _DELIMITERS:
         try:
             text = " ".join(line.split()) if delimiter == " " else line.strip("\n")
@@ -168,7 +171,10 @@ def closest_layout(
     advice: str = "",
     has_lines: bool = True,
 ) -> tuple[int, str, str, list[str]]:
-    """The first line, and delimiter, that give all the columns of a layout; it, and the names."""
+    """Finds the first line that has all the columns of a layout, or says which are missing.
+
+    Gives the line's index, its delimiter, the layout and the names of the line's columns.
+    """
     closest: tuple[float, int, str, list[str]] = (0, 0, next(iter(layouts)), [])
     for number, readings in enumerate(lines):
         for (delimiter, names), (layout, required) in itertools.product(readings, layouts.items()):
@@ -188,7 +194,7 @@ def closest_layout(
     where = f"{path}, line {number + 1}" if has_lines else path
     raise InputError(
         f"{where}: missing column {missing} "
-        f"(a {layout} table has {', '.join(layouts[layout])}){advice}"
+        f"(the {layout} format has {', '.join(layouts[layout])}){advice}"
     )
 
 
@@ -206,10 +212,19 @@ def _rows(
                     raise InputError(
                         f"{path}, line {line}: {len(row)} values under {len(names)} columns"
                     )
+                if header_line + reader.line_num > line and _swallows_a_row(row, reader, named):
+                    raise csv.Error("a quoted cell holds the rows below it")
                 yield line, row
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: broken quoting ({error})") from error
+
+
+def _swallows_a_row(row: list[str], reader: Any, width: int) -> bool:
+    """Two stray quotes make one valid cell of all the rows between them."""
+    lines = (line for cell in row for line in cell.split("\n")[1:])
+    split = (line.split(reader.dialect.delimiter) for line in lines)
+    return any(len(row) == width and sum(c[:1].isdigit() for c in row) >= 3 for row in split)
 
 
 def _repeats(row: list[str], names: list[str]) -> bool:
@@ -250,6 +265,17 @@ def _below(
     return gathered(path, layout, names, rows, delimiter)
 
 
+def _as_names(lines: Iterable[str]) -> Iterator[list[tuple[str, list[str]]]]:
+    for line in lines:
+        yield [(delimiter, [normal(cell) for cell in row]) for delimiter, row in _readings(line)]
+
+
+def has_header(text: str, layouts: Mapping[str, Sequence[str]]) -> bool:
+    """Tells whether a line near the top has all the columns of one of `layouts`."""
+    readings = itertools.chain(*_as_names(itertools.islice(lines_of(text), _TITLE_LINES)))
+    return any(set(names) >= set(wanted) for _, names in readings for wanted in layouts.values())
+
+
 def read_table(path: Path, layouts: Mapping[str, Sequence[str]]) -> Table:
     return parse_table(path, read_text(path), layouts)
 
@@ -261,7 +287,7 @@ def parse_table(
     fields: Sequence[str] = (),
     advice: str = "",
 ) -> Table:
-    """The table under the first line that has all the columns of one of `layouts`.
+    """Reads the table under the first line that has all the columns of one of `layouts`.
 
     `fields` stands in for that line, in a file that has none.
     """
@@ -274,13 +300,19 @@ def parse_table(
         return dataclasses.replace(table, layout=layout)
     lines = lines_of(text)
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-    named = ([(d, [normal(cell) for cell in row]) for d, row in _readings(line)] for line in head)
-    number, delimiter, layout, names = closest_layout(path, named, layouts, advice)
+    number, delimiter, layout, names = closest_layout(path, _as_names(head), layouts, advice)
     for name in names:
         if name and names.count(name) > 1:
             raise InputError(f"{path}, line {number + 1}: column {name} appears twice")
     below = itertools.chain(head[number + 1 :], lines)
     return _below(path, below, number + 1, layout, names, delimiter)
+
+
+def _is_like_a_row(line: str, delimiter: str, width: int) -> bool:
+    row = dict(_readings(line)).get(delimiter, line.split(delimiter))
+    numbers = sum(cell[:1].isdigit() for cell in row)
+    is_full = delimiter != " " and len(row) >= width and 2 * sum(map(bool, row)) > width
+    return numbers >= (1 if is_full else min(width // 2, 3))
 
 
 def positional_table(
@@ -289,20 +321,27 @@ def positional_table(
     names: Sequence[str],
     fits: Callable[[list[str]], bool],
     comment: str = "#",
+    may_have_more: bool = False,
 ) -> Table | None:
-    """The table from the first row that `fits`, or None if there is none near the top."""
+    """Reads a table from the first row that `fits`. Gives None if no row near the top does.
+
+    With `may_have_more`, rows that are split at spaces may go on after the named columns.
+    """
     lines = ("\n" if line.lstrip().startswith(comment) else line for line in lines_of(text))
     titles: list[tuple[int, str]] = []
     for number, line in enumerate(lines):
         if not line.strip():
             continue
         for delimiter, row in _readings(line):
-            if len(row) >= len(names) and not any(row[len(names) :]) and fits(row[: len(names)]):
+            is_trimmed = may_have_more and delimiter in " \t"
+            has_more = any(row[len(names) :]) and not is_trimmed
+            if len(row) >= len(names) and not has_more and fits(row[: len(names)]):
                 for at, title in titles:  # a damaged first row must not pass for a title
-                    cells = dict(_readings(title)).get(delimiter, title.split(delimiter))
-                    if sum(cell[:1].isdigit() for cell in cells) >= min(len(names) // 2, 3):
+                    if _is_like_a_row(title, delimiter, len(names)):
                         raise InputError(f"{path}, line {at + 1}: is not a row like those below it")
-                below = itertools.chain([line], lines)
+                below: Iterator[str] = itertools.chain([line], lines)
+                if is_trimmed and any(row[len(names) :]):
+                    below = (delimiter.join(each.split()[: len(names)]) for each in below)
                 return _below(path, below, number, "", list(names), delimiter)
         titles.append((number, line))
         if len(titles) >= _TITLE_LINES:

@@ -1,6 +1,7 @@
 """Reads a text file however it was saved: compressed or not, in any common encoding."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..memory import check_memory
 
 MAX_BYTES = 512 * 2**20  # after decompression
 _PEAK_PER_BYTE = 4  # at least, while a file is read
+_CHARACTERS_A_CHUNK = 2**16
+_LINE_END = re.compile(r"\r\n?|\n")
 _NOT_TEXT = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"PAR1": "a Parquet file"}
 # A table of numbers has too few letters to tell one code page from another.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -21,6 +24,7 @@ _CONTROLS_AS_SPACES = bytes.maketrans(b"\x1b\x1a", b"  ")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
+    """Reads a file's text. `limit` is the most bytes that it may have once decompressed."""
     return text_and_encoding(path, limit)[0]
 
 
@@ -74,5 +78,9 @@ def _decompressed(path: Path, limit: int) -> bytes:
 
 def lines_of(text: str) -> Iterator[str]:
     """Yields the lines, with any ending as a newline, and without a copy of the whole text."""
-    for line in re.finditer(r"([^\r\n]*)(?:\r\n?|\n)|([^\r\n]+)", text):
-        yield (line[1] or line[2] or "") + "\n"
+    start = 0
+    while start < len(text):
+        ending = _LINE_END.search(text, start + _CHARACTERS_A_CHUNK)
+        end = ending.end() if ending else len(text)
+        chunk, start = text[start:end], end
+        yield from io.StringIO(chunk if chunk[-1] in "\r\n" else chunk + "\n", newline=None)

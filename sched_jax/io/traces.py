@@ -1,7 +1,7 @@
 """Reads a job trace, recognising the format by its content, and selects from it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +11,12 @@ from ..errors import InputError, check_choice, check_number
 from ..workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..workload.trace import Trace
 from . import cells
-from .formats import headed, headerless, philly_log, sacct
+from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_json, sacct_text
+from .formats.json_lists import is_json
 from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, ReadSpec, Records
 from .frames import frame_table, with_index_as_columns
 from .parquet import is_parquet, read_parquet
-from .table import closest_layout, normal, parse_table
+from .table import closest_layout, has_header, normal, parse_table
 from .text import text_and_encoding
 
 _DATA_FRAME = Path("<data frame>")
@@ -25,18 +26,6 @@ _ADVICE = (
 )
 _COLUMNS = ["line", "job_id", "submit_time", "num_gpus", "duration", *OPTIONAL_NUMBERS]
 _COLUMNS += ["model", "user", "group"]
-_REASONS_TO_SKIP: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
-    "a spreadsheet's totals": lambda jobs: (
-        jobs["job_id"].str.fullmatch(cells.TOTAL)
-        & (_is_sum_of_others(jobs["num_gpus"]) | _is_sum_of_others(jobs["duration"]))
-    ),
-    "no GPUs": lambda jobs: jobs["num_gpus"] == 0,
-    "zero duration": lambda jobs: jobs["duration"] == 0,
-}
-
-
-def _is_sum_of_others(column: pd.Series) -> np.ndarray:
-    return np.asarray(np.isclose(2 * column, column.sum()))
 
 
 def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | None = None) -> Trace:
@@ -56,8 +45,7 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     for key in OPTIONAL_NUMBERS + OPTIONAL_TEXT:
         if key not in records.jobs:
             records.jobs = records.jobs.assign(**{key: "" if key in OPTIONAL_TEXT else np.nan})
-    for reason, applies in _REASONS_TO_SKIP.items():
-        records.skip(applies(records.jobs), reason)
+    _skip_unusable(records)
     gpus = np.ceil(records.jobs["num_gpus"] * (1 - 1e-12))
     if fractions := int((gpus > records.jobs["num_gpus"] * (1 + 1e-12)).sum()):
         records.notes.append(f"{fractions:,} jobs ask for part of a GPU, which is rounded up.")
@@ -80,38 +68,64 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
         pd.Timestamp(first, unit="s").isoformat(" ") if records.has_dates else first,
         {key: jobs[key][jobs[key] != ""].value_counts().to_dict() for key in ("state", "vc")},
         encoding,
-        "line" if encoding else "row",
+        records.row_name,
     )
     _check(trace)
     return trace
 
 
+def _skip_unusable(records: Records) -> None:
+    records.skip_odd(records.jobs["submit_time"].isna(), "no submit time")
+    records.skip_odd(records.jobs["num_gpus"].isna(), "no count of GPUs")
+    records.skip(records.jobs["num_gpus"] == 0, "no GPUs")
+    if records.format != "pollux":  # whose durations follow from the models
+        records.skip_odd(records.jobs["duration"].isna(), "no run time")
+    records.skip_odd(records.jobs["duration"] < 0, "a negative run time")
+    records.skip(records.jobs["duration"] == 0, "zero duration")
+
+
 def _from_frame(path: Path, frame: pd.DataFrame, spec: ReadSpec) -> Records:
+    fields = [sacct_fields.field_name(str(name)) for name in frame.columns]
+    if sacct_fields.is_header(fields) and not spec.columns:
+        table = frame_table(path, frame, "sacct", sacct_fields.kept_fields(path, fields))
+        return _in_seconds(path, sacct.read(table, spec), spec)
     names = [normal(str(name)) for name in frame.columns]
     layout = closest_layout(path, [[("", names)]], headed.layouts(spec), _ADVICE, False)[2]
     return headed.read(frame_table(path, frame, layout, names), spec)
 
 
 def _from_text(path: Path, text: str, spec: ReadSpec) -> Records:
-    if not spec.columns:
-        records = None
-        if philly_log.is_json(text):
-            records = philly_log.read(path, text)
-        elif sacct.is_sacct(path, text, spec):
-            records = sacct.read(path, text, spec)
-        elif not spec.fields:
-            records = headerless.read(path, text, spec)
-        if records is not None:
-            if spec.time_unit != "s":
-                raise InputError(
-                    f"{path}: {records.format} is in seconds; leave read.time_unit out"
-                )
-            return records
-    return headed.read(parse_table(path, text, headed.layouts(spec), spec.fields, _ADVICE), spec)
+    layouts = headed.layouts(spec)
+    if not spec.columns and (records := _by_content(path, text, spec, layouts)):
+        return _in_seconds(path, records, spec)
+    return headed.read(parse_table(path, text, layouts, spec.fields, _ADVICE), spec)
+
+
+def _by_content(
+    path: Path, text: str, spec: ReadSpec, layouts: Mapping[str, Sequence[str]]
+) -> Records | None:
+    """Reads the formats that are not a plain table with a header, or gives None."""
+    if is_json(text):
+        if sacct_json.is_sacct(text):
+            return sacct.read(sacct_json.read_table(path, text), spec)
+        return philly_log.read(path, text)
+    if sacct_text.is_sacct(path, text, spec):
+        notes: list[str] = []
+        return sacct.read(sacct_text.read_table(path, text, spec, notes), spec, notes)
+    # A known header goes before a guess from the number of columns.
+    if spec.fields or has_header(text, layouts):
+        return None
+    return headerless.read(path, text, spec)
+
+
+def _in_seconds(path: Path, records: Records, spec: ReadSpec) -> Records:
+    if spec.time_unit not in (None, "s"):
+        raise InputError(f"{path}: {records.format} is in seconds; leave read.time_unit out")
+    return records
 
 
 def _select(path: Path, records: Records, spec: ReadSpec) -> None:
-    """The window counts from the first usable job, whichever others are chosen."""
+    """Keeps the jobs that `spec` chooses. Its times count from the first usable job of all."""
     first, every = records.jobs["submit_time"].min(), records.jobs
     if spec.start is not None:
         start = _instant(path, "read.start", spec.start, first, records.has_dates)

@@ -1,15 +1,17 @@
 """Traces that are a table with a header: one row a job, recognised by the columns."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..table import Table, normal
-from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered, reject_day_numbers
+from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
+from .times import instants, run_times
+from .totals import without_totals
 
 
 class _Layout(NamedTuple):
@@ -24,6 +26,7 @@ def _same(*names: str) -> dict[str, str]:
 
 
 _COMMON = _same("job_id", "submit_time", "duration")
+_ENDS = ("start_time", "end_time")
 _TIRESIAS = _COMMON | {"num_gpus": "num_gpu"}
 _HELIOS = _COMMON | {"num_gpus": "gpu_num"}
 _HELIOS_UNUSED = ("cpu_num", "node_num", "start_time", "end_time", "queue")
@@ -51,7 +54,7 @@ _LAYOUTS = {
         {"vc": "tenant", "state": "final_status"},
         unused=("class", "chip_type", "num_nodes", "walltime_limit_s"),
     ),
-    "alibaba_2020": _Layout(_TIRESIAS, marks=("num_inst",), unused=("num_cpu",)),
+    "alibaba_2020": _Layout(_TIRESIAS | {"num_workers": "num_inst"}, unused=("num_cpu",)),
     "alibaba_2023": _Layout(
         {
             "job_id": "name",
@@ -64,6 +67,16 @@ _LAYOUTS = {
         marks=("gpu_milli",),
         unused=("cpu_milli", "memory_mib"),
     ),
+    "alibaba_2026": _Layout(
+        {
+            "job_id": "job_name",
+            "num_gpus": "gpu_request",
+            "num_workers": "worker_num",
+            **_same("submit_time", "duration"),
+        },
+        {"vc": "organization"},
+        unused=("cpu_request",),
+    ),
     "tiresias": _Layout(_TIRESIAS, {"model": "model_name"}, unused=("iterations", "interval")),
 }
 _LEAST_AND_WHOLE = {
@@ -73,18 +86,18 @@ _LEAST_AND_WHOLE = {
     "priority": (0, False),
     "target": (MIN_SECONDS, False),
 }
-_WITH_FRACTIONS = ("alibaba_2020", "mapped")
+_WORKERS = re.compile(r"(n|num_?)?(worker|inst|instance|replica|pod)s?(_num|_count)?")
 
 
 def _mapped(spec: ReadSpec) -> _Layout:
     given = {ours: normal(theirs) for ours, theirs in spec.columns.items()}
-    by_ends = "duration" not in given and not given.keys().isdisjoint({"start_time", "end_time"})
-    length = _same("start_time", "end_time") if by_ends else _same("duration")
+    by_ends = "duration" not in given and not given.keys().isdisjoint(_ENDS)
+    length = _same(*_ENDS) if by_ends else _same("duration")
     return _Layout(_same("submit_time", "num_gpus") | length | given, _same("job_id"))
 
 
 def layouts(spec: ReadSpec) -> dict[str, list[str]]:
-    """The columns to look for, by format."""
+    """Lists the columns that each format must have."""
     known = {"mapped": _mapped(spec)} if spec.columns else _LAYOUTS
     return {name: [*layout.required.values(), *layout.marks] for name, layout in known.items()}
 
@@ -92,63 +105,108 @@ def layouts(spec: ReadSpec) -> dict[str, list[str]]:
 def read(table: Table, spec: ReadSpec) -> Records:
     layout = _mapped(spec) if spec.columns else _LAYOUTS[table.layout]
     optional = _same(*_LEAST_AND_WHOLE, *OPTIONAL_TEXT) | dict(layout.optional)
-    names = {k: name for k, name in optional.items() if name in table.columns} | dict(
-        layout.required
-    )
-    unit = SECONDS_IN[spec.time_unit]
-    jobs = numbered(table, names.get("job_id"))
-    submit_unit = 1e-6 if table.layout == "helios_slice" else unit
-    jobs["submit_time"] = table.instants(names["submit_time"], unit=submit_unit)
-    if table.layout in ("philly", "helios", "acme"):
-        reject_day_numbers(table, names["submit_time"], jobs["submit_time"])
-    whole = table.layout not in _WITH_FRACTIONS
-    jobs["num_gpus"] = table.numbers(names["num_gpus"], whole=whole, high=1e9)
-    jobs["duration"] = _durations(table, names, unit)
-    for key, (low, whole) in _LEAST_AND_WHOLE.items():
-        if key in names:
-            lacks = key not in layout.required or table.layout == "mapped"
-            jobs[key] = table.numbers(names[key], low=low, high=1e9, whole=whole, optional=lacks)
-    for key in names.keys() & OPTIONAL_TEXT:
-        jobs[key] = table.text(names[key])
-    if table.layout == "pollux":
-        table.reject(jobs["model"] == "", names["model"], "must be given")
-
+    names = {key: name for key, name in optional.items() if name in table.columns}
+    names |= layout.required
     used = {*names.values(), *layout.marks, *layout.unused}
-    records = Records(
-        table.layout,
-        jobs,
-        ignored_columns=tuple(column for column in table.columns if column not in used),
-        has_dates=table.has_dates(names["submit_time"]),
-    )
+    ignored = tuple(column for column in table.columns if column not in used)
+    notes = _doubts(table, names, ignored)
+
+    amounts = [names[key] for key in ("num_gpus", "duration") if key in names]
+    table, skipped = without_totals(table, names.get("job_id"), names["submit_time"], amounts)
+    submit_unit = "us" if table.layout == "helios_slice" else spec.time_unit
+    is_dated = table.layout in ("philly", "helios", "acme")
+    submit = instants(table, names["submit_time"], submit_unit, None if is_dated else notes)
+    jobs = numbered(table, submit, names.get("job_id"))
+    has_dates = table.has_dates(names["submit_time"])
+    records = Records(table.layout, jobs, skipped, notes, ignored, has_dates, table.row_name)
+    if (is_odd := jobs["submit_time"].isna().to_numpy()).any():
+        records.skip_odd(is_odd, "no submit time")
+        table = table.where(~is_odd)
+    records.jobs = records.jobs.assign(**_amounts(table, names, spec, notes))
     _apply_quirks(table, records, spec)
     if "start_time" in names and "duration" not in names:
-        records.skip(jobs["duration"].isna(), "no start or end")
+        records.skip(records.jobs["duration"].isna(), "no start or end")
     return records
 
 
-def _durations(table: Table, names: Mapping[str, str], unit: float) -> np.ndarray | float:
+def _amounts(
+    table: Table, names: Mapping[str, str], spec: ReadSpec, notes: list[str]
+) -> dict[str, Any]:
+    """Reads every column but the ids and the submit times."""
+    # In a log, a gap marks an odd row, to be skipped. In a workload it is the author's mistake.
+    is_log = table.layout not in ("sched_jax", "pollux")
+    whole = table.layout == "pollux"
+    gpus = table.numbers(names["num_gpus"], whole=whole, high=1e9, optional=is_log)
+    if "num_workers" in names:
+        gpus = gpus * table.numbers(names["num_workers"], whole=True, high=1e6, optional=True)
+    columns: dict[str, Any] = {"num_gpus": gpus, "duration": np.nan}
     if "duration" in names:
-        return table.numbers(names["duration"], high=MAX_SECONDS, clock=True, unit=unit)
-    if "end_time" not in names:
-        return np.nan
-    start, end = (
-        table.instants(names[k], optional=True, unit=unit) for k in ("start_time", "end_time")
-    )
-    table.reject(end < start, names["end_time"], f"must not be before {names['start_time']}")
-    return np.asarray(end - start)
+        columns["duration"] = table.numbers(
+            names["duration"],
+            low=-MAX_SECONDS if is_log else 0,
+            high=MAX_SECONDS,
+            optional=is_log,
+            clock=True,
+            unit=SECONDS_IN[spec.time_unit or "s"],
+        )
+    elif "end_time" in names:
+        start, end = (instants(table, names[key], spec.time_unit, notes) for key in _ENDS)
+        columns["duration"] = run_times(table, names["end_time"], start, end, notes)
+    for key, (low, whole) in _LEAST_AND_WHOLE.items():
+        if key in names:
+            lacks = (table.layout, key) != ("pollux", "batch_size")
+            columns[key] = table.numbers(names[key], low=low, high=1e9, whole=whole, optional=lacks)
+    if table.layout == "pollux":
+        table.reject(table.text(names["model"]) == "", names["model"], "must be given")
+    return columns | {key: table.text(names[key]).array for key in names.keys() & OPTIONAL_TEXT}
+
+
+def _doubts(table: Table, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+    """Writes a note wherever columns that are ignored would give other jobs."""
+    if table.layout == "mapped":
+        return [
+            f"If {names['num_gpus']} is for each worker, add read.columns.num_workers={column}."
+            for column in ignored
+            if _WORKERS.fullmatch(column) and "num_workers" not in names
+        ]
+    return [
+        f"The file is read in the {table.layout} format, but has the columns of {name} too; "
+        "read.columns.KEY= chooses the columns."
+        for name, other in _LAYOUTS.items()
+        if table.columns.keys() >= {*other.required.values(), *other.marks}
+        and not set(other.required.values()).isdisjoint(ignored)
+    ]
 
 
 def _apply_quirks(table: Table, records: Records, spec: ReadSpec) -> None:
-    jobs: pd.DataFrame = records.jobs
-    if table.layout == "alibaba_2020":
-        jobs["num_gpus"] *= table.numbers("num_inst", whole=True, high=1e6)
+    if table.layout in ("acme", "helios") and table.columns.keys() >= set(_ENDS):
+        _remove_waits(table, records, spec)
     if table.layout == "alibaba_2023":
-        shared = (jobs["num_gpus"] > 0) & (table.numbers("gpu_milli") < 1000)
-        if shared.any():
-            records.notes.append(
-                f"{shared.sum():,} pods ask for part of a GPU, and get a whole one."
-            )
-    if "expect_time_list" in table.columns and spec.time_unit == "s":
+        milli = table.numbers("gpu_milli", optional=True)
+        if shared := ((records.jobs["num_gpus"] > 0) & (milli < 1000)).sum():
+            records.notes.append(f"{shared:,} pods ask for part of a GPU, and get a whole one.")
+    if "expect_time_list" in records.ignored_columns:
+        records.notes.append("Chronus's deadlines and their rewards are not used.")
+    if "expect_time_list" in table.columns and spec.time_unit is None:
         records.notes.append("Chronus counts in minutes: read.time_unit=min makes them so.")
-    if table.layout == "helios_slice" and spec.time_unit != "s":
+    if table.layout == "helios_slice" and spec.time_unit not in (None, "s"):
         raise InputError(f"{table.path}: this format has its own units; leave read.time_unit out")
+    if table.layout == "acme" and not table.columns.keys() >= set(_ENDS):
+        records.notes.append(
+            "In Acme's Kalos log, duration includes the wait, which cannot be removed without "
+            "start_time and end_time."
+        )
+
+
+def _remove_waits(table: Table, records: Records, spec: ReadSpec) -> None:
+    """Removes the wait from durations that count from the submission, as in Acme's Kalos log."""
+    start, end = (instants(table, column, spec.time_unit) for column in _ENDS)
+    given, submit = (records.jobs[key].to_numpy() for key in ("duration", "submit_time"))
+    run_time = np.where(np.isnan(start), 0, end - start)
+    has_wait = np.abs(given - (end - submit)) < np.abs(given - run_time)
+    if has_wait.any():
+        records.jobs = records.jobs.assign(duration=np.where(has_wait, run_time, given))
+        records.notes.append(
+            f"The duration of {has_wait.sum():,} jobs includes their wait, so end_time less "
+            "start_time is used."
+        )

@@ -1,7 +1,9 @@
-"""Traces whose columns go by position: Standard Workload Format, Gavel and Alibaba 2020."""
+"""Traces whose columns go by position: Standard Workload Format, Gavel, Shockwave and Alibaba."""
 
 import json
 import re
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +12,24 @@ import pandas as pd
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS
 from ..table import Table, positional_table
-from ..text import read_text
+from ..text import read_text, text_and_encoding
 from .records import ReadSpec, Records, numbered
+from .totals import without_totals
 
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]?\d+)?")
-_SWF = ["job_id", "submit_time", "", "run_time", "processors", *[""] * 5, "state", "user", ""]
-_SWF += ["group", "vc", "", "", ""]
+_NUMBER = re.compile(r"-?\d+([.,' \u00a0\u202f]\d+)*([eE][-+]?\d+)?")
+_SWF = ["job_id", "submit_time", "", "run_time", "processors", "", "", "requested_processors"]
+_SWF += ["", "", "state", "user", "", "group", "vc", "", "", ""]
 _SWF_STATES = {"0": "FAILED", "1": "COMPLETED", "5": "CANCELLED"}
 _GAVEL = (
     ["job_type", "", "", "", "steps", "submit_time", "num_gpus"],
     ["job_type", "", "", "", "", "steps", "num_gpus", "priority", "target", "submit_time"],
+    # Shockwave's
+    [
+        *("job_type", "", "", "", "", "steps", "num_gpus", "batch_mode"),
+        *("priority", "target", "duration", "submit_time"),
+    ],
 )
+_GAVEL_WORDS = ("", "job_type", "batch_mode")
 _GAVEL_TABLE = "simulation_throughputs.json"
 _PAI_STATES = ("Terminated", "Failed", "Running", "Waiting", "Interrupted")
 _PAI = {
@@ -41,38 +50,59 @@ _PAI = {
 
 
 def read(path: Path, text: str, spec: ReadSpec) -> Records | None:
-    """None if the file is in none of these formats."""
-    if table := positional_table(
-        path, text, _SWF, lambda row: all(map(_NUMBER.fullmatch, row)), ";"
-    ):
-        return _swf(table)
+    """Reads the file in the first of these formats that fits, or gives None."""
+    if table := positional_table(path, text, _SWF, _are_numbers, ";", may_have_more=True):
+        return _swf(table, is_marked=text[:4096].lstrip().startswith(";"))
     for names in _GAVEL:
-        flag = names.index("steps") - 2
-        if table := positional_table(path, text, names, lambda row, at=flag: _is_gavel(row, at)):  # type: ignore[misc]
+        if table := positional_table(path, text, names, partial(_is_gavel, names)):
             return _gavel(table, spec)
     for kind in _PAI:
         if table := _pai_table(path, text, kind):
-            return _pai(table, kind)
+            return _pai(table, kind, spec)
     return None
 
 
-def _swf(table: Table) -> Records:
-    for column in ("run_time", "processors"):  # -1 stands for what is not known
-        table = table.with_text(
-            column, table.text(column).str.replace(r"^-1([.,]0*)?$", "0", regex=True)
-        )
-    jobs = numbered(table, "job_id").assign(
-        submit_time=table.numbers("submit_time"),
-        num_gpus=table.numbers("processors", whole=True, high=1e9),
-        duration=table.numbers("run_time", high=MAX_SECONDS),
+def _are_numbers(cells: Iterable[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, cells))
+
+
+def _swf(table: Table, is_marked: bool) -> Records:
+    table, skipped = without_totals(table, "job_id", "submit_time", ["processors", "run_time"])
+    # A job that was swapped out may have a row for each part of its run, beside its own.
+    is_part = table.text("state").isin(["2", "3", "4"])
+    is_part &= table.text("job_id").isin(table.text("job_id")[~is_part])
+    if is_part.any():
+        skipped["a part of a job's run"] = int(is_part.sum())
+        table = table.where(~is_part.to_numpy())
+
+    def known(column: str, high: float, whole: bool = False) -> np.ndarray:
+        values = table.numbers(column, low=-1, high=high, whole=whole)
+        return np.where(values == -1, np.nan, values)
+
+    allocated = known("processors", 1e9, whole=True)
+    requested = table.parsed("requested_processors")
+    is_requested = np.isnan(allocated) & (requested > 0)
+    jobs = numbered(table, known("submit_time", 1e15), "job_id").assign(
+        num_gpus=np.where(is_requested, requested, np.nan_to_num(allocated)),
+        duration=np.nan_to_num(known("run_time", MAX_SECONDS)),
         state=table.text("state").replace(_SWF_STATES),
         **{key: table.text(key).replace("-1", "") for key in ("user", "group", "vc")},
     )
-    return Records("swf", jobs, notes=["Each processor of this log counts as one GPU."])
+    notes = ["Each processor of this log counts as one GPU."]
+    if count := int((is_requested & (jobs["duration"] > 0)).sum()):
+        notes.append(f"{count:,} jobs get the processors that they requested: no others are given.")
+    if not is_marked:
+        notes.append(
+            "The file is taken for Standard Workload Format only because its rows have 18 "
+            "numbers. If it is another table, name its columns with read.columns.KEY=."
+        )
+    return Records("swf", jobs, skipped, notes)
 
 
-def _is_gavel(row: list[str], flag: int) -> bool:
-    return bool(re.match("--?[a-z]", row[flag])) and all(map(_NUMBER.fullmatch, row[flag + 1 :]))
+def _is_gavel(names: list[str], row: list[str]) -> bool:
+    flag = names.index("steps") - 2
+    numbers = (cell for name, cell in zip(names, row, strict=True) if name not in _GAVEL_WORDS)
+    return bool(re.match("--?[a-z]", row[flag])) and _are_numbers([row[flag + 1], *numbers])
 
 
 def _gavel_throughputs(trace: Path, spec: ReadSpec) -> dict[str, float]:
@@ -91,25 +121,31 @@ def _gavel_throughputs(trace: Path, spec: ReadSpec) -> dict[str, float]:
 
 
 def _gavel(table: Table, spec: ReadSpec) -> Records:
+    table, skipped = without_totals(table, None, "submit_time", ["num_gpus", "steps"])
     kind = table.text("job_type").str.replace("\u00a0", " ")
     gpus = table.numbers("num_gpus", whole=True, high=1e9)
-    keys = pd.Series([str((name, int(count))) for name, count in zip(kind, gpus, strict=True)])
-    speed = keys.map(_gavel_throughputs(table.path, spec)).astype(float)
+    if "duration" in table.columns:
+        name, duration = "shockwave", table.numbers("duration", high=MAX_SECONDS)
+        notes = ["Durations are Shockwave's nominal ones, at each job's first batch size."]
+    else:
+        keys = pd.Series([str((job, int(count))) for job, count in zip(kind, gpus, strict=True)])
+        speed = keys.map(_gavel_throughputs(table.path, spec)).astype(float)
+        name, duration = "gavel", table.numbers("steps") / speed.where(speed > 0)
+        notes = ["Durations are steps over Gavel's throughputs on V100."]
+    if (table.parsed("target") > 0).any():
+        notes.append("The jobs' deadlines (SLOs) are not used.")
     model = (
         kind.str.lower()
         .str.replace("-", "")
         .str.replace(r" \(batch size (\d+)\)", r"_b\1", regex=True)
     )
-    jobs = numbered(table).assign(
-        submit_time=table.numbers("submit_time"),
+    jobs = numbered(table, table.numbers("submit_time", optional=True)).assign(
         num_gpus=gpus,
-        duration=table.numbers("steps") / speed.where(speed > 0),
+        duration=duration,
         model=model,
         priority=table.numbers("priority", optional=True, high=1e9),
     )
-    records = Records(
-        "gavel", jobs, notes=["Durations are steps over Gavel's throughputs on V100."]
-    )
+    records = Records(name, jobs, skipped, notes)
     records.skip(jobs["duration"].isna(), "no V100 throughput for its type and size")
     return records
 
@@ -118,11 +154,13 @@ def _pai_table(path: Path, text: str, kind: str) -> Table | None:
     return positional_table(path, text, _PAI[kind], lambda row: row[3] in _PAI_STATES)
 
 
-def _pai(table: Table, kind: str) -> Records:
-    """Submissions are in the table of jobs, and GPUs and run times in that of tasks."""
+def _pai(table: Table, kind: str, spec: ReadSpec) -> Records:
+    """Joins Alibaba's table of jobs (submissions) to that of tasks (GPUs and run times)."""
     other = "task" if kind == "job" else "job"
     beside = table.path.with_name(table.path.name.replace(f"{kind}_table", f"{other}_table"))
-    twin = _pai_table(beside, read_text(beside), other) if beside.is_file() else None
+    twin = None
+    if beside.is_file():
+        twin = _pai_table(beside, text_and_encoding(beside, encoding=spec.encoding)[0], other)
     if twin is None:
         raise InputError(
             f"{table.path}: Alibaba's table of {kind}s cannot be replayed without "
@@ -136,8 +174,7 @@ def _pai(table: Table, kind: str) -> Records:
         {"gpus": "sum", "start": "min", "end": "max"}
     )
     totals = totals.reindex(by_job.text("job_name")).reset_index(drop=True)
-    jobs = numbered(by_job, "job_name").assign(
-        submit_time=by_job.numbers("start_time", optional=True),
+    jobs = numbered(by_job, by_job.numbers("start_time", optional=True), "job_name").assign(
         num_gpus=totals["gpus"],
         duration=np.maximum(totals["end"] - totals["start"], 0),
         user=by_job.text("user"),

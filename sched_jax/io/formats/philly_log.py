@@ -1,45 +1,22 @@
 """Philly's own `cluster_job_log`: a JSON list of jobs, each with its attempts."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...errors import InputError
-from ..cells import are_dates
 from ..table import gathered
+from .json_lists import objects
 from .records import Records, numbered
 
 _COLUMNS = ["jobid", "submitted_time", "user", "vc", "status", "gpus", "start_time", "end_time"]
 
 
-def is_json(text: str) -> bool:
-    return text[:4096].lstrip("[ \t\r\n").startswith("{")
-
-
-def _entries(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each with its line. They may be in a list, or follow each other."""
-    decoder, at, line = json.JSONDecoder(), 0, 1
-    while (start := text.find("{", at)) >= 0 and not text[at:start].strip("[, \t\r\n"):
-        line += text.count("\n", at, start)
-        try:
-            entry, at = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {error.lineno}: broken JSON ({error.msg})") from error
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"{path}, line {line}: broken JSON") from error
-        yield line, entry
-        line += text.count("\n", start, at)
-    if text[at:].strip() != ("]" if text.lstrip().startswith("[") else ""):
-        raise InputError(f"{path}, line {line}: broken JSON (the list of jobs does not end here)")
-
-
 def _attempts(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    """A row for each attempt, or for a job that has none; only a job's first has its id."""
-    for line, job in _entries(path, text):
+    """Yields a row for each attempt, or for a job that has none. Only the first has the id."""
+    for line, job in objects(path, text):
         try:
             about = [str(job["jobid"]), str(job["submitted_time"])]
             about += [str(job.get(key) or "") for key in ("user", "vc", "status")]
@@ -51,12 +28,12 @@ def _attempts(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path}, line {line}: JSON, but not a job of Philly's log, which has jobid, "
-                "submitted_time and attempts"
+                "submitted_time and attempts, nor the output of sacct --json"
             ) from error
 
 
 def read(path: Path, text: str) -> Records:
-    """A job's duration is the sum of its whole attempts, on the most GPUs that one had."""
+    """Reads the log. A job lasts the sum of its whole attempts, on the most GPUs that one had."""
     table = gathered(path, "philly_log", _COLUMNS, _attempts(path, text), ",")
     start, end = (table.instants(key, optional=True) for key in ("start_time", "end_time"))
     is_first = ((table.text("jobid") != "") | (table.text("submitted_time") != "")).to_numpy()
@@ -64,13 +41,12 @@ def read(path: Path, text: str) -> Records:
     attempts = pd.DataFrame({"seconds": np.maximum(end - start, 0), "gpus": table.numbers("gpus")})
     totals = attempts.dropna().groupby(np.cumsum(is_first)[~np.isnan(end - start)] - 1)
     table = table.where(is_first)
-    jobs = numbered(table, "jobid").assign(
-        submit_time=table.instants("submitted_time"),
+    jobs = numbered(table, table.instants("submitted_time", optional=True), "jobid").assign(
         num_gpus=totals["gpus"].max(),
         duration=totals["seconds"].sum(),
         state=table.text("status"),
         **{key: table.text(key) for key in ("user", "vc")},
     )
-    records = Records("philly_log", jobs, has_dates=are_dates(table.text("submitted_time")))
+    records = Records("philly_log", jobs, has_dates=table.has_dates("submitted_time"))
     records.skip(jobs["duration"].isna(), "no start or end")
     return records

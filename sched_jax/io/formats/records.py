@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ...errors import InputError, as_tuple, check_choice, check_count
@@ -13,7 +14,7 @@ from ..table import Table
 OPTIONAL_NUMBERS = ("min_gpus", "max_gpus", "batch_size", "priority", "target")
 OPTIONAL_TEXT = ("model", "user", "group", "state", "vc")
 MAPPABLE = (
-    *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time"),
+    *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time", "num_workers"),
     *OPTIONAL_NUMBERS,
     *OPTIONAL_TEXT,
 )
@@ -27,7 +28,7 @@ class ReadSpec:
     fields: tuple[str, ...] = ()  # the names of the columns, where the file has no header
     columns: Mapping[str, str] = field(default_factory=dict)  # the file's name for each of ours
     encoding: str | None = None  # of the text; by default it is detected
-    time_unit: str = "s"  # of times and durations that are plain numbers
+    time_unit: str | None = None  # of plain numbers; by default seconds, if they look so
     throughputs: str | None = None  # Gavel's table, for its traces
     start: str | float | None = None  # a date, or seconds from the first submission
     end: str | float | None = None
@@ -44,7 +45,8 @@ class ReadSpec:
             raise InputError("write a column as read.columns.OURS=THEIRS")
         for ours in given.columns:
             check_choice("key under read.columns", ours, MAPPABLE)
-        check_choice("read.time_unit", given.time_unit, SECONDS_IN)
+        if given.time_unit is not None:
+            check_choice("read.time_unit", given.time_unit, SECONDS_IN)
         if given.max_gpus is not None:
             check_count("read.max_gpus", given.max_gpus, 1, 10**9)
 
@@ -63,7 +65,10 @@ class ReadSpec:
 
 @dataclass
 class Records:
-    """`jobs` has `line`, `job_id`, `submit_time`, `num_gpus`, `duration` and optional columns."""
+    """The jobs that a reader found, and the rows that it skipped.
+
+    `jobs` has `line`, `job_id`, `submit_time`, `num_gpus`, `duration` and optional columns.
+    """
 
     format: str
     jobs: pd.DataFrame
@@ -71,25 +76,28 @@ class Records:
     notes: list[str] = field(default_factory=list)
     ignored_columns: tuple[str, ...] = ()
     has_dates: bool = False
+    row_name: str = "line"  # what the column `line` counts
 
     def skip(self, rows: Any, reason: str) -> None:
         if rows.any():
             self.skipped[reason] = self.skipped.get(reason, 0) + int(rows.sum())
             self.jobs = self.jobs[~rows]
 
+    def skip_odd(self, rows: Any, reason: str) -> None:
+        """Skips rows that may be a mistake, and says where to look."""
+        if rows.any():
+            first = self.jobs["line"][rows].min()
+            self.notes.append(f"The first row with {reason} is {self.row_name} {first}.")
+        self.skip(rows, reason)
 
-def numbered(table: Table, ids: str | None = None) -> pd.DataFrame:
-    """The lines and ids of a table's jobs. Without a column of ids, they are the row numbers."""
-    jobs = pd.DataFrame({"line": table.lines})
+
+def numbered(table: Table, submit_time: np.ndarray, ids: str | None = None) -> pd.DataFrame:
+    """Starts a table of jobs. Without a column of ids, they are the row numbers."""
+    jobs = pd.DataFrame({"line": table.lines, "submit_time": submit_time})
     if ids is None:
         return jobs.assign(job_id=jobs.index.astype(str))
     job_id = table.text(ids)
-    table.reject(job_id == "", ids, "must be given")
-    table.reject(job_id.duplicated(), ids, "must differ from those above")
+    is_job = ~np.isnan(submit_time)  # the other rows will be skipped
+    table.reject((job_id == "") & is_job, ids, "must be given")
+    table.reject(job_id.where(is_job).duplicated() & is_job, ids, "must differ from those above")
     return jobs.assign(job_id=job_id)
-
-
-def reject_day_numbers(table: Table, column: str, seconds: pd.Series) -> None:
-    """For a format that has dates, which a spreadsheet may have turned into days since 1900."""
-    if seconds.between(3e4, 6e4).all():
-        table.reject(seconds > 0, column, "must be a date, not a spreadsheet's day number")
