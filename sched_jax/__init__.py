@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .asking import decide, make_observation
     from .comparison import OverloadWarning, compare
     from .contract import check_policy
     from .environment import make_env, make_sim, make_vector_env
     from .errors import InputError, PolicyError
     from .figures.dars import plot_denoising
+    from .placement.own import Placer
     from .placement.place import place
     from .policies.priority import Priority
     from .presets import Scenario
@@ -26,6 +28,7 @@ __all__ = [
     "InputError",
     "Observation",
     "OverloadWarning",
+    "Placer",
     "Policy",
     "PolicyError",
     "Priority",
@@ -36,9 +39,11 @@ __all__ = [
     "adapt",
     "check_policy",
     "compare",
+    "decide",
     "load_results",
     "load_runs",
     "make_env",
+    "make_observation",
     "make_policy",
     "make_scenario",
     "make_sim",
@@ -54,10 +59,12 @@ __all__ = [
 _HOMES = {
     "training": ("adapt", "train"),
     "figures.dars": ("plot_denoising",),
+    "asking": ("decide", "make_observation"),
     "comparison": ("OverloadWarning", "compare"),
     "contract": ("check_policy",),
     "environment": ("make_env", "make_sim", "make_vector_env"),
     "errors": ("InputError", "PolicyError"),
+    "placement.own": ("Placer",),
     "placement.place": ("place",),
     "policies.priority": ("Priority",),
     "presets": ("Scenario",),

@@ -47,7 +47,7 @@ _BYTES_A_REPLICA = 500
 
 
 class OverloadWarning(UserWarning):
-    """The jobs ask for more GPU time than the cluster has."""
+    """Warns that the jobs ask for more GPU time than the cluster has, so that the queue grows."""
 
 
 def compare(

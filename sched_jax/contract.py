@@ -22,8 +22,21 @@ _LOAD_FACTORS = (1, 6)
 
 
 def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[str]:
-    """Runs the policy on a few small replicas, and says what held. Raises `PolicyError` at the
-    first thing that does not."""
+    """Checks on a few small replicas that a policy keeps the engine's contract.
+
+    Its decisions must be feasible, its results must depend on neither the number of slots nor
+    `vmap`, and it must lower for GPUs and TPUs.
+
+    Args:
+        policy: The scheduler to check.
+        scenario: A preset's name, or a `Scenario` whose jobs come from a built-in generator.
+
+    Returns:
+        A sentence for each thing that held.
+
+    Raises:
+        PolicyError: At the first thing that does not hold.
+    """
     if not isinstance(policy, Policy):
         raise InputError(f"check_policy takes a Policy, not {type(policy).__name__}")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario

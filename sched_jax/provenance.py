@@ -22,6 +22,7 @@ from .digests import as_numpy, captured, file_digest, value_digest
 from .nets.weights import Weights
 from .ops.option import Option
 from .placement.learned import Greedy
+from .placement.own import Placer
 from .presets import Scenario
 from .sim.interface import Policy
 
@@ -120,6 +121,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Option | Weights | Greedy | Layout | os.PathLike):
         return str(value)
+    if isinstance(value, Placer):  # its methods stand for both its code and its fields
+        return f"{type(value).__name__} {value_digest((value.score, value.gpus_from))}"
     if isinstance(value, Mapping):
         return {str(key): _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

@@ -61,12 +61,28 @@ def make_scenario(
     estimator: Mapping[str, Any] | None = None,
     resample: bool = True,
 ) -> Scenario:
-    """A preset with some of its settings changed. The keys are those of the command line.
+    """Makes a scenario from a preset, with some of its settings changed.
 
-    `trace` is a file of jobs, or a data frame with the columns of one. `physics` is the name of a
-    preset, or keys such as `{"preset": "ideal", "round": 60}`. `cluster={"bandwidth_gbps": matrix}`
-    gives the Gb/s between each two nodes as an array, nested list or data frame. Any number may be
-    a NumPy or JAX scalar and any list an array, provided that JAX is not tracing it.
+    The keys are those of the command line. Any number may be a NumPy or JAX scalar and any list an
+    array, provided that JAX is not tracing it.
+
+    Args:
+        name: The preset.
+        trace: A file of jobs, or a data frame with the columns of one, in place of generated jobs.
+        read: How to read the trace, and which of its jobs to keep.
+        load: The GPU time that the jobs ask for, as a share of the cluster's. Arrivals are spaced
+            to give it. Without it, a trace or your own generator keeps its submit times.
+        cluster: Sizes and bandwidths, or a `file` that has them. `bandwidth_gbps` gives the Gb/s
+            between each two nodes as an array, nested list or data frame.
+        workload: How jobs are generated. `generator` is your own function from a random key to
+            the columns of a table of jobs.
+        physics: `full` or `ideal`, or keys such as `{"preset": "ideal", "round": 60}`.
+        knowledge: `oracle` shows policies the truth, and `online` only estimates.
+        estimator: How those estimates are made.
+        resample: Whether a trace's replicas after the first are resampled from it, or are copies.
+
+    Returns:
+        A `Scenario`, for `compare`, `make_sim`, `make_env` or `train`.
     """
     check_choice("scenario", name, SCENARIOS)
     preset = SCENARIOS[name]
