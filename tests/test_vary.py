@@ -20,6 +20,7 @@ VARY = {
     "physics.pause": (0, 60),
     "policy.work_exponent": (0.0, 1.0),
 }
+VARY_SIM = {key: ends for key, ends in VARY.items() if not key.startswith("policy.")}
 NETWORK = {"cluster.nic_gbps": 2.7, "cluster.uplink_gbps": 3.3, "cluster.inside_node_gbps": 41.1}
 # Pollux's format has no durations, so they follow from the models and the network.
 TRACE = pd.DataFrame(
@@ -71,6 +72,13 @@ def test_vmap_gives_the_same_and_compiles_once(varied, monkeypatch):
     expected = varied.replicas.query("policy == 'waterfill'")[:8].reset_index(drop=True)
     columns = [*VARY, "mean_jct", "makespan"]
     pd.testing.assert_frame_equal(both.replicas[columns], expected[columns], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_replicas_keep_their_values_when_the_window_grows(varied):
+    run = Comparison(sj.make_scenario(workload=FEW), ["srtf"], replicas=40, seed=3, vary=VARY_SIM)
+    grown = run.run(first_window=4).replicas
+    np.testing.assert_array_equal(grown["mean_jct"], varied.replicas["mean_jct"][:40])
 
 
 def test_values_depend_only_on_the_seed_the_replica_and_the_key(varied):

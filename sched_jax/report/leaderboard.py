@@ -50,7 +50,8 @@ def ranked(replicas: pd.DataFrame, own_metrics: Sequence[str] = ()) -> list[list
             f"{len(rows):,}",
             mean_of(rows),
             "" if rows is best else paired(rows),
-            *(mean_of(rows, metric) for metric in metrics),
+            # In a sweep, some runs may lack a user's metric.
+            *(mean_of(rows, name) if rows[name].notna().any() else "" for name in metrics),
         ]
         for rows in tables
     ]
