@@ -8,6 +8,8 @@ policies: null
 knobs: {}
 job_replicas: null
 batching: auto
+vary: {}
+metrics: {}
 hosts: {}
 
 hydra:
@@ -18,6 +20,9 @@ hydra:
       policies=[A,B,...]  the first is the baseline; by default a few that suit the scenario
       knobs.A.KNOB=       a setting of policy A, such as knobs.srtf.placer=pack
                           A policy may be your own, as FILE.py:NAME
+      vary.KEY=[LOW,HIGH] draws a setting for each replica, such as vary.cluster.nic_gbps=[10,100]
+      metrics.NAME._target_=
+                          a metric of your own, as FILE.py:NAME
       job_replicas=N      keeps the rows of jobs for the first N replicas only
       batching=auto       vmap runs replicas side by side, as on an accelerator; serial one by one
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank

@@ -8,6 +8,8 @@ defaults:
 
 job_replicas: null
 batching: auto
+vary: {}
+metrics: {}
 hosts: {}
 
 hydra:
@@ -19,6 +21,9 @@ hydra:
       policy.KNOB=        one of its settings, such as policy.placer=pack
       policy._target_=    your own, as FILE.py:NAME or MODULE.NAME
       sweep=NAME          a ready-made sweep
+      vary.KEY=[LOW,HIGH] draws a setting for each replica, such as vary.cluster.nic_gbps=[10,100]
+      metrics.NAME._target_=
+                          a metric of your own, as FILE.py:NAME
       job_replicas=N      keeps the rows of jobs for the first N replicas only
       batching=auto       vmap runs replicas side by side, as on an accelerator; serial one by one
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank

@@ -4,11 +4,12 @@ from omegaconf import DictConfig
 
 from sched_jax import check_policy
 
-from .common import RUN_KEYS, policy_from, scenario_from, settings, show
+from .common import policy_from, scenario_from, show
+from .config import keys_of, settings
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, ("policy", *RUN_KEYS))
+    values = settings(config, keys_of("check"))
     scenario = scenario_from(values)
-    policy, _ = policy_from("policy", values["policy"] or {}, scenario)
+    policy = policy_from("policy", values["policy"] or {}, scenario)
     show("\n".join(check_policy(policy, scenario)))

@@ -1,82 +1,89 @@
 """From a Hydra config to a finished run: what `compare` and `simulate` share."""
 
+import dataclasses
 import hashlib
+import inspect
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
 from sched_jax.comparison import Comparison
+from sched_jax.conf_files import flattened, merged
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
 from sched_jax.ops import hosts
 from sched_jax.ops.compiler import reusing_traces
+from sched_jax.policies import POLICIES
+from sched_jax.presets import SCENARIOS
 from sched_jax.results import check_out
 
-from . import targets, user_files
+from . import user_files
+from .config import SCENARIO_KEYS, keys_of
+from .config import settings as settings
 from .resuming import earlier_run
+from .targets import Sources, built, built_policy
 
-_CHANGES = (
-    "trace",
-    "read",
-    "load",
-    "cluster",
-    "workload",
-    "physics",
-    "knowledge",
-    "estimator",
-    "resample",
-)
 _NOT_SETTINGS = ("hosts.", "hosts=", "out=", "overwrite=", "report=")
 _UNNAMED = (*_NOT_SETTINGS, "sweep=")  # in the folder of a sweep's run
-RUN_KEYS = ("scenario", *_CHANGES, "replicas", "seed", "trim", "out", "overwrite", "report")
-SIMULATION_KEYS = (*RUN_KEYS, "job_replicas", "batching", "hosts")
+_OPTIONS = tuple(inspect.signature(Comparison).parameters)[2:]
+RUN_KEYS = keys_of("run")
 
 shared_traces = ExitStack()  # of the runs of a sweep; the command closes it
 
 
-def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
-    """Plain values. A key added with `+` would have no effect, so it is refused."""
-    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-    for key in values:
-        check_choice("key", key, keys)
-    return {key: values.get(key) for key in keys}
-
-
-def own_folders() -> list[str]:
-    """Those of `--config-dir`."""
-    sources = HydraConfig.get().runtime.config_sources
-    return [source.path for source in sources if source.schema == "file"]
-
-
 def policy_from(
-    label: str, config: Mapping[str, Any], scenario: Scenario
-) -> tuple[Policy, targets.Source | None]:
-    """Builds a policy from its config. Also returns its source, or None if it is built in."""
-    knobs = dict(config)
+    label: str, config: Mapping[str, Any], scenario: Scenario, sources: Sources | None = None
+) -> Policy:
+    """Builds a policy from its config. Adds the user's own parts in it to `sources`."""
+    knobs, sources = dict(config), {} if sources is None else sources
     name = knobs.pop("name", None)
     if "_target_" in knobs:
-        return targets.load(knobs.pop("_target_"), knobs, own_folders())
+        return built_policy(label, knobs, sources)
     if name is None:
         raise InputError(
             f"policy/{label}.yaml must give the built-in policy that it varies as name, or your "
             "own as _target_"
         )
-    return make_policy(name, scenario, **knobs), None
+    return make_policy(name, scenario, **built(label, knobs, sources))
 
 
-def scenario_from(values: dict[str, Any]) -> Scenario:
+def preset_of(values: Mapping[str, Any]) -> str:
+    """Names the shipped scenario that the chosen one is, or starts from."""
+    name, preset = values["scenario"]["name"], values["scenario"].get("preset")
+    return str(name if name in tuple(SCENARIOS) else preset or "pollux")
+
+
+def scenario_from(values: dict[str, Any], sources: Sources | None = None) -> Scenario:
+    """Builds the scenario of a config. Adds the user's own parts in it to `sources`."""
+    user_files.unload_if_edited()  # here, so that all parts of a run come from the same modules
     if values["trace"] is not None and not (isinstance(values["trace"], str) and values["trace"]):
         raise InputError(f"trace must be the path of a file, not {values['trace']!r}")
-    return make_scenario(values["scenario"]["name"], **{key: values[key] for key in _CHANGES})
+    own, sources = values["scenario"], {} if sources is None else sources
+    for key in own:
+        check_choice("scenario key", key, ("name", "preset", "conventions", *SCENARIO_KEYS))
+    conventions = own.get("conventions") or {}
+    check_knobs("scenario.conventions", conventions, tuple(POLICIES))
+    given = [key for key in SCENARIO_KEYS if values[key] is not None]
+    scenario = make_scenario(preset_of(values), **{k: built(k, values[k], sources) for k in given})
+    return dataclasses.replace(
+        scenario, name=str(own["name"]), conventions=merged(scenario.conventions, conventions)
+    )
+
+
+def check_knobs(key: str, knobs: Any, labels: tuple[str, ...]) -> None:
+    """Checks that a section holds knobs by policy, for none but the given policies."""
+    if not isinstance(knobs, dict) or not all(isinstance(own, dict) for own in knobs.values()):
+        raise InputError(f"write a knob as {key}.POLICY.KNOB=VALUE")
+    for label in knobs:
+        check_choice(f"policy under {key}", label, labels)
 
 
 def new_file(out: object, name: str, overwrite: bool) -> Path:
@@ -88,16 +95,7 @@ def new_file(out: object, name: str, overwrite: bool) -> Path:
 def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """Runs a comparison and returns its replicas. A sweep skips a run that is still current."""
     hosts.join(values["hosts"])
-    scenario = scenario_from(values)
-    made = {label: policy_from(label, config, scenario) for label, config in configs.items()}
-    options = {key: values[key] for key in ("replicas", "seed", "trim", "job_replicas", "batching")}
-    sources = {label: source for label, (_, source) in made.items() if source}
-    comparison = Comparison(
-        scenario,
-        {label: policy for label, (policy, _) in made.items()},
-        sources={label: source.config for label, source in sources.items()},
-        **options,
-    )
+    comparison, sources = _comparison(values, configs)
     out, overwrite = out_folder(values["out"]), check_flag("overwrite", values["overwrite"])
     report = check_flag("report", values["report"])
     config, command = comparison.config, _command()
@@ -124,6 +122,28 @@ def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]
     return results.replicas
 
 
+def _comparison(
+    values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]]
+) -> tuple[Comparison, Sources]:
+    """Builds a run. Its config records how each of the user's own parts was made."""
+    sources: Sources = {}
+    scenario = scenario_from(values, sources)
+    options = {key: built(key, values[key], sources) for key in _OPTIONS if key in values}
+    if isinstance(options["vary"], Mapping):
+        options["vary"] = flattened(options["vary"])
+    made_with = flattened({key: source.config for key, source in sources.items()})
+    policies, about = {}, {}
+    for label, config in configs.items():
+        own: Sources = {}
+        policies[label] = policy_from(label, config, scenario, own)
+        inner = {key[len(label) + 1 :]: own[key].config for key in own if key != label}
+        about[label] = (own[label].config if label in own else {}) | flattened(inner)
+        sources |= own
+    comparison = Comparison(scenario, policies, sources=about, **options)
+    comparison.config.update(made_with)
+    return comparison, sources
+
+
 def _command() -> str:
     """Gives the command of this one run, without the keys that its results do not depend on."""
     hydra = HydraConfig.get()
@@ -148,7 +168,7 @@ def show(text: str) -> None:
 
 
 def out_folder(out: object) -> Path:
-    """In a sweep, a folder inside `out` that is named after the run's overrides."""
+    """Gives the folder of a run: `out`, or in a sweep one inside it, named after the overrides."""
     if not out:
         raise InputError("out must name a folder")
     hydra = HydraConfig.get()

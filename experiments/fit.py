@@ -11,13 +11,14 @@ from sched_jax.fitting.catalog import fit_catalog, fit_own_model
 from sched_jax.io.versioned import write_file
 from sched_jax.report.table import grid
 
-from .common import new_file, settings, show
+from .common import new_file, show
+from .config import keys_of, settings
 
 _OWN_KEYS = ("name", "gpu_type", "inside_node_gbps", "nic_gbps")
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, ("steps", "data", "out", "overwrite", *_OWN_KEYS))
+    values = settings(config, keys_of("fit"))
     if bool(values["steps"]) == bool(values["data"]):
         raise InputError("give steps=FILE for your own model, or data=FOLDER for the built-in ones")
     path = new_file(values["out"], "profiles.json", check_flag("overwrite", values["overwrite"]))

@@ -13,14 +13,16 @@ from sched_jax.studies import asrpt, mapping, meta, pollux, prediction, ranking
 from sched_jax.studies.dars import Study, find_controls
 from sched_jax.studies.placers import Controls
 
-from .common import new_file, settings, show
+from .common import new_file, show
+from .config import keys_of, settings
 
 
 @reusing_traces()
 def run(config: DictConfig) -> None:
-    keys = ("scenario", "replicas", "seed", "data", "study", "controls", "out", "overwrite")
-    values = settings(config, keys)
+    values = settings(config, keys_of("leaderboard"))
     name, study = values["scenario"]["name"], values["study"]
+    if values["scenario"].keys() - {"name", "preset"}:
+        raise InputError("leaderboard takes a shipped scenario as it is; for others use compare")
     if study is not None:
         check_choice("study", study, _STUDIES)
     elif values["controls"] is not None:

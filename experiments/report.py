@@ -11,13 +11,14 @@ from sched_jax.report.page import PAGE
 from sched_jax.report.table import grid
 from sched_jax.runs import write_report
 
-from .common import settings, show, warn
+from .common import show, warn
+from .config import keys_of, settings
 
 _COLUMNS_SHOWN = 4
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, ("runs", "out", "overwrite"))
+    values = settings(config, keys_of("report"))
     if not values["runs"]:
         raise InputError("give runs=DIR, the out of a run or a sweep")
     runs, out = (

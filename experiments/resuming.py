@@ -29,7 +29,7 @@ def earlier_run(
 ) -> Earlier:
     """Looks at the folder of a sweep's run, and refuses one that holds another command's results.
 
-    `sources` has the source file of each of the user's own policies, by label.
+    `sources` has the source file of each of the user's own parts, by key.
     """
     check_writable(out)
     clear_abandoned(out)

@@ -3,13 +3,14 @@
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from .common import SIMULATION_KEYS, run_and_save, settings
+from .common import run_and_save
+from .config import keys_of, settings
 from .targets import name_in
 
 
 def run(config: DictConfig) -> float:
     """Returns the mean JCT, as the objective for Hydra's sweepers."""
-    values = settings(config, ("policy", *SIMULATION_KEYS))
+    values = settings(config, keys_of("simulate"))
     label = str(HydraConfig.get().runtime.choices["policy"])
     policy = values["policy"] or {}
     if "_target_" in policy and "name" in policy:  # given on the command line, over a built-in one

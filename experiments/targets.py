@@ -1,30 +1,37 @@
-"""A user's own scheduler, named by `_target_`."""
+"""Builds a user's own parts, which a config names by `_target_`."""
 
+import functools
 import hashlib
 import importlib
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from sched_jax import InputError, Policy, Priority
+from sched_jax.conf_files import flattened
 from sched_jax.digests import file_digest
 from sched_jax.policies import with_knobs
+from sched_jax.settings import as_placer
 
 from . import user_files
+from .config import own_folders
 
 _LOADED: set[str] = set()  # the users' files
 
 
 class Source(NamedTuple):
-    """Where a user's policy came from."""
+    """Where a user's part came from."""
 
     path: Path
-    config: dict[str, Any]  # the knobs that it was made with, and a digest of the file
+    config: dict[str, Any]  # the arguments that it was made with, and a digest of the file
+
+
+Sources = dict[str, Source]  # by the part's key, such as `workload.generator`
 
 
 def is_target(label: str) -> bool:
@@ -35,11 +42,32 @@ def name_in(target: str) -> str:
     return target.replace(":", ".").rpartition(".")[2]
 
 
-def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tuple[Policy, Source]:
-    """Makes the policy that `file.py:name` or `module.name` names, and says where it came from.
+def built(key: str, node: Any, sources: Sources) -> Any:
+    """Copies a piece of config with each `_target_` node built, and adds to `sources`."""
+    if isinstance(node, list):
+        return [built(f"{key}.{at}", member, sources) for at, member in enumerate(node)]
+    if not isinstance(node, Mapping):
+        return node
+    if "_target_" not in node:
+        return {name: built(f"{key}.{name}", member, sources) for name, member in node.items()}
+    part = _load(key, node, sources, _part)
+    sources[key].config["_target_"] = node["_target_"]
+    return part
 
-    The name may be a `Policy`, a class or function that makes one, or a priority rule.
-    """
+
+def built_policy(label: str, node: Mapping[str, Any], sources: Sources) -> Policy:
+    """Builds a policy from a `Policy`, a class or function that makes one, or a priority rule."""
+    policy = _load(label, node, sources, _policy)
+    if not isinstance(policy, Policy):
+        raise InputError(f"_target_={node['_target_']} gave {type(policy).__name__}, not a Policy")
+    return policy
+
+
+def _load(
+    key: str, node: Mapping[str, Any], sources: Sources, make: Callable[[Any, dict[str, Any]], Any]
+) -> Any:
+    knobs = dict(node)
+    target = knobs.pop("_target_")
     if (
         not isinstance(target, str)
         or not name_in(target).isidentifier()
@@ -47,26 +75,25 @@ def load(target: object, knobs: Mapping[str, Any], folders: Sequence[str]) -> tu
     ):
         raise InputError(f"_target_ must be FILE.py:NAME or MODULE.NAME, not {target!r}")
     name = name_in(target)
-    user_files.unload_if_edited()
+    arguments = built(key, knobs, sources)
     try:
-        module = _module(target[: -len(name) - 1], is_target(target), ["", *folders])
+        module = _module(target[: -len(name) - 1], is_target(target), ["", *own_folders()])
         if not hasattr(module, name):
             raise InputError(f"_target_={target}: {module.__file__} defines no {name}")
         path = Path(os.path.abspath(str(module.__file__)))
-        policy = _made(getattr(module, name), knobs)
+        part = make(getattr(module, name), arguments)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"_target_={target}: {explained(error)}") from error
-    if not isinstance(policy, Policy):
-        raise InputError(f"_target_={target} gave {type(policy).__name__}, not a Policy")
-    for value in knobs.values():
+    for value in flattened(knobs).values():
         user_files.note_named_file(path, value)
-    return policy, Source(path, {**knobs, "source": file_digest(path)})
+    sources[key] = Source(path, {**knobs, "source": file_digest(path)})
+    return part
 
 
 def explained(error: Exception) -> str:
-    """In one line, with the place in the user's code."""
+    """Describes an error in one line, with its place in the user's code."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename in _LOADED]
     where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
@@ -111,14 +138,29 @@ def _module(name: str, is_file: bool, folders: Sequence[str]) -> ModuleType:
     return sys.modules[key]
 
 
-def _made(found: Any, knobs: Mapping[str, Any]) -> object:
+def _part(found: Any, arguments: dict[str, Any]) -> Any:
+    """Calls a class or a factory. A function that still lacks arguments is itself the part."""
+    is_partial = arguments.pop("_partial_", False)
+    if not callable(found):
+        return found.replace(**arguments) if arguments else found
+    if not (is_partial or _lacks_arguments(found, arguments)):
+        return found(**arguments)
+    inspect.signature(found).bind_partial(**arguments)  # refuses an unknown one now
+    return functools.partial(found, **arguments) if arguments else found
+
+
+def _policy(found: Any, knobs: dict[str, Any]) -> Any:
+    if callable(knobs.get("placer")):
+        knobs["placer"] = as_placer(knobs["placer"], None)
     if isinstance(found, Policy):
         return found.replace(**knobs)
-    if not callable(found):
-        return found
-    parameters = inspect.signature(found).parameters.values()
-    unfilled = [p for p in parameters if p.default is p.empty and p.name not in knobs]
-    is_rule = inspect.isfunction(found) and any(p.kind <= p.POSITIONAL_OR_KEYWORD for p in unfilled)
-    if not is_rule:
-        return found(**knobs)
-    return with_knobs("fifo_skip", knobs, Priority(found))
+    if callable(found) and _lacks_arguments(found, knobs):
+        return with_knobs("fifo_skip", knobs, Priority(found))
+    return _part(found, knobs)
+
+
+def _lacks_arguments(found: Callable[..., Any], arguments: Mapping[str, Any]) -> bool:
+    return not inspect.isclass(found) and any(
+        p.default is p.empty and p.name not in arguments and p.kind <= p.POSITIONAL_OR_KEYWORD
+        for p in inspect.signature(found).parameters.values()
+    )

@@ -18,14 +18,13 @@ from sched_jax.policies import POLICIES, TRAINED_POLICIES, TUNED_POLICIES
 from sched_jax.report.table import change, grid, with_interval
 from sched_jax.training import log, train
 
-from .common import RUN_KEYS, new_file, out_folder, policy_from, scenario_from, settings, show
-
-_KEYS = ("policy", "policies", "objective", "train", "hosts", *RUN_KEYS)
+from .common import new_file, out_folder, policy_from, scenario_from, show
+from .config import keys_of, settings
 
 
 @reusing_traces()
 def run(config: DictConfig) -> None:
-    values = settings(config, _KEYS)
+    values = settings(config, keys_of("train"))
     hosts.join(values["hosts"])
     scenario = scenario_from(values)
     has_policy = HydraConfig.get().runtime.choices["policy"] is not None
@@ -72,7 +71,8 @@ def _tune(values: dict[str, Any], scenario: Scenario) -> None:
         before, after = (row for _, row in tuned.validation.summary.query(is_objective).iterrows())
         paired = tuned.validation.paired.query(is_objective).iloc[0]
         knobs[name] = tuned.knobs
-        if "placer" in given:  # a learned one is stored by its name or file
+        # A learned placer is stored by its name or file. One of the user's own is not stored.
+        if "placer" in given and isinstance(values["policy"]["placer"], str):
             knobs[name] = tuned.knobs | {"placer": values["policy"]["placer"]}
         validation[name] = {"before": round(before["mean"], 4), "after": round(after["mean"], 4)}
         rows.append([name, with_interval(before), with_interval(after), change(paired)])
@@ -97,11 +97,11 @@ def _check_tunable(name: object) -> None:
 
 
 def _starts(values: dict[str, Any], scenario: Scenario) -> dict[str, tuple[Policy, set[str]]]:
-    """Each policy to start from, and the knobs that the user has fixed."""
+    """Gives each policy to start from, with the knobs that the user has fixed."""
     if values["policies"] is None:
         policy = values["policy"] or {}
         _check_tunable(policy.get("name"))
-        start, _ = policy_from("policy", policy, scenario)
+        start = policy_from("policy", policy, scenario)
         return {policy["name"]: (start, set(policy))}
     names = as_tuple(values["policies"])
     for name in names:

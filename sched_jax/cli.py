@@ -1,5 +1,6 @@
 """The `sched-jax` command."""
 
+import functools
 import gc
 import hashlib
 import importlib
@@ -8,13 +9,15 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -33,19 +36,7 @@ COMMANDS = {
     "bench": "measure speed and memory against baselines",
     "fit": "fit model profiles to measurements",
 }
-# Their keys have defaults in the library, which also checks them, so Hydra need not know them.
-_OPEN_SECTIONS = (
-    "cluster.",
-    "workload.",
-    "physics.",
-    "estimator.",
-    "policy.",
-    "knobs.",
-    "train.",
-    "read.",
-    "hosts.",
-    "own.",
-)
+# Released commands take these values without Hydra's quotes, whatever characters they hold.
 _TEXT_KEYS = ("trace", "out", "runs", "data", "controls", "peer", "steps", "name")
 _TEXT_ENDINGS = (
     ".checkpoint",
@@ -92,10 +83,14 @@ def main() -> None:
     command = arguments[0]
     with _errors_as_messages(command):
         check_choice("command", command, COMMANDS)
-        sys.argv = [f"sched-jax {command}", *_for_hydra(command, arguments[1:])]
+        arguments = _for_hydra(command, arguments[1:])
         _keep_compiled_programs()
-        run = importlib.import_module(f"sched_jax.experiments.{command}").run
-        shared_traces = importlib.import_module("sched_jax.experiments.common").shared_traces
+        run = _commands(command).run
+        if (shown := _job_shown(arguments)) is not None:
+            arguments, package = shown
+            run = functools.partial(_commands("shown").run, command=command, package=package)
+        sys.argv = [f"sched-jax {command}", *arguments]
+        OmegaConf.register_new_resolver("keys", _commands("config").section_help, replace=True)
         parent = os.getpid()
 
         def task(config: DictConfig) -> object:
@@ -108,8 +103,24 @@ def main() -> None:
             with _errors_as_messages(command):
                 return run(config)
 
-        with shared_traces:
+        with _commands("common").shared_traces:
             hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
+
+
+def _commands(module: str) -> ModuleType:
+    """Imports a module of the commands only when it is needed, since that imports JAX."""
+    return importlib.import_module(f"sched_jax.experiments.{module}")
+
+
+def _job_shown(arguments: list[str]) -> tuple[list[str], str | None] | None:
+    """For `--cfg job`, gives the arguments of a single run in its place, and any `--package`."""
+    line, asked = re.subn(r"\0(--cfg=|--cfg\0|-c\0)job(?=\0)", "", "\0".join(["", *arguments, ""]))
+    if not asked:
+        return None
+    package = re.search(r"\0(?:--package=|--package\0|-p\0)([^\0]*)", line)
+    rest = (line.replace(package[0], "") if package else line).split("\0")
+    kept = [word for word in rest if word not in ("", "--resolve", "-m", "--multirun")]
+    return [*kept, "hydra.mode=RUN"], package[1] if package else None
 
 
 def _keep_compiled_programs() -> None:
@@ -141,7 +152,7 @@ def _errors_as_messages(command: str) -> Iterator[None]:
     except (InputError, PolicyError, TrainingError, OSError, YAMLError) as error:
         _fail(" ".join(str(error).split("\n")))
     except Exception as error:
-        targets = importlib.import_module("sched_jax.experiments.targets")
+        targets = _commands("targets")
         if not targets.is_from_user(error):
             raise
         _fail(targets.explained(error))
@@ -166,7 +177,7 @@ def _for_hydra(command: str, arguments: list[str]) -> list[str]:
             flags.append(argument)
             continue
         value = _as_text(key, value, is_sweep and key != "out")
-        overrides.append(f"{'++' * key.startswith(_OPEN_SECTIONS)}{key}={value}")
+        overrides.append(f"{_for_hydra_key(key, value)}={value}")
     os.environ.pop(_SWEEP_FOLDER, None)
     if is_sweep and command in ("compare", "simulate"):
         # The default of `out`, so that the same sweep finds what it has finished.
@@ -174,6 +185,22 @@ def _for_hydra(command: str, arguments: list[str]) -> list[str]:
         digest = hashlib.sha256(repr([command, own]).encode(errors="replace")).hexdigest()
         os.environ[_SWEEP_FOLDER] = f"sweep-{digest[:8]}"
     return flags + overrides
+
+
+def _for_hydra_key(key: str, value: object) -> str:
+    """Makes Hydra's `+` optional in a section, whose keys the library checks, and for its file."""
+    # These groups are in no defaults list of ours, so that a user's file may add them to its own.
+    if key in ("cluster", "workload", "estimator") and not re.match("{|null$", str(value)):
+        return f"+{key}"
+    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?(?!hydra\.)\w+\.[^@/]+", key) else key
+
+
+class SweepKeys(Callback):
+    """Treats the keys in a sweep's YAML file like those on the command line."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if params := config.hydra.sweeper.get("params"):
+            config.hydra.sweeper.params = {_for_hydra_key(k, v): v for k, v in params.items()}
 
 
 def _as_text(key: str, value: str, may_sweep: bool) -> str:
@@ -210,6 +237,8 @@ def _explain(error: Exception, command: str) -> str:
             return str(unknown)
     if key := re.match(r"Could not override '([^']+)'", text):
         return f"unknown key {key[1]!r}; sched-jax {command} --help lists the keys"
+    if key := re.match(r"Could not append .* at '(cluster|workload|estimator)'", text):
+        return f"{key[1]} takes keys, as {key[1]}.KEY=VALUE, or a file's name from a --config-dir"
     if override := getattr(error, "override", None):
         return f"cannot read {override.lstrip('+')!r}: write key=value, or key=[a,b] for a list"
     lines = text.split("\nSee https")[0].split("Config search path")[0].splitlines()

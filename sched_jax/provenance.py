@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from .cluster.layout import Layout
+from .conf_files import CONF
 from .digests import as_numpy, captured, file_digest, value_digest
 from .nets.weights import Weights
 from .ops.option import Option
@@ -92,7 +93,7 @@ def _installed() -> dict[str, str]:
 
 def _package_digest() -> str:
     """Hashes this package's code and shipped data, which change more often than its version."""
-    folders = {"": Path(__file__).parent}
+    folders = {"": Path(__file__).parent, "conf": CONF}
     # In an editable install, the commands lie outside the package's folder.
     commands = importlib.util.find_spec("sched_jax.experiments")
     if commands and commands.origin:
@@ -101,7 +102,7 @@ def _package_digest() -> str:
         Path(name, path.relative_to(folder)).as_posix(): file_digest(path)
         for name, folder in folders.items()
         for path in folder.rglob("[!.]*")
-        if path.suffix in (".py", ".json", ".csv", ".safetensors")
+        if path.suffix in (".py", ".json", ".csv", ".yaml", ".safetensors")
     }
     return value_digest(sorted(files.items()))
 

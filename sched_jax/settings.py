@@ -1,30 +1,45 @@
-"""Where a built-in policy's knobs come from: its paper, tuning, a scenario, a file, the user."""
+"""Makes the built-in policies.
+
+A knob comes from the last of these that gives it: the policy's file in `conf/policy`, the knobs
+tuned for the scenario, the scenario's conventions, a checkpoint, and the user.
+"""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from flax import struct
+from jax import Array
 
 from .checkpoints import TRAINED, TUNED, read_checkpoint, read_placer, read_weights
+from .conf_files import read_conf
 from .errors import InputError, check_choice
 from .estimate.slowdown import SlowdownModel
 from .placement.learned import Greedy
-from .placement.placers import PLACERS, ModelPlacer
+from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule
 from .policies import LEARNED_PLACERS, MODEL_PLACERS, POLICIES, with_knobs
 from .policies.base import Heuristic
 from .presets import Scenario
 from .scenario import make_scenario
-from .sim.interface import Policy
+from .sim.interface import Observation, Policy
 from .workload import catalog
 
 
 def make_policy(name: str, scenario: Scenario | str | None = None, /, **knobs: Any) -> Policy:
-    """A built-in policy, such as `make_policy("srtf", placer="pack")`.
+    """Makes a built-in policy, as in `make_policy("srtf", placer="pack")`.
 
-    With a scenario it starts from the knobs that `compare` would use there, and otherwise from
-    its defaults. `checkpoint=FILE` takes the knobs, or the network, that `sched-jax train` made.
+    Args:
+        name: The policy's name, as in docs/policies.md.
+        scenario: If given, the knobs start from those that `compare` would use in this scenario,
+            and otherwise from the policy's defaults.
+        **knobs: Settings of the policy. `checkpoint=FILE` takes the knobs, or the network, that
+            `sched-jax train` made. `placer` may also be a function of your own.
+
+    Returns:
+        The `Policy`.
     """
     check_choice("policy", name, POLICIES)
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
@@ -32,34 +47,38 @@ def make_policy(name: str, scenario: Scenario | str | None = None, /, **knobs: A
     path = None if checkpoint is None else Path(str(checkpoint)).expanduser()
     if name == "dars":
         conventions = {} if scenario is None else scenario.conventions.get(name, {})
-        kind = "genai" if scenario is not None and scenario.name == "genai" else "pollux"
+        kind = "genai" if scenario is not None and scenario.preset == "genai" else "pollux"
         stored, weights = read_weights(path or TRAINED / f"dars_{kind}.safetensors")
         start = {**conventions, **stored} if path else {**stored, **conventions}
-        return with_knobs(name, start | knobs).replace(weights=weights)
+        return with_knobs(name, _defaults(name) | start | knobs).replace(weights=weights)
     if name in MODEL_PLACERS:
         return allocator_of(name, scenario, knobs).replace(placer=_placer_of(name, scenario, path))
-    start = _for_scenario(name, scenario)
+    start = _defaults(name) | _for_scenario(name, scenario)
     if path is not None:
         start |= _knobs_in(path, name)
     knobs = start | knobs
     if "placer" in knobs:
-        knobs["placer"] = _named_placer(knobs["placer"], scenario)
+        knobs["placer"] = as_placer(knobs["placer"], scenario)
     return with_knobs(name, knobs)
 
 
 def allocator_of(name: str, scenario: Scenario | None, knobs: Mapping[str, Any]) -> Heuristic:
-    """A policy that has a placer of its own, with a plain one in its stead."""
+    """Makes a policy that normally has a learned placer, with the rule `pack` in its place."""
     start = _for_scenario("waterfill" if name == "meta" else name, scenario)
     start.pop("placer", None)
-    policy = with_knobs(name, {**start, **knobs})
+    policy = with_knobs(name, {**_defaults(name), **start, **knobs})
     assert isinstance(policy, Heuristic)
     return policy.replace(placer="pack")
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    return {knob: value for knob, value in read_conf(f"policy/{name}").items() if knob != "name"}
 
 
 def _for_scenario(name: str, scenario: Scenario | None) -> dict[str, Any]:
     if scenario is None:
         return {}
-    tuned = read_checkpoint(TUNED / f"{scenario.name}.json") if scenario.has_own_jobs else {}
+    tuned = read_checkpoint(TUNED / f"{scenario.preset}.json") if scenario.has_own_jobs else {}
     return {**tuned.get(name, {}), **scenario.conventions.get(name, {})}
 
 
@@ -72,8 +91,26 @@ def _knobs_in(path: Path, name: str) -> dict[str, Any]:
     return stored[name]
 
 
-def _named_placer(placer: object, scenario: Scenario | None) -> object:
-    """A rule's name stays as it is; a policy's name or a checkpoint gives that one's placer."""
+class RulePlacer(ModelPlacer):
+    """A user's function that chooses a job's next node, and the most GPUs to take there."""
+
+    rule: NodeRule = struct.field(pytree_node=False)
+
+    def for_job(self, observation: Observation, start: Need) -> NextNode:
+        def next_node(need: Need) -> tuple[Array, Array]:
+            choice = self.rule(observation, need)
+            if not isinstance(choice, tuple) or [jnp.shape(part) for part in choice] != [(), ()]:
+                raise InputError("a placer must return two whole numbers: a node and a GPU count")
+            node, most = (jnp.asarray(part, jnp.int32) for part in choice)
+            return node, jnp.minimum(most, need.gpus)
+
+        return next_node
+
+
+def as_placer(placer: object, scenario: Scenario | None) -> object:
+    """Finds the placer that a function, a checkpoint or a policy's name stands for."""
+    if callable(placer) and not isinstance(placer, ModelPlacer):
+        return RulePlacer(placer)
     if isinstance(placer, os.PathLike) or str(placer).endswith(".safetensors"):
         return read_placer(Path(str(placer)).expanduser())
     if not isinstance(placer, str):
@@ -83,7 +120,7 @@ def _named_placer(placer: object, scenario: Scenario | None) -> object:
 
 
 def shipped_placer_file(name: str, scenario: Scenario | None) -> Path:
-    own = TRAINED / f"{name}_{scenario and scenario.name}.safetensors"
+    own = TRAINED / f"{name}_{scenario and scenario.preset}.safetensors"
     return own if own.exists() else TRAINED / f"{name}_interference.safetensors"
 
 

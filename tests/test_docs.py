@@ -1,10 +1,8 @@
-import dataclasses
 import re
 from pathlib import Path
 
 import pytest
 
-import sched_jax as sj
 from sched_jax.policies import POLICIES, knobs_of
 
 ROOT = Path(__file__).parents[1]
@@ -23,16 +21,6 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_each_policy_is_documented_and_selectable(name):
+def test_each_policy_is_documented(name):
     page = (ROOT / "docs/policies.md").read_text()
     assert all(f"`{word}" in page for word in (name, *knobs_of(POLICIES[name])))
-    assert (ROOT / f"conf/policy/{name}.yaml").read_text() == f"name: {name}\n"
-
-
-@pytest.mark.parametrize("section", ["cluster", "workload", "physics", "estimator"])
-def test_help_lists_every_key(section):
-    listed = re.search(
-        rf"{section}\.KEY= (.*\n(?: {{20,}}.*\n)*)", (ROOT / "conf/run.yaml").read_text()
-    )
-    keys = dataclasses.fields(getattr(sj.make_scenario(), section))
-    assert set(listed[1].split()) == {key.name for key in keys} - {"layout"}

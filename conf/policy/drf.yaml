@@ -1,1 +1,6 @@
+# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: drf
+placer: spread
+mapper: heavy_edge
+adapt_batch: true
+cap: 1000000.0

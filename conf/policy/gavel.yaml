@@ -1,1 +1,7 @@
+# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: gavel
+placer: topology
+mapper: heavy_edge
+interval: 360.0
+memory_rounds: 30.0
+keep_bonus: 0.0

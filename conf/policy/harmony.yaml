@@ -1,1 +1,5 @@
+# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: harmony
+mapper: heavy_edge
+preemptive: false
+blocking: false

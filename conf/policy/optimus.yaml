@@ -1,1 +1,8 @@
+# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: optimus
+placer: topology
+mapper: heavy_edge
+adapt_batch: true
+by_gain: true
+skip_dips: false
+balance_blocks: true

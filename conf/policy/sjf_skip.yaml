@@ -1,1 +1,6 @@
+# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: sjf_skip
+placer: topology
+mapper: heavy_edge
+preemptive: false
+blocking: false

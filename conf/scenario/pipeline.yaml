@@ -1,3 +1,29 @@
 # @package _global_
+# Recurring pipeline-parallel jobs on a slow network, with predicted durations.
 scenario:
   name: pipeline
+  preset: pipeline
+
+load: 0.6
+knowledge: online
+cluster:
+  nodes: 16
+  gpus_per_node: 8
+  gpu_type: a100
+  cpus_per_node: 96
+  memory_gb: 1024
+  nodes_per_rack: 16384  # one switch, at any size
+  inside_node_gbps: 2400
+  nic_gbps: 10
+  uplink_gbps: 9
+workload:
+  jobs: 800
+  sizes: pipeline
+  arrivals: poisson
+  sigma: 1.2
+  model: resnet50
+physics:
+  contention: 1.0
+  pause: 30.0
+estimator:
+  predictor: forest

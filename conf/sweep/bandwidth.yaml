@@ -5,4 +5,4 @@ hydra:
   sweeper:
     params:
       policy: optimus,waterfill,dars
-      ++cluster.nic_gbps: 2,4.5,10,25
+      cluster.nic_gbps: 2,4.5,10,25

@@ -17,5 +17,5 @@ hydra:
     sampler:
       seed: 0
     params:
-      ++policy.keep_bonus: interval(0.0, 0.5)
-      ++policy.work_exponent: interval(0.0, 1.0)
+      policy.keep_bonus: interval(0.0, 0.5)
+      policy.work_exponent: interval(0.0, 1.0)
