@@ -1,11 +1,11 @@
 import gc
 import os
 import sys
-from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from paths import ROOT, SHARED
 
 from sched_jax.ops import compiler
 
@@ -19,9 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-ROOT = Path(__file__).parents[1]
-SHARED = ROOT.parent / "shared"
-STORED = ROOT / "tests" / "stored"
+# Some test files import from others, in whichever folder those lie.
+sys.path += sorted({str(path.parent) for path in ROOT.glob("tests/*/test_*.py")})
+
 # The longest go first, so that the workers finish together.
 LONGEST = [
     "contract",

@@ -1,9 +1,32 @@
-"""Optimus with the pack placer under contention, in plain float64. It shares no code with the
-engine, and follows docs/model.md."""
+"""Two simulators in plain Python, which share no code with the engine and follow docs/model.md."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+
+
+def rigid_end_times(jobs, gpus, rank, *, preemptive=False, blocking=False):
+    """Serves jobs of (submit time, GPUs, duration) by `rank(seconds left, GPUs)`, least first."""
+    now, arrived, left, running, ends = 0, 0, {}, [], [None] * len(jobs)
+    while left or arrived < len(jobs):
+        while arrived < len(jobs) and jobs[arrived][0] <= now:
+            left[arrived] = jobs[arrived][2]
+            arrived += 1
+        running = [] if preemptive else [job for job in running if job in left]
+        for job in sorted(left.keys() - running, key=lambda j: (rank(left[j], jobs[j][1]), j)):
+            if sum(jobs[j][1] for j in [*running, job]) <= gpus:
+                running.append(job)
+            elif blocking:
+                break
+        to_arrival = jobs[arrived][0] - now if arrived < len(jobs) else math.inf
+        elapsed = min([to_arrival, *(left[job] for job in running)])
+        now += elapsed
+        for job in running:
+            left[job] -= elapsed
+            if not left[job]:
+                ends[job] = now
+                del left[job]
+    return ends
 
 
 @dataclass
@@ -22,6 +45,8 @@ class Job:
 
 
 class Simulator:
+    """Optimus with the pack placer, under contention."""
+
     def __init__(self, spec, contention, pause):
         self.spec, self.contention, self.pause = spec, contention, pause
         self.capacity = {"nic": spec.nic_gbps * 1.25e8, "rack": spec.uplink_gbps * 1.25e8}

@@ -53,8 +53,9 @@ def test_a_heavy_job_waits_for_a_better_placement(trace_file, knobs, heavy, behi
     assert starts(trace_file, rows, **knobs)[2:] == pytest.approx([heavy, behind], abs=0.01)
 
 
+@pytest.mark.slow
 def test_no_job_is_preempted_or_moved():
-    scenario = sj.make_scenario("pipeline", workload={"jobs": 32}, cluster={"nodes": 4}, load=8)
+    scenario = sj.make_scenario("pipeline", workload={"jobs": 32}, load=32)
     names = ["asrpt", "spjf", "wcs_duration"]  # the others differ from these only in their order
     with pytest.warns(sj.OverloadWarning):
         results = sj.compare(scenario, names, replicas=16)

@@ -223,6 +223,7 @@ def test_the_critic_reads_the_action():
     assert np.abs(slope[:4]).min() > 0 and not slope[4:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "replicas"), [("pollux", 50), ("genai", 10)])
 def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
     dars = sj.make_policy("dars", scenario)

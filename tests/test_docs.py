@@ -1,11 +1,9 @@
 import re
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 from sched_jax.policies import POLICIES, knobs_of
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(

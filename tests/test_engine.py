@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from numpy_simulator import Job, Simulator
+from numpy_simulator import Job, Simulator, rigid_end_times
 
 import sched_jax as sj
 from sched_jax.workload.catalog import shipped_models
@@ -119,6 +119,24 @@ def test_fifo_waits_as_long_as_an_mmc_queue():
     expected = erlang_c * service / (servers - offered)
     assert wait.ci_low < expected < wait.ci_high
     assert wait.ci_high - wait.ci_low < 0.06 * expected
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "options"),
+    [
+        ("fifo", lambda left, gpus: 0, {"blocking": True}),
+        ("sjf_skip", lambda left, gpus: left, {}),
+        ("srtf", lambda left, gpus: left, {"preemptive": True}),
+        ("srsf", lambda left, gpus: left * gpus, {"preemptive": True}),
+    ],
+)
+def test_agrees_with_a_plain_loop_on_rigid_jobs(run, name, rank, options):
+    rng, count = np.random.default_rng(0), 4000  # as many as above, to share that program
+    submit = np.append(0, np.cumsum(rng.integers(0, 80, count - 1)))
+    jobs = np.stack([submit, rng.choice([1, 2, 3, 8], count), rng.integers(1, 100, count)], 1)
+    ends = run([(i, *job) for i, job in enumerate(jobs)], name, "ideal").jobs.end_time
+    assert list(ends) == rigid_end_times(jobs.tolist(), 8, rank, **options)
+    assert (ends > submit + jobs[:, 2]).mean() > 0.3  # many had to wait
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 ROWS = [("a", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("d", 400, 2, 5)]
 
 
+@pytest.mark.slow
 def test_the_check_passes_a_sound_policy_and_finds_one_that_reads_empty_slots():
     scenario = sj.make_scenario(physics="ideal", workload={"sizes": "lognormal"})
 

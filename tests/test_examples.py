@@ -3,9 +3,9 @@
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 from test_cluster_files import TREE
 from test_formats import SACCT
 
@@ -16,7 +16,6 @@ from sched_jax.checkpoints import TRAINED, TUNED
 from sched_jax.figures import gallery
 from sched_jax.learn.episodes import Episodes
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]
 FILES = {
@@ -62,6 +61,7 @@ def small(monkeypatch):
     monkeypatch.setattr(comparison, "check_count", with_few_replicas)
 
 
+@pytest.mark.slow
 def test_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in PAGES:
@@ -70,6 +70,7 @@ def test_python(tmp_path, monkeypatch, capsys):
     assert len(sj.load_results("results/first").replicas) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
 def test_commands(page, command, tmp_path, monkeypatch):
     """Training, figures and benchmarks have tests of their own, and here only get started."""

@@ -103,6 +103,7 @@ def finish(*processes):
     return [out for out, _ in outputs]
 
 
+@pytest.mark.slow
 def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -122,6 +123,7 @@ def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
         np.testing.assert_allclose(theirs[name], ours[name], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_devices_share_a_batch(tmp_path):
     finish(start(tmp_path, "on_two_devices", JAX_NUM_CPU_DEVICES="2"))
     expected = Comparison(sj.make_scenario(**SCENARIO), ["srtf"], replicas=5).run().jobs

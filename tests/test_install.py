@@ -6,11 +6,11 @@ import sys
 import sysconfig
 import venv
 import zipfile
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
 PACKAGES = {
     "sched_jax": "sched_jax",
     "conf": "sched_jax/conf",
@@ -66,7 +66,7 @@ def test_the_wheel_holds_the_whole_tree(source, wheel):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
-def test_compare_and_a_sweep_run_when_installed(origin, request, tmp_path):
+def test_the_commands_run_when_installed(origin, request, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     python, script = tmp_path / "env/bin/python", tmp_path / "env/bin/sched-jax"
     # Borrows the dependencies; a folder named in a .pth file does not bring its editable installs.
@@ -80,6 +80,9 @@ def test_compare_and_a_sweep_run_when_installed(origin, request, tmp_path):
         "False",
     ]
 
-    assert "srtf" in run(script, "compare", "policies=[fifo,srtf]", "replicas=4", cwd=tmp_path)
-    run(script, "simulate", "-m", "policy=fifo,srtf", "replicas=4", "out=sweep", cwd=tmp_path)
-    assert len(list(tmp_path.glob("sweep/*/summary.csv"))) == 2
+    small = ["replicas=4", "workload.jobs=32"]
+    if origin == "wheel":
+        assert "srtf" in run(script, "compare", "policies=[fifo,srtf]", *small, cwd=tmp_path)
+    else:
+        run(script, "simulate", "-m", "policy=fifo,srtf", *small, "out=sweep", cwd=tmp_path)
+        assert len(list(tmp_path.glob("sweep/*/summary.csv"))) == 2

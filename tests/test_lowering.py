@@ -45,6 +45,7 @@ def rollouts(monkeypatch):
     return lowered_ones
 
 
+@pytest.mark.slow
 def test_training_dars(rollouts):
     world, workload = build(sj.make_scenario(workload={"jobs": 16}, cluster={"nodes": 8}))
     dars, rule = (sj.make_policy(name, "pollux") for name in ("dars", "waterfill"))
@@ -70,6 +71,7 @@ def test_training_dars(rollouts):
     check_for_accelerators(lowered(evolution, dars.params, jnp.ones((2, 2))))
 
 
+@pytest.mark.slow
 def test_training_a_placer(rollouts):
     scenario = sj.make_scenario("interference", workload={"jobs": 32})
     loop = Loop.of(scenario, allocator_of("meta", scenario, {}), PlacerRecipe(samples=8), 0)

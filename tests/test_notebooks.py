@@ -1,10 +1,9 @@
-from pathlib import Path
-
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from paths import ROOT
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 def test_all_install_alike_and_are_saved_without_output():
@@ -13,6 +12,7 @@ def test_all_install_alike_and_are_saved_without_output():
     assert not any(cell.get("outputs") for each in notebooks for cell in each.cells)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_top_to_bottom(path, tmp_path, monkeypatch):
     monkeypatch.setenv("SCHED_JAX_SMALL", "1")

@@ -1,8 +1,8 @@
 import itertools
 import json
-from pathlib import Path
 
 import pytest
+from paths import STORED
 
 import sched_jax as sj
 from sched_jax.fitting.catalog import fit_own_model
@@ -10,7 +10,7 @@ from sched_jax.scenario import build
 
 HEADER = "gpus,nodes,local_batch,step_time"
 HARDWARE = {"name": "mine", "gpu_type": "t4", "inside_node_gbps": 16, "nic_gbps": 4.5}
-STORED = Path(__file__).parent / "stored/profiles_v1.json"
+PROFILES = STORED / "profiles_v1.json"
 
 
 def step_time(gpus, nodes, local_batch):
@@ -38,7 +38,7 @@ def test_a_stored_profile_sets_how_much_spreading_costs(trace_file):
     trace = trace_file(
         [("a", 0, 4, 100, "mine", 128)], "job_id,submit_time,num_gpus,duration,model,batch_size"
     )
-    scenario = sj.make_scenario(trace=trace, workload={"profiles": STORED}, physics={"pause": 0})
+    scenario = sj.make_scenario(trace=trace, workload={"profiles": PROFILES}, physics={"pause": 0})
     end = sj.compare(scenario, {"fifo": sj.make_policy("fifo", placer="spread")}).jobs.end_time[0]
     assert end == pytest.approx(100 * step_time(4, 4, 32) / step_time(4, 1, 32), rel=0.01)
 
@@ -58,7 +58,7 @@ def test_bad_measurements(trace_file, rows, message):
 
 
 def test_a_bad_profile_is_named(tmp_path):
-    content = json.loads(STORED.read_text())
+    content = json.loads(PROFILES.read_text())
     content["models"]["mine"]["overlap"] = "high"
     (tmp_path / "p.json").write_text(json.dumps(content))
     with pytest.raises(sj.InputError, match=r"p\.json: mine\.overlap must be a number"):

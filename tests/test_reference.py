@@ -32,7 +32,9 @@ def test_every_case_is_covered(shared):
 
 @pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 @pytest.mark.parametrize("offset", [0, 1_700_000_000])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=() if c.endswith("_60") else pytest.mark.slow) for c in CASES]
+)
 def test_schedule(shared, tmp_path, case, offset):
     name, knobs, nodes, gpus_per_node = CASES[case]
     jobs = pd.read_csv(shared / "reference" / case / "jobs.csv")

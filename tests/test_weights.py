@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from paths import STORED
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from test_dars import busy, look, sample
@@ -18,7 +19,6 @@ from sched_jax.learn.run import read_resume
 from sched_jax.learn.task import Learner
 from sched_jax.nets.weights import Weights
 
-STORED = Path(__file__).parent / "stored"
 RUN = STORED / "dars_v1"
 SHIPPED = Path(sj.__file__).parent / "policies/trained"
 

@@ -111,6 +111,7 @@ def test_bad_settings(settings, message):
         build(sj.make_scenario(**settings))
 
 
+@pytest.mark.slow
 def test_the_shipped_profiles_are_what_the_fit_gives(shared):
     shipped = json.loads(
         resources.files("sched_jax.workload").joinpath("profiles.json").read_text()

@@ -31,7 +31,7 @@ class Tenants(struct.PyTreeNode):
         demand = 2 * traffic * jnp.maximum(gpus - 1, 0) / requested
         return Tenants(gpus, demand, gpu_speed.max(axis=1, keepdims=True) / gpu_speed)
 
-    def sending(self, cluster: Cluster) -> Float[Array, " slots"]:
+    def sending(self, cluster: Cluster) -> Float[Array, "*slots"]:
         """The share of a step spent sending, across the widest NIC."""
         return self.demand / (self.demand + cluster.topology.widest(NIC_LEVEL))
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int, Real
 
 from ..ops.kernels import fused
 from ..ops.lanes import is_serial
@@ -22,7 +22,7 @@ class Queue(struct.PyTreeNode):
         return Queue(jnp.zeros(num_slots, jnp.int32), jnp.int32(0), jnp.zeros(num_slots, bool))
 
     def sorted(
-        self, members: Bool[Array, " slots"], key: Float[Array, " slots"], tie: Int[Array, " slots"]
+        self, members: Bool[Array, " slots"], key: Real[Array, " slots"], tie: Int[Array, " slots"]
     ) -> "Queue":
         """Least key first, then least tie, then the order so far, with newcomers last."""
         method = order_by_repair if is_serial() else order_by_sort

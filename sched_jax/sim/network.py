@@ -48,7 +48,7 @@ class Rings(struct.PyTreeNode):
         return jnp.where(self.crosses, by_edge, jnp.inf).min(axis=0)
 
     def load(
-        self, by_edge: Float[Array, "#levels gpus"]
+        self, by_edge: Float[Array, "*#levels gpus"]
     ) -> tuple[Float[Array, " links"], Float[Array, "levels gpus"]]:
         """Sums over the edges on each link; also returns each edge's own rounded part."""
         units = jnp.where(self.crosses, by_edge * _LOAD_UNITS + 0.5, 0).astype(jnp.int32)

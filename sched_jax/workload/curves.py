@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 THRESHOLD = 0.004  # of the initial loss
 NOISE = 0.005  # standard deviation of each epoch's reported loss
@@ -21,7 +21,7 @@ class Curve(struct.PyTreeNode):
     drop: Float[Array, "*jobs"]
     rate: Float[Array, "*jobs"]
 
-    def loss(self, epoch: Float[Array, "*#jobs"]) -> Float[Array, "*jobs"]:
+    def loss(self, epoch: Real[Array, "*#jobs"]) -> Float[Array, "*#jobs"]:
         return self.floor + self.drop / (1 + self.rate * epoch)
 
     @property
@@ -30,7 +30,7 @@ class Curve(struct.PyTreeNode):
         return (jnp.sqrt(self.drop * self.rate / THRESHOLD) - 1) / self.rate
 
 
-def draw_curve(first: Float[Array, "*jobs"], second: Float[Array, "*jobs"]) -> Curve:
+def draw_curve(first: Float[Array, "*#jobs"], second: Float[Array, "*#jobs"]) -> Curve:
     """From two uniform numbers."""
     floor = 0.1 + 0.4 * first
     return Curve(floor, 1 - floor, 0.04 * 75**second)

@@ -25,7 +25,7 @@ class Step(struct.PyTreeNode):
     edge_bytes: Float[Array, "*jobs"]  # over each edge of the ring
     overlap: Float[Array, "*jobs"]
 
-    def seconds(self, bandwidth: Float[Array, "*jobs"]) -> Float[Array, "*jobs"]:
+    def seconds(self, bandwidth: Float[Array, "*#jobs"]) -> Float[Array, "*#jobs"]:
         communication = self.edge_bytes / bandwidth + self.latency
         longer = jnp.maximum(self.overlapped_compute, communication)
         ratio = jnp.minimum(self.overlapped_compute, communication) / longer
@@ -52,16 +52,16 @@ class Profile(struct.PyTreeNode):
     noise_scale: Float[Array, "*jobs"]  # the batch size at which twice as many are needed
     gpu_speed: Float[Array, "*jobs types"]  # of compute, on each of the cluster's GPU types
 
-    def steps(self, batch: Float[Array, "*jobs"]) -> Float[Array, "*jobs"]:
+    def steps(self, batch: Float[Array, "*#jobs"]) -> Float[Array, "*#jobs"]:
         """Steps to convergence at a fixed global batch size."""
         return self.least_steps * (1 + self.noise_scale / batch)
 
     def step(
         self,
-        batch: Float[Array, "*jobs"],
-        gpus: Int[Array, "*jobs"],
-        nodes: Int[Array, "*jobs"],
-        gpu_speed: Float[Array, "*jobs"],
+        batch: Float[Array, "*#jobs"],
+        gpus: Int[Array, "*#jobs"],
+        nodes: Int[Array, "*#jobs"],
+        gpu_speed: Float[Array, "*#jobs"],
     ) -> Step:
         workers = jnp.maximum(gpus, 1).astype(jnp.float32)
         local_batch = _divide_up(batch, workers)
@@ -79,8 +79,8 @@ class Profile(struct.PyTreeNode):
         )
 
     def ideal_run_time(
-        self, cluster: Cluster, batch: Float[Array, "*jobs"], gpus: Int[Array, "*jobs"]
-    ) -> Float[Array, "*jobs"]:
+        self, cluster: Cluster, batch: Float[Array, "*#jobs"], gpus: Int[Array, "*#jobs"]
+    ) -> Float[Array, "*#jobs"]:
         """Seconds to convergence alone, on the fewest nodes, of the fastest GPU type."""
         nodes, bandwidth = cluster.best_case(gpus)
         step = self.step(batch, gpus, nodes, self.gpu_speed.max(axis=-1))
