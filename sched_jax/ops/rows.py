@@ -23,7 +23,7 @@ _BLOCK = 32
 _MASKED_ENTRIES = 128  # up to so many, rewriting an array costs a GPU less than a scatter does
 
 
-def _unsigned(index: Int[Array, ""]) -> Array:
+def _unsigned(index: Int[Array, "*shape"]) -> Array:
     """Spares the checks for negative indices; one out of range reads or writes the last row."""
     return lax.convert_element_type(index, jnp.uint32)
 
@@ -61,7 +61,7 @@ def gather_first(tree: Tree, indices: Int[Array, " n"], count: Int[Array, ""]) -
 
     def fill(block: Array, rows: Tree) -> Tree:
         start = _unsigned(block * size)
-        found = gather(tree, lax.dynamic_slice_in_dim(indices, start, size))
+        found = gather(tree, _unsigned(lax.dynamic_slice_in_dim(indices, start, size)))
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return cast(Tree, jax.tree.map(put, rows, found))
 
@@ -102,11 +102,13 @@ def narrow(mask: Bool[Array, " n"], *scores: Array) -> Bool[Array, " n"]:
 def _visit_each(
     mask: Bool[Array, " n"], visit: Callable[[Array, Tree, Flag], Tree], start: Tree
 ) -> Tree:
+    marks = jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), len(mask))
+
     def turn(carry: tuple[Array, Tree], is_due: Flag) -> tuple[Array, Tree]:
         index, value = carry
-        return first_true(mask & (jnp.arange(len(mask)) > index)), visit(index, value, is_due)
+        return jnp.where(marks > index, marks, len(mask)).min(), visit(index, value, is_due)
 
-    return while_any(lambda carry: carry[0] < len(mask), turn, (first_true(mask), start))[1]
+    return while_any(lambda carry: carry[0] < len(mask), turn, (marks.min(), start))[1]
 
 
 def for_each(mask: Bool[Array, " n"], update: Callable[[Array, Tree], Tree], start: Tree) -> Tree:

@@ -8,12 +8,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from ..ops.kernels import fused
-from ..ops.lanes import is_serial
-from ..ops.rows import first_true, gather, get_row, narrow, set_row
+from ..ops.rows import first_true, gather, get_row, set_row
 from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
 from .placers import PLACERS, ModelPlacer, Need, NextNode, Placer
+
+_LAST = 2**31 - 2  # after every job's rank
 
 
 def take_idle(holder: Array, exists: Array | bool, counts: Array, slot: Int[Array, ""]) -> Array:
@@ -79,24 +80,25 @@ def rearrange(
             gpu_job=set_row(need.gpu_job, node, bays),
         )
 
-    def place_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        gpu_job, free, pending = carry
-        slot = first_true(narrow(pending, gpus, -observation.arrival_rank))
-        wanted = jnp.where(slot < len(pending), get_row(gpus, slot), 0)
-        need = Need(slot, wanted, jnp.zeros_like(free), free, gpu_job)
+    Carry = tuple[Array, Array, Array, Array]
+
+    def place_next(carry: Carry) -> Carry:
+        gpu_job, free, pending, most = carry
+        rank = jnp.where(pending == most, observation.arrival_rank, _LAST)
+        slot = first_true(rank == rank.min())
+        need = Need(slot, most, jnp.zeros_like(free), free, gpu_job)
         take = functools.partial(take_from_node, rule_for(need))
         need = lax.while_loop(lambda need: need.gpus > 0, take, need)
-        return need.gpu_job, need.free, set_row(pending, slot, False)
+        pending = set_row(pending, slot, 0)
+        return need.gpu_job, need.free, pending, pending.max()
 
     def place_changed() -> Array:
         gpu_job = jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
         free = observation.replace(gpu_job=gpu_job).free_gpus
         fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.num_gpus
-        carry = (gpu_job, free, changed & (gpus > 0) & fits)
-        gpu_job, _, _ = lax.while_loop(lambda c: c[2].any(), place_next, carry)
+        pending = jnp.where(changed, gpus, 0)
+        carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0))
+        gpu_job, *_ = lax.while_loop(lambda carry: carry[3] > 0, place_next, carry)
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
-    if not is_serial():
-        return fused(place_changed)
-    gpu_job: Array = lax.cond(changed.any(), place_changed, lambda: observation.gpu_job)
-    return gpu_job
+    return fused(place_changed)

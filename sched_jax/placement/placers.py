@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..ops.lanes import when
 from ..ops.option import Option
 from ..ops.rows import first_true, gather, get_row, narrow
 from ..ops.segments import Reduction, segment_reduce
@@ -70,14 +71,19 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
     candidates = narrow(need.free > 0, fits_alone.astype(jnp.int32))
     if len(cluster.gpu_types) > 1:
         candidates = _of_best_type(observation, need, candidates)
-    # A rack offers its empty nodes and one other: scraps would save an uplink but cost NICs.
-    empty = need.free == cluster.has_gpu.sum(axis=1)
-    offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
-    at_home = (by_rack("max", need.taken) > 0) & (
-        offered >= jnp.minimum(need.gpus, need.free.max())
-    )
-    rack_score = _best_fit(offered, need.gpus) + 2**21 * at_home
-    scores = [jnp.where(fits_alone, 0, rack_score), _best_fit(need.free, need.gpus)]
+
+    def rack_score() -> Array:
+        # A rack offers its empty nodes and one other: scraps would save an uplink but cost NICs.
+        empty = need.free == cluster.has_gpu.sum(axis=1)
+        offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
+        at_home = (by_rack("max", need.taken) > 0) & (
+            offered >= jnp.minimum(need.gpus, need.free.max())
+        )
+        return _best_fit(offered, need.gpus) + 2**21 * at_home
+
+    scores = [_best_fit(need.free, need.gpus)]
+    if cluster.num_racks > 1:
+        scores.insert(0, when(~fits_alone.any(), rack_score, jnp.zeros_like(need.free)))
     if links.measured is not None:
         scores.append(jnp.where(held[:, None], links.measured, jnp.inf).min(axis=0))
     scores += [spare(NIC_LEVEL), spare(RACK_LEVEL)]

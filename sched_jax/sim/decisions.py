@@ -1,10 +1,10 @@
 """Showing the state to a policy, and carrying out its answer."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from ..ops.lanes import select
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..workload.pipeline import Pipeline, Wiring
@@ -97,15 +97,20 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
         cell = jnp.arange(len(gpus)) * world.num_sizes + gpus - facts.request.min_gpus
         batch_size = gather(facts.best_batch.ravel(), cell)
     batch_size = jnp.where(gpus > 0, batch_size, slots.batch_size)
+
+    # Sums stand in for selects here, whose masked stores are slow on some CPUs.
+    def set_start(start: Array, now: Array) -> Array:
+        return start + jnp.where(jnp.where(account.starts == 0, gpus, 0) > 0, now, 0)
+
     decided = slots.replace(
         is_new=jnp.zeros_like(slots.is_new),
         in_use=slots.present,
         gpus=gpus,
         servers=servers,
         batch_size=batch_size,
-        pause_left=jnp.where(changed, starts * world.physics.pause, slots.pause_left),
+        pause_left=jnp.where(changed, 0, slots.pause_left) + starts * world.physics.pause,
         account=account.replace(
-            start=select(account.starts == 0, state.now, account.start),
+            start=jax.tree.map(set_start, account.start, state.now),
             starts=account.starts + starts,
         ),
     )

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..ops.lanes import Flag, highest_of_lanes, is_serial, select, when, while_any
 from ..ops.rows import get_row, least
@@ -147,7 +147,7 @@ def _step(
     state = state.replace(fault=jnp.where(stalled, Fault.STALLED, state.fault))
     state, done = select(active, state, decided), done & active
     if tape is not None:
-        is_last = before.ended + done.sum() == len(jobs.duration)
+        is_last = before.ended + done.sum(dtype=jnp.int32) == len(jobs.duration)
         tape = tape.record(state, active, is_last)
     return admit(world, policy.services(), jobs, retire(state, done)), tape
 
@@ -212,14 +212,15 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     running = slots.gpus > 0
     to_end = jnp.where(running, slots.pause_left + slots.remaining.high / rates.speed, jnp.inf)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
-    to_other = jnp.minimum(least(to_end), jnp.maximum(state.wake_after, INSTANT))
+    soonest = least(to_end)
+    to_other = jnp.minimum(soonest, jnp.maximum(state.wake_after, INSTANT))
     # A fault stops the clock, so that the error can say when it happened.
     nothing_ahead = jnp.isinf(jnp.minimum(to_arrival, to_other)) | (state.fault != Fault.NONE)
     arrival_next = ~nothing_ahead & (to_arrival <= jnp.maximum(to_other, 0) + INSTANT)
-    elapsed = jnp.maximum(
-        jnp.where(arrival_next, to_arrival, jnp.where(nothing_ahead, 0, to_other)), 0
-    )
-    done = (to_end <= elapsed + INSTANT) & (to_arrival > 0)
+    elapsed = jnp.where(arrival_next, to_arrival, jnp.where(nothing_ahead, 0, to_other))
+    elapsed = _settled(jnp.maximum(elapsed, 0))
+    until = _settled(jnp.where(to_arrival > 0, elapsed + INSTANT, -jnp.inf))
+    done = to_end <= until
 
     held = jnp.where(running, elapsed, 0)
     trained = jnp.maximum(held - slots.pause_left, 0)
@@ -237,14 +238,19 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         pause_left=jnp.maximum(slots.pause_left - elapsed, 0),
         account=account,
     )
-    impatience = state.impatience + jnp.where(jnp.any(trained > 0), 1, _IDLE_STEP)
-    impatience = jnp.where(arrival_next | jnp.any(done), 0, impatience)
+    impatience = state.impatience + jnp.where(lax.bitcast_convert_type(trained, jnp.int32).max() > 0, 1, _IDLE_STEP)
+    impatience = jnp.where(arrival_next | (soonest <= until), 0, impatience)
     return state.replace(
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),
         slots=slots,
         impatience=jnp.where(nothing_ahead, _PATIENCE + 1, impatience),
         stranded_gpu_time=state.stranded_gpu_time.plus(_stranded_gpus(world, state) * elapsed),
     ), done
+
+
+def _settled(value: Float[Array, ""]) -> Float[Array, ""]:
+    """Gives the value itself, so that XLA computes it once rather than inside each loop."""
+    return jnp.where(jnp.arange(2) == 0, value, -jnp.inf).max()
 
 
 def _stranded_gpus(world: World, state: State) -> Int[Array, ""]:
