@@ -9,6 +9,7 @@ results.
 
 import functools
 import importlib
+import itertools
 import os
 import re
 import warnings
@@ -20,6 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.stages import Compiled, Lowered
 
 Tree = TypeVar("Tree")
@@ -130,14 +132,17 @@ def kernel(function: Callable[[], Tree]) -> Tree:
         return function()
     with _IS_WANTED(False):
         closed, like = jax.make_jaxpr(function, return_shape=True)()
+    # Dropping what is never read lets policies that differ only in it share a program.
+    jaxpr, is_read = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))[:2]
+    inputs = list(itertools.compress(closed.consts, is_read))
 
     @jax.jit
     def using_every_argument(*arguments: Any) -> tuple[Any, jax.Array]:
         # JAX 0.10 cannot emit a kernel with a parameter that nothing reads.
         firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in arguments]
-        return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, arguments))(), jnp.concatenate(firsts)
+        return jaxpr_as_fun(ClosedJaxpr(jaxpr, arguments))(), jnp.concatenate(firsts)
 
-    results, _ = lax.optimization_barrier(marker(using_every_argument(*closed.consts)))
+    results, _ = lax.optimization_barrier(marker(using_every_argument(*inputs)))
     return cast(Tree, jax.tree.unflatten(jax.tree.structure(like), results))
 
 
