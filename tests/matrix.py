@@ -11,6 +11,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.policies import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES
 from sched_jax.scenario import build
+from sched_jax.sim.programs import opened
 from sched_jax.sim.runner import Runner
 
 JOBS = 32
@@ -124,6 +125,6 @@ def steps_of(run, policy, jobs, chunk):
     advance = run.stepper(policy, jobs, state)
     while not states or states[-1].ended < JOBS:
         state, *_ = advance(state, run.blank_tape, 1)
-        states.append(first(state))
+        states.append(first(opened(state)))
         assert states[-1].fault == 0
     return states

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from ..ops.devices import for_each_replica, on_each_device, side_by_side
 from ..ops.lanes import serial
 from ..ops.native import kernel
+from ..ops.packing import Packed, pack, unpack
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
@@ -21,6 +22,14 @@ from .interface import Policy
 from .state import State
 from .timeline import Tape
 from .varying import Changes
+
+# A chunk's states. They are packed where a CPU core takes the replicas one after another.
+States = State | Packed
+
+
+def opened(states: States) -> State:
+    """Gives the states for the host to read."""
+    return unpack(states.on_host()) if isinstance(states, Packed) else states
 
 
 def draw(
@@ -68,16 +77,17 @@ def start(
     *,
     vectorised: bool,
     devices: int = 1,
-) -> State:
+) -> States:
     """A negative replica pads the chunk: it starts out finished, so it costs nothing."""
 
-    def start_one(jobs: Jobs, replica: Array, changes: Changes | None) -> State:
+    def start_one(jobs: Jobs, replica: Array, changes: Changes | None) -> States:
         own = _of_replica(sim, policy, changes)
         state = core.start(*own, jobs, replica_key(seed, replica)).state
         done = jnp.where(replica < 0, len(jobs.duration), 0).astype(jnp.int32)
-        return state.replace(arrived=done, ended=done)
+        state = state.replace(arrived=done, ended=done)
+        return state if vectorised else pack(state)
 
-    state: State = for_each_replica(start_one, vectorised, devices, jobs, replicas, changes)
+    state: States = for_each_replica(start_one, vectorised, devices, jobs, replicas, changes)
     return state
 
 
@@ -96,28 +106,29 @@ def advance(
     sim: Sim,
     policy: Policy,
     jobs: Jobs,
-    state: State,
+    state: States,
     tape: Tape,
     budget: Int[Array, ""],
     changes: Changes | None = None,
     *,
     vectorised: bool,
     devices: int = 1,
-) -> tuple[State, Progress, Tape]:
+) -> tuple[States, Progress, Tape]:
     """Runs each replica on, for at most the budget of `engine.run_segment`.
 
     The tape comes back with a row for each device; the first is that of the chunk's first replica.
     """
-    Advanced = tuple[tuple[State, Progress], Tape]
+    Advanced = tuple[tuple[States, Progress], Tape]
 
-    def advance_one(jobs: Jobs, state: State, changes: Any, tape: Tape) -> Advanced:
+    def advance_one(jobs: Jobs, held: Any, changes: Any, tape: Tape) -> Advanced:
+        state = held if vectorised else unpack(held)
         own, own_policy = _of_replica(sim, policy, changes)
         spent, state, tape = engine.run_segment(own.world, own_policy, jobs, state, tape, budget)
         progress = jnp.stack([spent, state.ended, state.fault, engine.is_full(jobs, state)])
-        return (state, Progress(progress)), tape
+        return (state if vectorised else pack(state), Progress(progress)), tape
 
-    def in_turn(jobs: Jobs, state: State, changes: Any, tape: Tape) -> Advanced:
-        def take_next(before: Tape, replica: tuple[Array, Jobs, State, Any]) -> tuple[Tape, Any]:
+    def in_turn(jobs: Jobs, state: States, changes: Any, tape: Tape) -> Advanced:
+        def take_next(before: Tape, replica: tuple[Array, Jobs, States, Any]) -> tuple[Tape, Any]:
             # Only the first records, and the others must not stop when its tape is full.
             own = before.replace(stride=tape.stride * (replica[0] == 0), count=jnp.int32(0))
             advanced, after = kernel(lambda: advance_one(*replica[1:], own))
@@ -125,16 +136,16 @@ def advance(
 
         with serial():
             recorded, advanced = lax.scan(
-                take_next, tape, (jnp.arange(len(state.ended)), jobs, state, changes)
+                take_next, tape, (jnp.arange(len(jobs.duration)), jobs, state, changes)
             )
         return advanced, recorded
 
-    def on_one_device(jobs: Jobs, state: State, changes: Any) -> tuple[State, Progress, Tape]:
+    def on_one_device(jobs: Jobs, state: States, changes: Any) -> tuple[States, Progress, Tape]:
         run = jax.vmap(advance_one, (0, 0, 0, None), (0, None)) if vectorised else in_turn
         advanced, recorded = run(jobs, state, changes, tape)
         return *advanced, jax.tree.map(lambda array: array[None], recorded)
 
-    results: tuple[State, Progress, Tape] = on_each_device(
+    results: tuple[States, Progress, Tape] = on_each_device(
         on_one_device, devices, jobs, state, changes
     )
     return results

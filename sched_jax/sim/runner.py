@@ -15,6 +15,7 @@ from ..errors import PolicyError
 from ..ops import hosts
 from ..ops.compiler import Compiler
 from ..ops.devices import bytes_of_a_device, on_cpu, usable_cores
+from ..ops.packing import Packed, pack
 from ..workload.custom import Custom
 from ..workload.jobs import Jobs
 from ..workload.pacing import exact
@@ -23,6 +24,7 @@ from . import programs
 from .core import Sim
 from .interface import Policy
 from .metrics import Outcome, measure
+from .programs import States, opened
 from .state import Fault, State, World
 from .timeline import Tape, Timeline
 from .varying import KNOB, Changes, float_knobs
@@ -46,7 +48,7 @@ _FAULTS = {
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 
-Stepper = Callable[[State, Tape, int], tuple[State, programs.Progress, Tape]]
+Stepper = Callable[[States, Tape, int], tuple[States, programs.Progress, Tape]]
 
 
 @dataclass
@@ -107,16 +109,16 @@ class Runner:
         replicas: np.ndarray,
         window: int,
         changes: Changes | None = None,
-    ) -> State:
+    ) -> States:
         arguments = (self._sim(window), policy, jobs, np.uint32(self.seed), replicas, changes)
-        state: State = self._prepare(programs.start, *arguments)(*arguments)
+        state: States = self._prepare(programs.start, *arguments)(*arguments)
         return state
 
     def stepper(
-        self, policy: Policy, jobs: Jobs, state: State, changes: Changes | None = None
+        self, policy: Policy, jobs: Jobs, state: States, changes: Changes | None = None
     ) -> Stepper:
         """Compiles the function that advances states with this one's window."""
-        fixed = (self._sim(state.slots.present.shape[1]), policy, jobs)
+        fixed = (self._sim(opened(state).slots.present.shape[1]), policy, jobs)
         program = self._prepare(
             programs.advance, *fixed, state, self.blank_tape, np.int32(0), changes
         )
@@ -227,7 +229,7 @@ class Runner:
             pace = spent.mean() / (time.perf_counter() - began)
             self._budgets[name, windows[-1]] = int(_SEGMENT_SECONDS * pace) + 1
             if faults.any():
-                _raise_fault(state, replicas)
+                _raise_fault(opened(state), replicas)
             if timeline is not None:
                 recorded = jax.tree.map(lambda by_device: np.asarray(by_device)[0], recorded)
                 timeline.take(recorded)
@@ -235,18 +237,27 @@ class Runner:
             self.on_progress(name, int(ended.sum()) - reported)
             reported = int(ended.sum())
             if (ended == num_jobs).all():
-                return state
+                return opened(state)
             if is_full.any():
                 windows.append(min(windows[-1] * _WINDOW_GROWTH, widest))
                 look = _LOOKS[0]
-            elif len(windows) > 1 and not np.asarray(state.slots.in_use)[:, windows[-2] :].any():
+            elif len(windows) > 1 and _fits(state, windows[-2]):
                 windows.pop()
             else:
                 continue
             fresh = self.start(policy, jobs, replicas, windows[-1], changes)
-            state = jax.tree.map(_overlay, state, fresh)
+            state = _resized(state, fresh)
             advance = self.stepper(policy, jobs, state, changes)
         raise CancelledError
+
+
+def _fits(state: States, window: int) -> bool:
+    return not np.asarray(opened(state).slots.in_use)[:, window:].any()
+
+
+def _resized(state: States, fresh: States) -> States:
+    resized: State = jax.tree.map(_overlay, opened(state), opened(fresh))
+    return pack(resized, on_host=True) if isinstance(state, Packed) else resized
 
 
 def _overlay(old: Any, fresh: Any) -> Any:
@@ -257,7 +268,8 @@ def _overlay(old: Any, fresh: Any) -> Any:
     resized = np.array(fresh)
     resized[common] = np.asarray(old)[common]
     # With one device, the compiled program takes it from the host much sooner than this call.
-    return resized if fresh.sharding.num_devices == 1 else jax.device_put(resized, fresh.sharding)
+    is_spread = isinstance(fresh, jax.Array) and fresh.sharding.num_devices > 1
+    return jax.device_put(resized, fresh.sharding) if is_spread else resized
 
 
 def _raise_fault(state: State, replicas: np.ndarray) -> None:
