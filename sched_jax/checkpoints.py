@@ -27,7 +27,7 @@ TRAINED = Path(__file__).parent / "policies" / "trained"
 
 
 def read_checkpoint(path: Path) -> dict[str, dict[str, Any]]:
-    """The knobs, by policy."""
+    """Reads a file of tuned knobs, and gives them by policy."""
     knobs = read_versioned(path, "checkpoint", CHECKPOINT_VERSION, "knobs")["knobs"]
     if not all(isinstance(values, dict) for values in knobs.values()):
         raise damaged(path, "checkpoint")
@@ -42,7 +42,7 @@ def read_network_file(path: Path, *policies: str) -> tuple[dict[str, Any], Array
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], Weights]:
-    """The knobs with which DARS's network was trained, and its weights."""
+    """Reads DARS's network, and gives the knobs that it was trained with and its weights."""
     header, arrays = read_network_file(path, "dars")
     return header["knobs"], Weights(shaped_like(_shapes(network.initial_params), arrays, path))
 
@@ -55,7 +55,7 @@ def write_weights(path: Path, policy: Dars, about: Mapping[str, Any]) -> None:
 def write_placer(
     path: Path, name: str, placer: Greedy, about: Mapping[str, Any], **beside: Any
 ) -> None:
-    """`beside` holds what only further training needs."""
+    """Writes a learned placer. `beside` holds the arrays that only further training needs."""
     header = {
         "format_version": WEIGHTS_VERSION,
         "policy": name,

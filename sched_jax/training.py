@@ -15,6 +15,7 @@ from .learn.dars.training import train_dars
 from .learn.placer.loop import Loop
 from .learn.placer.training import adapted, read_start, recipe_for_adapting, train_placer
 from .ops import hosts
+from .ops.compiler import reusing_traces
 from .policies import TRAINED_POLICIES
 from .presets import Scenario
 from .scenario import make_scenario
@@ -36,8 +37,21 @@ def train(
 ) -> Policy:
     """Trains `dars` or a learned placer, writes its files to `out`, and gives the policy.
 
-    `knobs` and `recipe` take the command line's `policy.` and `train.` keys. The same call with the
-    same `out` goes on after a kill.
+    The same call with the same `out` resumes a run that was interrupted.
+
+    Args:
+        name: `dars`, `meta`, `harmony` or `least_interference`.
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        out: The folder for the checkpoint, the resume file and the learning curve.
+        knobs: The command line's `policy.` keys. With `checkpoint`, training starts from that file.
+        recipe: The command line's `train.` keys, such as `episodes` and `method`.
+        replicas: The number of episodes in each validation.
+        seed: Sets the initial network and the episodes, which differ from those of `compare`.
+        overwrite: Whether to replace another run in `out`.
+        progress: Whether to print a line on standard error after each validation.
+
+    Returns:
+        The policy with the trained network.
     """
     check_choice("learned policy", name, TRAINED_POLICIES)
     if not isinstance(recipe, Mapping | None):
@@ -49,7 +63,7 @@ def train(
         "overwrite": check_flag("overwrite", overwrite),
         **({"log": log} if progress else {}),
     }
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), reusing_traces():
         if name == "dars":
             train_dars(scenario, knobs, Recipe.of(recipe), folder, **options)
         else:
@@ -71,8 +85,17 @@ def adapt(
     steps: int = 5,
     seed: int = 0,
 ) -> Policy:
-    """The policy `meta`, after it has measured `samples` speeds in the scenario and taken `steps`
-    gradient steps inside its model of them. It starts from the shipped network, or a checkpoint's.
+    """Adapts the meta-learned placer to a scenario, from a few measurements of jobs' speeds.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        checkpoint: A checkpoint of `meta` to start from, in place of the shipped network.
+        samples: The number of speeds to measure in the scenario.
+        steps: The number of gradient steps to take in the model that is fitted to those speeds.
+        seed: Sets the episodes and the measurements' noise.
+
+    Returns:
+        The policy `meta` with the adapted network.
     """
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
     path = (
@@ -80,7 +103,7 @@ def adapt(
         if checkpoint is None
         else Path(checkpoint).expanduser()
     )
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), reusing_traces():
         start, _ = read_start(path, "meta")
         recipe = recipe_for_adapting(path, "meta", {"samples": samples, "steps": steps})
         loop = Loop.of(scenario, allocator_of("meta", scenario, {}), recipe, seed)

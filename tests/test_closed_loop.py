@@ -21,7 +21,6 @@ from sched_jax.learn.placer.recipe import Recipe
 from sched_jax.learn.placer.samples import Samples
 from sched_jax.placement.placers import Need
 from sched_jax.placement.prospects import Surroundings
-from sched_jax.sim import engine
 from sched_jax.studies import meta as study
 from sched_jax.studies import placers
 
@@ -71,6 +70,7 @@ def small_loop(**recipe):
     return Loop.of(scenario, sj.make_policy("harmony").replace(placer="pack"), Recipe(**recipe), 0)
 
 
+@pytest.mark.slow
 def test_the_learner_never_reads_the_true_table(monkeypatch):
     """With the same samples replayed and the table made NaN, it learns the very same."""
     taken, measure = [], RealCluster.measure
@@ -124,19 +124,17 @@ def test_the_true_table_as_a_stand_in_gives_the_true_schedule(trace_file):
         (4, 2000, 1, 5, HARDY),
     ]
     trace = trace_file(rows, "job_id,submit_time,num_gpus,duration,model")
-    world, workload = scenario_module.build(sj.make_scenario("interference", trace=trace))
+    scenario, policy = sj.make_scenario("interference", trace=trace), sj.make_policy("bin_pack")
     member = jax.tree.map(lambda array: array[0], sj.make_policy("oracle_greedy").placer.model)
-
-    def ends(world):
-        policy, jobs = sj.make_policy("bin_pack"), workload.table
-        state = engine.init(world, policy, jobs, jax.random.key(0), 4)
-        return engine.run(world, policy, jobs, state, 99).end.high
-
-    imagined = jax.jit(ends)(world.replace(excess=None, stand_in=member))
-    real = sj.compare(sj.make_scenario("interference", trace=trace), ["bin_pack"]).jobs["end_time"]
-    np.testing.assert_allclose(imagined, real, rtol=1e-4)
+    sim = sj.make_sim(scenario, window=4)
+    imagined = sim.replace(world=sim.world.replace(excess=None, stand_in=member))
+    found = jax.jit(lambda sim: sim.rollout(policy, sj.replica_key(0, 0)))(imagined)
+    real = sj.compare(scenario, {"it": policy}).replicas.iloc[0]
+    for metric in ("mean_jct", "p99_jct", "makespan"):
+        assert found[metric] == pytest.approx(real[metric], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path, monkeypatch):
     def placer(out):
         return str(read_placer(tmp_path / out / "checkpoint.safetensors"))
@@ -144,10 +142,10 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
     status, _, err = command("train", "policy=meta", *KEYS, "out=whole")
     assert status == 0 and "192 of 192 episodes, 48 real samples" in err
 
-    def killed(self, learner, key, done, iterate=meta.MetaLearning.iterate):
+    def killed(self, state, key, done, iterate=meta.MetaLearning.iterate):
         if done > 0.2:
             raise KeyboardInterrupt
-        return iterate(self, learner, key, done)
+        return iterate(self, state, key, done)
 
     with monkeypatch.context() as patch:
         patch.setattr(meta.MetaLearning, "iterate", killed)

@@ -1,5 +1,7 @@
 """Training DARS on small replicas, and the commands around it."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pandas as pd
@@ -12,9 +14,9 @@ from sched_jax.learn.dars.task import Mix, Scheduling
 from sched_jax.learn.dars.training import train_dars
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.run import read_resume
+from sched_jax.policies.dars.projection import NUM_TERMS
 from sched_jax.scenario import build
-from sched_jax.sim.metrics import measure
-from sched_jax.sim.runner import Runner
+from sched_jax.sim.core import Sim
 from sched_jax.studies import dars as study
 
 SMALL = {"workload": {"jobs": 16}, "cluster": {"nodes": 8}}
@@ -23,21 +25,36 @@ KEYS = ["policy=dars", "workload.jobs=16", "cluster.nodes=8", "replicas=32"]
 KEYS += [f"train.{key}={value}" for key, value in RECIPE.items()]
 
 
+def small_episodes(**options):
+    world, workload = build(sj.make_scenario(**SMALL))
+    return episodes.Episodes(Sim(world, workload.source, 16), **options)
+
+
 def test_the_totals_of_training_are_the_metrics_of_reports():
-    world, workload = build(sj.make_scenario(workload={"jobs": 32}))
-    run, policy = Runner(world, workload.source, 0), sj.make_policy("fifo")
-    jobs = run.draw(replicas := np.int32([0, 1]))
-    state, _ = run.advance(policy, jobs, run.start(policy, jobs, replicas, 32), 999)
-    totals, metrics = jax.vmap(episodes.totals)(jobs, state), measure(jobs, state, 64, 0).metrics
-    for name in ("mean_jct", "utility", "cross_node_bytes", "cross_rack_bytes"):
-        np.testing.assert_allclose(getattr(totals, name), metrics[name], rtol=1e-4)
+    sim, policy = sj.make_sim(sj.make_scenario(workload={"jobs": 32})), sj.make_policy("fifo")
+
+    def both():
+        start = sim.init(policy, sj.replica_key(0, 0))
+        ended = jax.lax.while_loop(lambda now: ~now.done, partial(sim.step, policy), start)
+        return episodes.totals(ended), sim.metrics(ended)
+
+    totals, metrics = jax.jit(both)()
+    for name in ("mean_jct", "utility", "cross_node_bytes", "cross_rack_bytes", "finished"):
+        assert getattr(totals, name) == pytest.approx(metrics[name], rel=1e-4) != 0
+
+
+@pytest.mark.slow
+def test_episodes_side_by_side_end_as_those_one_after_another():
+    replicas, policies = np.arange(4, dtype=np.int32), episodes.stacked(sj.make_policy("srtf"), 4)
+    plans = episodes.Plan(policies, np.zeros(4, np.uint32), replicas, np.float32([1, 2, 4, 8]))
+    serial, vectorised = (small_episodes(vectorised=way).play(plans) for way in (False, True))
+    assert serial.finished.all() and len(set(serial.mean_jct)) == 4
+    np.testing.assert_allclose(vectorised.mean_jct, serial.mean_jct, rtol=1e-5)
 
 
 def test_an_episode_s_rewards_add_up_to_its_loss_and_a_pair_meets_the_same_jobs():
-    world, workload = build(sj.make_scenario(**SMALL))
     dars, rule = (sj.make_policy(name, "pollux") for name in ("dars", "waterfill"))
-    played = episodes.Episodes(world, workload.source, 16)
-    task = Scheduling(played, dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
+    task = Scheduling(small_episodes(), dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
     shown = task.demonstrate(4)
     assert shown.reward.sum(axis=1).mean() == pytest.approx(-16, rel=1e-4)  # a relative JCT of 1
     assert not shown.goes_on[:, -1].any()
@@ -47,6 +64,7 @@ def test_an_episode_s_rewards_add_up_to_its_loss_and_a_pair_meets_the_same_jobs(
     assert (losses[:, 0] == losses[:, 1]).all() and len(set(losses[:, 0])) == 4
 
 
+@pytest.mark.slow
 def test_train_goes_on_after_a_kill_as_if_unbroken(command, tmp_path, monkeypatch):
     status, out, err = command("train", *KEYS, "out=whole")
     assert status == 0 and "checkpoint.safetensors" in out and "384 of 384 episodes" in err
@@ -55,10 +73,10 @@ def test_train_goes_on_after_a_kill_as_if_unbroken(command, tmp_path, monkeypatc
     assert curve["loss"].iloc[-1] < curve["loss"][0] and curve["mean_jct"][0] < 0.25
     assert (tmp_path / "whole/curve.png").read_bytes().startswith(b"\x89PNG")
 
-    def killed(self, learner, key, done, iterate=Evolution.iterate):
+    def killed(self, state, key, done, iterate=Evolution.iterate):
         if done > 0.5:
             raise KeyboardInterrupt
-        return iterate(self, learner, key, done)
+        return iterate(self, state, key, done)
 
     with monkeypatch.context() as patch:
         patch.setattr(Evolution, "iterate", killed)
@@ -83,11 +101,25 @@ def test_nan_ends_the_command_and_keeps_a_checkpoint(command, tmp_path, monkeypa
     assert sj.make_policy("dars", checkpoint=tmp_path / "t/checkpoint.safetensors").steps == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["actor_critic", "ppo"])
-def test_a_trainer_with_critics_moves_the_network(method, tmp_path):
-    recipe = Recipe.of(RECIPE | {"method": method, "episodes": 32, "clone_updates": 0})
-    train_dars(sj.make_scenario(**SMALL), {}, recipe, tmp_path, replicas=4)
-    assert np.abs(read_resume(tmp_path)[1]["0/params/layers/head/kernel"]).max() > 0
+def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_path, monkeypatch):
+    """The reward is made the jobs' mean first term, so the right direction is known."""
+    means = []
+
+    def rewarding(self, *arguments, collect=Scheduling.collect):
+        steps = collect(self, *arguments)
+        terms = np.where(steps.present[..., None], steps.action[..., :NUM_TERMS], 0).sum(axis=2)
+        terms /= np.maximum(steps.present.sum(axis=2, keepdims=True), 1)
+        means.append(terms[steps.usable].mean(axis=0))
+        return steps.replace(reward=terms[..., 0], goes_on=np.zeros_like(steps.goes_on))
+
+    monkeypatch.setattr(Scheduling, "collect", rewarding)
+    keys = {"method": method, "episodes": 128, "clone_updates": 0, "rate": 2e-4, "validations": 1}
+    train_dars(sj.make_scenario(**SMALL), {}, Recipe.of(RECIPE | keys), tmp_path, replicas=4)
+    rewarded, *others = means[-1] - means[0]
+    print(means[-1] - means[0])
+    assert rewarded > 0.1 and rewarded > 2 * np.abs(others).mean()
     trained = sj.make_policy("dars", checkpoint=tmp_path / "checkpoint.safetensors")
     assert trained.sampler == ("gaussian" if method == "ppo" else "ddim")
 
@@ -125,6 +157,7 @@ def test_bad_input(command, tmp_path, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_picture_runs_from_noise_to_a_decision(command, tmp_path):
     assert command("figures", "figure=denoising", "out=f")[0] == 0
     assert (tmp_path / "f/denoising.pdf").exists() and (tmp_path / "f/denoising.png").exists()

@@ -63,12 +63,12 @@ def test_a_probe_has_the_gradient_and_curvature_of_the_true_loss():
 def test_the_start_moves_to_where_both_tasks_are_near(method):
     inner = meta.Adaptation(Bowls(), 0.3, 0.3, 64)
     trainer = meta.MetaLearning(inner, method, rate=0.2, steps=1, batch=2)
-    learner = trainer.start({"at": jnp.array([-2.0, 7.0])}, None)
+    state = trainer.start({"at": jnp.array([-2.0, 7.0])}, None)
     for iteration in range(100):
-        learner = trainer.iterate(learner, jax.random.key(iteration), iteration / 100)
-    assert (np.abs(learner.params["at"] - 2) < 1.2).all()
+        state = trainer.iterate(state, jax.random.key(iteration), iteration / 100)
+    assert (np.abs(state.params["at"] - 2) < 1.2).all()
 
-    def loss(learner):
-        return Bowls().losses(learner.params, np.zeros(1, int), None).item()
+    def loss(state):
+        return Bowls().losses(state.params, np.zeros(1, int), None).item()
 
-    assert loss(inner.iterate(learner, jax.random.key(0), 0)) < 0.8 * loss(learner)
+    assert loss(inner.iterate(state, jax.random.key(0), 0)) < 0.8 * loss(state)

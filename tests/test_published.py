@@ -10,6 +10,7 @@ import sched_jax as sj
 OPTIMISED = True
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 @pytest.mark.parametrize(
     ("name", "margin"), [("tiresias", 0.1), ("optimus", 0.1), ("pollux", 0.15)]

@@ -1,4 +1,6 @@
 import dataclasses
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -6,16 +8,18 @@ import numpy as np
 import pytest
 from toy_task import START, ToyTask
 
+import sched_jax
 from sched_jax import InputError
 from sched_jax.errors import TrainingError
 from sched_jax.learn import ppo, run
 from sched_jax.learn.clone import clone
 from sched_jax.learn.critics import ActorCritic
 from sched_jax.learn.evolve import Evolution
+from sched_jax.learn.task import decayed
 
 OPTIMISED = True
 TRAINERS = {
-    "evolve": Evolution(ToyTask(), rate=0.1, spread=0.1, episodes=32),
+    "evolve": Evolution(ToyTask(), rate=0.1, sigma=0.1, episodes=32),
     "ppo": ppo.Ppo(ToyTask(), rate=0.01, episodes=64),
     "sac": ActorCritic(ToyTask(), rate=0.01, temperature=0.18, episodes=64, updates=32),
     "actor_critic": ActorCritic(ToyTask(diffusing=True), rate=0.01, episodes=64, updates=32),
@@ -48,6 +52,19 @@ def test_cloning_copies_the_teacher_and_only_its_usable_steps(diffusing):
     teacher = shown.replace(action=action, usable=usable)
     params = clone(task, START, teacher, jax.random.key(1), updates=2000, diffusion=diffusing)
     assert mean_action(task, params) == pytest.approx(2, abs=0.1)
+
+
+def test_the_rate_falls_along_a_cosine_to_a_twentieth():
+    rates = [decayed(2.0, done) for done in (0, 1 / 3, 0.5, 1)]
+    np.testing.assert_allclose(rates, [2, 1.525, 1.05, 0.1], rtol=1e-6)
+
+
+def test_nothing_that_learns_or_fits_is_compiled_without_the_guard_for_sums():
+    """test_closed_loop.py has a sum that comes out wrong without it."""
+    root = Path(sched_jax.__file__).parent
+    files = [path for name in ("learn", "fitting") for path in (root / name).rglob("*.py")]
+    assert len(files) > 10
+    assert [path.name for path in files if re.search(r"\bjit\b", path.read_text())] == []
 
 
 def test_advantages_by_hand():

@@ -18,8 +18,10 @@ _OWN_MIN_ROWS = 8  # one more than the parameters
 
 
 def fit_catalog(data: Path) -> dict[str, Any]:
-    """From a folder with `pollux`, `sia`, `elasticflow`, `llm_throughput`, `gavel`, `dl2` and
-    `loss_curves`."""
+    """Fits the shipped profiles to the measurements in a folder.
+
+    It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `gavel`, `dl2` and `loss_curves`.
+    """
     rings = {name: pollux.fit_model(data, name) for name in pollux.MODELS} | genai.fit_models(data)
     types, slowdowns = gavel.fit_types(data / "gavel" / "simulation_throughputs.json")
     rings |= types
@@ -40,7 +42,7 @@ def fit_catalog(data: Path) -> dict[str, Any]:
 def fit_own_model(
     path: Path, *, name: str, gpu_type: str, inside_node_gbps: float, nic_gbps: float
 ) -> dict[str, Any]:
-    """From step times measured on one GPU type, over links of the given speeds."""
+    """Fits a profile to step times measured on one GPU type, over links of the given speeds."""
     table = read_table(path, {"step-time": _OWN_COLUMNS})
     counts = {key: table.numbers(key, low=1, high=1e6, whole=True) for key in _OWN_COLUMNS[:3]}
     rows = pd.DataFrame(counts | {"step_time": table.numbers("step_time", low=1e-6, high=1e4)})

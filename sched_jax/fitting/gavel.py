@@ -35,7 +35,7 @@ class _Type(NamedTuple):
 
 
 def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, float]]]:
-    """Each type's profile with its errors, and its speed alone over that beside each other type."""
+    """Fits each job type's profile, with its errors, and its slowdown beside each other type."""
     try:
         content = json.loads(read_text(path))
         together, apart = content["v100"], content["v100_unconsolidated"]
@@ -50,7 +50,7 @@ def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, float]]]:
 
 
 def _profiles(types: list[_Type], apart: dict[str, Any]) -> dict[str, Any]:
-    """A step is one GPU's compute and then the all-reduce, whose time is fitted by family."""
+    """Fits profiles whose step is one GPU's compute and then its family's all-reduce."""
     compute = {kind: 1 / apart[kind.key(1)]["null"] for kind in types}
     steps = {
         kind: _COUNTS / [apart[kind.key(n)]["null"] for n in _COUNTS.tolist()] for kind in types
@@ -93,7 +93,7 @@ def _profiles(types: list[_Type], apart: dict[str, Any]) -> dict[str, Any]:
 
 
 def _slowdowns(types: list[_Type], together: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """A pair that did not run takes the value of the nearest batch sizes that did."""
+    """Gives each pair's slowdown. A pair that did not run takes the nearest batch sizes'."""
     measured = {
         (own, other): together[own.key(1)]["null"] / speed
         for own in types

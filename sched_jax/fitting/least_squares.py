@@ -11,6 +11,7 @@ from jax import Array
 from scipy.optimize import least_squares
 
 from ..cluster.spec import BYTES_PER_GIGABIT
+from ..ops.compiler import guarded_jit
 from ..workload.profile import Profile
 
 _RANGES = {
@@ -26,7 +27,7 @@ _UNUSED = ("min_local_batch", "min_batch", "max_batch", "least_steps", "noise_sc
 
 
 def held_out_error(rows: int, errors_fn: Callable[[np.ndarray], np.ndarray]) -> float:
-    """The mean relative error on rows that a fit has not seen.
+    """Gives the mean relative error on rows that a fit has not seen.
 
     `errors_fn` fits the given rows and returns the errors on all. A random 30% is held out or,
     from a small table, each row in turn.
@@ -42,7 +43,7 @@ def rounded(values: Mapping[str, float]) -> dict[str, float]:
 
 
 def _log_errors(log_values: Array, rows: dict[str, Array]) -> Array:
-    """Through the engine's own formula, so that the fit and the simulation cannot drift apart."""
+    """Gives the log errors of step times, by the engine's own formula so that the two agree."""
     one = jnp.float32(1)
     values = dict(zip(_RANGES, jnp.exp(log_values), strict=True)) | dict.fromkeys(_UNUSED, one)
     profile = Profile(**values, max_local_batch=rows["local_batch"])
@@ -51,7 +52,7 @@ def _log_errors(log_values: Array, rows: dict[str, Array]) -> Array:
     return jnp.log(step.seconds(rows["bandwidth"]) / rows["step_time"])
 
 
-_errors, _jacobian = jax.jit(_log_errors), jax.jit(jax.jacfwd(_log_errors))
+_errors, _jacobian = guarded_jit(_log_errors), guarded_jit(jax.jacfwd(_log_errors))
 
 
 def fit_step_times(

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
@@ -11,13 +10,15 @@ from jaxtyping import Float
 from ..errors import InputError
 from ..estimate.convergence import fit_curve
 from ..io.text import read_text
+from ..ops.compiler import guarded_jit
 from ..workload.curves import MAX_EPOCHS, THRESHOLD
 
 _SEEN_SHARES = (0.25, 0.5, 0.75, 1.0)
+_fit_curve = guarded_jit(fit_curve)
 
 
 def read_losses(path: Path) -> Float[np.ndarray, " epochs"]:
-    """As shares of the first."""
+    """Reads a training log, and gives each epoch's loss as a share of the first's."""
     steps = np.array(re.findall(r"trl:([\d.]+)", read_text(path)), float)
     if len(steps) < MAX_EPOCHS:
         raise InputError(f"{path}: too few training losses (trl:VALUE)")
@@ -26,7 +27,7 @@ def read_losses(path: Path) -> Float[np.ndarray, " epochs"]:
 
 
 def convergence_errors(path: Path) -> dict[str, dict[str, float]]:
-    """By the share of the way to convergence that the fit has seen.
+    """Gives the fit's errors on a log, by the share of the way to convergence that it has seen.
 
     The run is cut into equal epochs. It has converged at the first whose loss falls by less than
     the scenarios' threshold. `epochs` is the signed relative error of the prediction of that
@@ -37,7 +38,7 @@ def convergence_errors(path: Path) -> dict[str, dict[str, float]]:
     errors = {}
     for share in _SEEN_SHARES:
         points = max(round(share * converged), 3) + 1
-        curve = jax.jit(fit_curve)(losses, points)
+        curve = _fit_curve(losses, points)
         missed = np.asarray(curve.loss(jnp.arange(MAX_EPOCHS)))[points:] / losses[points:] - 1
         errors[f"{share:.0%}"] = {
             "epochs": round(float(curve.epochs) / converged - 1, 3),

@@ -45,7 +45,7 @@ def measured_step_times(folder: Path) -> pd.DataFrame:
 
 
 def _relative_speed(reference: pd.DataFrame, other: pd.DataFrame) -> float:
-    """The geometric mean ratio of one-GPU step times, over the batch sizes that both cover."""
+    """Gives the geometric mean ratio of one-GPU step times, at the batch sizes that both have."""
     ours, theirs = (
         rows[rows["gpus"] == 1].sort_values("local_batch") for rows in (reference, other)
     )

@@ -7,7 +7,8 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.diffusion import denoising_errors
 from ..nets.weights import Params
-from .task import Experience, Learner, Task, decayed
+from ..ops.compiler import guarded_jit
+from .task import Experience, Task, TrainState, decayed
 
 _BATCH = 32
 _RATE = 6e-3
@@ -23,7 +24,10 @@ def clone(
     diffusion: bool,
     emphasis: Float[Array, " width"] | float = 1.0,
 ) -> Params:
-    """With the denoising loss or, for a Gaussian policy, the squared error of its mean."""
+    """Fits the parameters to a teacher's actions (behaviour cloning).
+
+    The loss is the denoising loss or, for a Gaussian policy, the squared error of its mean.
+    """
 
     def loss(params: Params, batch: Experience, key: PRNGKeyArray) -> Array:
         def errors(step: Experience, key: PRNGKeyArray) -> Array:
@@ -34,15 +38,15 @@ def clone(
         squared = jax.vmap(errors)(batch, jax.random.split(key, _BATCH))
         return batch.mean(jnp.mean(squared * emphasis, axis=-1))
 
-    @jax.jit
+    @guarded_jit
     def fit(params: Params, teacher: Experience, key: PRNGKeyArray) -> Params:
-        def update(index: Array, learner: Learner) -> Learner:
+        def update(index: Array, state: TrainState) -> TrainState:
             batch_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
             (batch,) = teacher.batch(batch_key, _BATCH)
-            gradient = jax.grad(loss)(learner.params, batch, noise_key)
-            return learner.descend(gradient, decayed(_RATE, index / updates))
+            gradient = jax.grad(loss)(state.params, batch, noise_key)
+            return state.descend(gradient, decayed(_RATE, index / updates))
 
-        fitted: Learner = lax.fori_loop(0, updates, update, Learner.of(params))
+        fitted: TrainState = lax.fori_loop(0, updates, update, TrainState.of(params))
         return fitted.params
 
     return dict(fit(params, teacher, key))

@@ -16,7 +16,8 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from ..nets.weights import Params
-from .task import Experience, Learner, Task, decayed
+from ..ops.compiler import guarded_jit
+from .task import Experience, Task, TrainState, decayed
 
 _DISCOUNT = 0.95
 _RETURN_STEPS = 3
@@ -34,63 +35,67 @@ class ActorCritic:
     updates: int = 16
     batch: int = 64
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
         twins = jax.vmap(self.task.new_critic)(jax.random.split(key))
-        return Learner.of(params, Learner.of(twins, extras=twins))
+        return TrainState.of(params, TrainState.of(twins, extras=twins))
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
+    def iterate(self, actor: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
         episode_key, key = jax.random.split(key)
-        experience = self.task.collect(learner.params, episode_key, self.episodes)
+        experience = self.task.collect(actor.params, episode_key, self.episodes)
         rate = decayed(self.rate, done) * (done >= _WARM_UP)
-        updated: Learner = self._learn(learner, experience, key, rate)
+        updated: TrainState = self._learn(actor, experience, key, rate)
         return updated
 
     def _values(self, twins: Params, state: Any, action: Array) -> Array:
         return jax.vmap(lambda critic: self.task.value(critic, state, action))(twins)
 
-    def _worth(self, params: Params, twins: Params, batch: Experience, key: PRNGKeyArray) -> Array:
-        """Of each state, by one action that the actor draws there."""
+    def _state_values(
+        self, params: Params, twins: Params, batch: Experience, key: PRNGKeyArray
+    ) -> Array:
+        """Estimates each state's value from one action that the actor draws there."""
 
         def of_state(state: Any, key: PRNGKeyArray) -> Array:
-            worth = self._values(twins, state, self.task.explore(params, state, key)).min()
+            value = self._values(twins, state, self.task.explore(params, state, key)).min()
             if self.temperature:
-                worth += self.temperature * self.task.gaussian(params, state)[1].mean()
-            return worth
+                value += self.temperature * self.task.gaussian(params, state)[1].mean()
+            return value
 
         return jax.vmap(of_state)(batch.state, jax.random.split(key, self.batch))
 
-    @partial(jax.jit, static_argnums=0)
+    @partial(guarded_jit, static_argnums=0)
     def _learn(
-        self, learner: Learner, experience: Experience, key: PRNGKeyArray, rate: Array
-    ) -> Learner:
+        self, actor: TrainState, experience: Experience, key: PRNGKeyArray, rate: Array
+    ) -> TrainState:
         last = experience.reward.shape[1] - 1
 
-        def targets(learner: Learner, episode: Array, step: Array, key: PRNGKeyArray) -> Array:
+        def targets(actor: TrainState, episode: Array, step: Array, key: PRNGKeyArray) -> Array:
             total, factor = jnp.zeros(self.batch), jnp.ones(self.batch)
             for _ in range(_RETURN_STEPS):
                 total += factor * experience.reward[episode, step]
                 factor *= _DISCOUNT * experience.goes_on[episode, step]
                 step = jnp.minimum(step + 1, last)
             (later,) = experience.at((episode, step))
-            return total + factor * self._worth(learner.params, learner.extras.extras, later, key)
+            return total + factor * self._state_values(
+                actor.params, actor.extras.extras, later, key
+            )
 
         def critic_loss(twins: Params, batch: Experience, target: Array) -> Array:
             values = jax.vmap(partial(self._values, twins))(batch.state, batch.action)
             return jnp.mean((values - target[:, None]) ** 2)
 
-        def update(learner: Learner, key: PRNGKeyArray) -> tuple[Learner, None]:
+        def update(actor: TrainState, key: PRNGKeyArray) -> tuple[TrainState, None]:
             pick_key, target_key, actor_key = jax.random.split(key, 3)
             episode, step = experience.pick(pick_key, self.batch)
-            (batch,), critics = experience.at((episode, step)), learner.extras
-            target = targets(learner, episode, step, target_key)
+            (batch,), critics = experience.at((episode, step)), actor.extras
+            target = targets(actor, episode, step, target_key)
             gradient = jax.grad(critic_loss)(critics.params, batch, target)
             critics = critics.descend(gradient, _CRITIC_RATE)
             slow = optax.incremental_update(critics.params, critics.extras, _TARGET_RATE)
 
             def actor_loss(params: Params) -> Array:
-                return -self._worth(params, critics.params, batch, actor_key).mean()
+                return -self._state_values(params, critics.params, batch, actor_key).mean()
 
-            learner = learner.descend(jax.grad(actor_loss)(learner.params), rate)
-            return learner.replace(extras=critics.replace(extras=slow)), None
+            actor = actor.descend(jax.grad(actor_loss)(actor.params), rate)
+            return actor.replace(extras=critics.replace(extras=slow)), None
 
-        return lax.scan(update, learner, jax.random.split(key, self.updates))[0]
+        return lax.scan(update, actor, jax.random.split(key, self.updates))[0]

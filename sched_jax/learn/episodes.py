@@ -1,4 +1,4 @@
-"""Whole replicas in a fixed window, each under a policy of its own, without leaving the device."""
+"""Runs whole episodes for the trainers, each under a policy of its own, in one compiled loop."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +17,14 @@ from ..errors import InputError
 from ..ops import hosts
 from ..ops.compiler import Compiler
 from ..ops.devices import for_each_replica, on_cpu, side_by_side, usable_cores
+from ..ops.lanes import while_any
 from ..ops.split import Split
 from ..sim import engine
+from ..sim.core import Episode, Sim
+from ..sim.interface import Policy
 from ..sim.metrics import jct_so_far
-from ..sim.state import Fault, State, World
+from ..sim.state import Fault
 from ..workload.jobs import Jobs
-from ..workload.sources import Source
 
 
 class Totals(struct.PyTreeNode):
@@ -37,14 +39,14 @@ class Totals(struct.PyTreeNode):
 
 
 class Plan(struct.PyTreeNode):
-    """What sets one episode apart from the others."""
+    """The policy, the seed and the load of each episode in a batch."""
 
     policy: Any  # with a leading axis on each knob and weight
     seed: Int[np.ndarray, "*batch"]
     replica: Int[np.ndarray, "*batch"]
     load_factor: Float[np.ndarray, "*batch"]
     shares: Float[np.ndarray, "*batch kinds"] | None = None  # of a generator's kinds of job
-    stand_in: Any = None  # for the physics
+    stand_in: Any = None  # a learned model of speeds, which replaces the true physics
 
 
 def stacked(tree: Any, count: int) -> Any:
@@ -68,7 +70,8 @@ def check_overflows(finished: Any, window: int) -> None:
         )
 
 
-def totals(jobs: Jobs, state: State) -> Totals:
+def totals(episode: Episode) -> Totals:
+    jobs, state = episode.jobs, episode.state
     slots, has_ended = state.slots, state.accounts.starts > 0
     jct = jnp.where(has_ended, state.end.since(jobs.submit), 0)
     utility = jobs.request.priority * jax.nn.sigmoid(4 * (1 - jct / jobs.request.target))
@@ -81,68 +84,78 @@ def totals(jobs: Jobs, state: State) -> Totals:
         utility=jnp.mean(utility * has_ended),
         cross_node_bytes=sent(state.accounts.node_bytes, slots.account.node_bytes),
         cross_rack_bytes=sent(state.accounts.rack_bytes, slots.account.rack_bytes),
-        finished=state.ended == len(jct),
+        finished=episode.finished,
         faulty=state.fault != Fault.NONE,
     )
 
 
-def _begin(
-    world: World, source: Source, plans: Plan, *, window: int, devices: int
-) -> tuple[Jobs, State]:
-    def begin(plan: Plan) -> tuple[Jobs, State]:
+def start_with_key(sim: Sim, policy: Policy, jobs: Jobs, policy_key: PRNGKeyArray) -> Episode:
+    """Starts an episode as `Sim.init` does, but from the given jobs and the policy's own key.
+
+    Training splits its keys otherwise than `compare`, and the shipped networks depend on that.
+    """
+    return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
+
+
+def _begin(sim: Sim, plans: Plan, *, vectorised: bool, devices: int) -> Episode:
+    def draw(plan: Plan) -> tuple[Jobs, PRNGKeyArray]:
         key: PRNGKeyArray = jax.random.fold_in(jax.random.key(plan.seed), plan.replica)
         jobs_key, policy_key = jax.random.split(key)
-        # Replica 0 of a trace is the file itself, which is for reporting on.
-        mix = source if plan.shares is None else source.replace(shares=plan.shares)
-        jobs = mix.draw(jobs_key, plan.replica + 1)
-        jobs = jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
-        return jobs, engine.init(world, plan.policy, jobs, policy_key, window)
+        source = sim.source if plan.shares is None else sim.source.replace(shares=plan.shares)
+        # Replica 0 of a trace is the file itself, which is kept for reports.
+        jobs = source.draw(jobs_key, plan.replica + 1)
+        return jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor)), policy_key
 
-    begun: tuple[Jobs, State] = side_by_side(begin, devices, plans)
+    drawn, start = side_by_side(draw, devices, plans), partial(start_with_key, sim)
+    begun: Episode = for_each_replica(start, vectorised, devices, plans.policy, *drawn)
     return begun
 
 
-def _play(
-    world: World, plans: Plan, jobs: Jobs, states: State, *, vectorised: bool, devices: int
-) -> Any:
-    def play(plan: Plan, jobs: Jobs, state: State) -> Totals:
-        own = world.replace(stand_in=plan.stand_in)
-        return totals(jobs, engine.run(own, plan.policy, jobs, state))
-
-    return for_each_replica(play, vectorised, devices, plans, jobs, states)
+def _step_fn(sim: Sim, plan: Plan) -> Callable[[Episode], Episode]:
+    return partial(sim.replace(world=sim.world.replace(stand_in=plan.stand_in)).step, plan.policy)
 
 
-def _record(
-    world: World, plans: Plan, jobs: Jobs, states: State, *, vectorised: bool, devices: int
-) -> Any:
-    def record(plan: Plan, jobs: Jobs, state: State) -> Any:
-        def step(before: State, _: None) -> tuple[State, Any]:
-            after = engine.step(world.replace(stand_in=plan.stand_in), plan.policy, jobs, before)
-            return after, (after.memory[1], after.decisions > before.decisions, totals(jobs, after))
+def _play(sim: Sim, plans: Plan, begun: Episode, *, vectorised: bool, devices: int) -> Any:
+    def play(plan: Plan, episode: Episode) -> Totals:
+        step = _step_fn(sim, plan)
+        return totals(while_any(lambda now: ~now.done, lambda now, _: step(now), episode))
 
-        return lax.scan(step, state, length=2 * len(jobs.duration) + 1)[1]
+    return for_each_replica(play, vectorised, devices, plans, begun)
 
-    return for_each_replica(record, vectorised, devices, plans, jobs, states)
+
+def _record(sim: Sim, plans: Plan, begun: Episode, *, vectorised: bool, devices: int) -> Any:
+    def record(plan: Plan, episode: Episode) -> Any:
+        def step(before: Episode, _: None) -> tuple[Episode, Any]:
+            after = _step_fn(sim, plan)(before)
+            decided = after.state.decisions > before.state.decisions
+            return after, (after.state.memory[1], decided, totals(after))
+
+        return lax.scan(step, episode, length=2 * len(episode.jobs.duration) + 1)[1]
+
+    return for_each_replica(record, vectorised, devices, plans, begun)
 
 
 @dataclass
 class Episodes:
-    """An episode in which more jobs are present than the window holds stops, unfinished."""
+    """Runs batches of planned episodes on a `Sim`, over all cores, devices and hosts.
 
-    world: World
-    source: Source
-    window: int
+    An episode in which more jobs are present than the window holds stops, unfinished.
+    """
+
+    sim: Sim
     chunk: int = 4  # episodes that a CPU core takes at a time
     vectorised: bool = field(default_factory=lambda: not on_cpu())
     compiler: Compiler = field(default_factory=Compiler)
 
     def play(self, plans: Plan) -> Totals:
+        """Runs each episode to its end, and gives its metrics."""
         played: Totals = self._in_chunks(_play, plans)
         return played
 
     def record(self, plans: Plan) -> tuple[Any, Bool[Array, "episodes steps"], Totals]:
-        """After each step: the second part of the policy's memory, whether it decided, the totals.
+        """Runs each episode, and gives what held after each of its steps.
 
+        That is the second part of the policy's memory, whether the policy decided, and the totals.
         There is a step for each arrival and each completion; other events cut the record short.
         """
         recorded: tuple[Any, Array, Totals] = self._in_chunks(_record, plans)
@@ -151,14 +164,15 @@ class Episodes:
     def _in_chunks(self, program: Callable[..., Any], plans: Plan) -> Any:
         count, devices = len(plans.replica), jax.local_device_count() if self.vectorised else 1
         size = devices * -(-count // (hosts.count() * devices)) if self.vectorised else self.chunk
-        plans, call = jax.tree.map(np.asarray, plans), partial(self.compiler.call, devices=devices)
-        step = partial(call, program, vectorised=self.vectorised, one_kernel=not self.vectorised)
+        plans, stepped = jax.tree.map(np.asarray, plans), self.sim.replace(source=None)
+        call = partial(self.compiler.call, vectorised=self.vectorised, devices=devices)
 
         def run(first: int) -> Any:
             rows = np.arange(first, first + size) % count
             chunk = jax.tree.map(lambda array: array[rows], plans)
-            begun = call(_begin, self.world, self.source, chunk, window=self.window)
-            return jax.device_get(step(self.world, chunk, *begun))
+            begun = call(_begin, self.sim, chunk)
+            played = call(program, stepped, chunk, begun, one_kernel=not self.vectorised)
+            return jax.device_get(played)
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             firsts = list(range(0, count, size))

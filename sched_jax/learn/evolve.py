@@ -11,45 +11,50 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.weights import Params
-from .task import Learner, PairedTask, decayed
+from ..ops.compiler import guarded_jit
+from .task import PairedTask, TrainState, decayed
 
 
 @dataclass(frozen=True)
 class Evolution:
+    """A trainer that estimates the gradient from pairs of episodes with opposite noise."""
+
     task: PairedTask
     rate: float = 0.005
-    spread: float = 0.02
+    sigma: float = 0.02  # the standard deviation of the noise on the parameters
     episodes: int = 128
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
-        return Learner.of(params)
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
+        return TrainState.of(params)
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
+    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
         noise_key, episode_key = jax.random.split(key)
-        noise, pairs = _perturb(learner.params, noise_key, self.spread, self.episodes // 2)
+        noise, pairs = _perturb(state.params, noise_key, self.sigma, self.episodes // 2)
         losses = self.task.paired_losses(pairs, episode_key)
-        updated: Learner = _update(learner, noise, losses, decayed(self.rate, done))
+        updated: TrainState = _update(state, noise, losses, decayed(self.rate, done))
         return updated
 
 
-@partial(jax.jit, static_argnames="count")
-def _perturb(params: Params, key: PRNGKeyArray, spread: float, count: int) -> tuple[Params, Params]:
+@partial(guarded_jit, static_argnames="count")
+def _perturb(params: Params, key: PRNGKeyArray, sigma: float, count: int) -> tuple[Params, Params]:
     flat, unravel = ravel_pytree(params)
     noise = jax.random.normal(key, (count, len(flat)))
-    pairs = flat + spread * jnp.stack([noise, -noise], axis=1)
+    pairs = flat + sigma * jnp.stack([noise, -noise], axis=1)
     return jax.vmap(unravel)(noise), jax.vmap(jax.vmap(unravel))(pairs)
 
 
-def pulls_of(values: Float[Array, " pairs"], differences: Float[Array, " pairs"]) -> Array:
-    """In units of a typical difference, clipped so that no wild episode steers an iteration."""
+def normalize_fitness(values: Float[Array, " pairs"], differences: Float[Array, " pairs"]) -> Array:
+    """Divides by the mean absolute difference in a pair, and clips so that no outlier rules."""
     return jnp.clip(values / (jnp.abs(differences).mean() + 1e-12), -3, 3)
 
 
-@jax.jit
+@guarded_jit
 def _update(
-    learner: Learner, noise: Params, losses: Float[Array, "pairs 2"], rate: Array
-) -> Learner:
+    state: TrainState, noise: Params, losses: Float[Array, "pairs 2"], rate: Array
+) -> TrainState:
     differences = losses[:, 0] - losses[:, 1]
-    pulls = pulls_of(differences, differences)
-    gradient = jax.tree.map(lambda rows: jnp.tensordot(pulls, rows, 1, precision="highest"), noise)
-    return learner.descend(optax.tree.scale(1 / len(pulls), gradient), rate)
+    fitness = normalize_fitness(differences, differences)
+    gradient = jax.tree.map(
+        lambda rows: jnp.tensordot(fitness, rows, 1, precision="highest"), noise
+    )
+    return state.descend(optax.tree.scale(1 / len(fitness), gradient), rate)

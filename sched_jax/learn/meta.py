@@ -18,8 +18,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..nets.weights import Params
-from .evolve import pulls_of
-from .task import Learner, decayed
+from ..ops.compiler import guarded_jit
+from .evolve import normalize_fitness
+from .task import TrainState, decayed
 
 METHODS = ("maml", "fomaml", "reptile")
 Flat = Float[Array, "*tasks size"]
@@ -32,22 +33,25 @@ class Tasks(Protocol):
     def losses(
         self, params: Params, tasks: Int[np.ndarray, " tasks"], key: PRNGKeyArray
     ) -> Float[Array, "tasks groups arms"]:
-        """One episode for each of the stacked parameters; a group's arms meet the same chance."""
+        """Runs one episode for each of the stacked parameters, and gives their losses.
+
+        All arms of a group get the same jobs and noise (common random numbers).
+        """
 
 
 class Probe(struct.PyTreeNode):
-    """Pairs of episodes at `centre ± spread * noise`."""
+    """Pairs of episodes at `centre ± sigma * noise`."""
 
     centre: Flat
-    spread: Float[Array, "*tasks"]
+    sigma: Float[Array, "*tasks"]
     noise: Float[Array, "*tasks pairs size"]
     excess: Float[Array, "*tasks pairs 2"]  # of their losses, in units of a typical difference
 
     def loss(self, flat: Flat) -> Float[Array, ""]:
-        """Of one task."""
-        shift = (flat - self.centre) / self.spread
+        """Estimates one task's loss at parameters near the centre, by importance weights."""
+        shift = (flat - self.centre) / self.sigma
         along = jnp.sum(self.noise * shift, axis=1, keepdims=True) * jnp.array([[1, -1]])
-        return self.spread * jnp.mean(self.excess * jnp.exp(along - jnp.sum(shift**2) / 2))
+        return self.sigma * jnp.mean(self.excess * jnp.exp(along - jnp.sum(shift**2) / 2))
 
     def step(self, flat: Flat, rate: float, *, second_order: bool = False) -> Flat:
         gradient: Array = jax.grad(self.loss)(flat)
@@ -57,13 +61,13 @@ class Probe(struct.PyTreeNode):
 def adapted_loss(
     flat: Flat, steps: Sequence[Probe], query: Probe, rate: float, *, second_order: bool
 ) -> Float[Array, ""]:
-    """MAML's objective, for one task."""
+    """Gives MAML's objective for one task: the query's loss after the inner steps."""
     for probe in steps:
         flat = probe.step(flat, rate, second_order=second_order)
     return query.loss(flat)
 
 
-@partial(jax.jit, static_argnames="second_order")
+@partial(guarded_jit, static_argnames="second_order")
 def meta_gradient(
     flat: Flat, steps: Sequence[Probe], query: Probe, rate: float, *, second_order: bool
 ) -> Flat:
@@ -72,57 +76,59 @@ def meta_gradient(
     return gradients.mean(axis=0)
 
 
-@partial(jax.jit, static_argnames=("pairs", "arms"))
+@partial(guarded_jit, static_argnames=("pairs", "arms"))
 def _perturb(
-    like: Params, centres: Flat, key: PRNGKeyArray, spread: float, pairs: int, arms: int
+    like: Params, centres: Flat, key: PRNGKeyArray, sigma: float, pairs: int, arms: int
 ) -> tuple[Array, Params]:
     noise = jax.random.normal(key, (len(centres), pairs, centres.shape[1]), centres.dtype)
     signs = jnp.array([1, -1, 0][:arms])[None, None, :, None]
-    flat = centres[:, None, None] + spread * signs * noise[:, :, None]
+    flat = centres[:, None, None] + sigma * signs * noise[:, :, None]
     return noise, jax.vmap(jax.vmap(jax.vmap(ravel_pytree(like)[1])))(flat)
 
 
-@jax.jit
+@guarded_jit
 @jax.vmap
 def _excess(losses: Float[Array, "pairs arms"]) -> Float[Array, "pairs 2"]:
-    """The third arm, at the centre, gives the curvature."""
+    """Normalises each pair's losses. A third arm, at the centre, adds the curvature."""
     gaps = losses[:, 0] - losses[:, 1]
     bend = losses[:, 0] + losses[:, 1] - 2 * losses[:, 2] if losses.shape[1] > 2 else 0 * gaps
-    odd, even = pulls_of(gaps, gaps), pulls_of(bend, gaps)
+    odd, even = normalize_fitness(gaps, gaps), normalize_fitness(bend, gaps)
     return jnp.stack([even + odd, even - odd], axis=1)
 
 
-_step_each = jax.jit(jax.vmap(lambda probe, rate: probe.step(probe.centre, rate), (0, None)))
+_step_each = guarded_jit(jax.vmap(lambda probe, rate: probe.step(probe.centre, rate), (0, None)))
 
 
 @dataclass(frozen=True)
 class Adaptation:
-    """Plain gradient steps: the inner loop of meta-learning, and a trainer for one task."""
+    """A trainer of plain gradient steps on one task, and the inner loop of meta-learning."""
 
     tasks: Tasks
     rate: float
-    spread: float
+    sigma: float
     episodes: int  # of a step, in one task
 
     def probe(
         self, like: Params, centres: Flat, tasks: np.ndarray, key: PRNGKeyArray, arms: int = 2
     ) -> Probe:
         noise_key, episode_key = jax.random.split(key)
-        noise, params = _perturb(like, centres, noise_key, self.spread, self.episodes // 2, arms)
+        noise, params = _perturb(like, centres, noise_key, self.sigma, self.episodes // 2, arms)
         excess = _excess(self.tasks.losses(params, tasks, episode_key))
-        return Probe(centres, jnp.full(len(centres), self.spread), noise, excess)
+        return Probe(centres, jnp.full(len(centres), self.sigma), noise, excess)
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
-        return Learner(params, ())
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
+        return TrainState(params, ())
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
-        flat, unravel = ravel_pytree(learner.params)
-        probe = self.probe(learner.params, flat[None], np.zeros(1, int), key)
-        return learner.replace(params=unravel(_step_each(probe, self.rate)[0]))
+    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
+        flat, unravel = ravel_pytree(state.params)
+        probe = self.probe(state.params, flat[None], np.zeros(1, int), key)
+        return state.replace(params=unravel(_step_each(probe, self.rate)[0]))
 
 
 @dataclass(frozen=True)
 class MetaLearning:
+    """A trainer of the parameters from which adaptation starts, by one of `METHODS`."""
+
     inner: Adaptation
     method: str
     rate: float
@@ -134,23 +140,21 @@ class MetaLearning:
         steps = {"maml": 1.5 * self.steps + 1, "fomaml": self.steps + 1, "reptile": self.steps}
         return int(self.batch * self.inner.episodes * steps[self.method])
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
-        return Learner.of(params)
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
+        return TrainState.of(params)
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
+    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
         task_key, query_key, *step_keys = jax.random.split(key, self.steps + 2)
         tasks = np.asarray(jax.random.permutation(task_key, self.inner.tasks.count))[: self.batch]
-        flat, unravel = ravel_pytree(learner.params)
+        flat, unravel = ravel_pytree(state.params)
         centres, steps = jnp.tile(flat, (len(tasks), 1)), []
         second_order = self.method == "maml"
         for step_key in step_keys:
-            steps.append(
-                self.inner.probe(learner.params, centres, tasks, step_key, 2 + second_order)
-            )
+            steps.append(self.inner.probe(state.params, centres, tasks, step_key, 2 + second_order))
             centres = _step_each(steps[-1], self.inner.rate)
         if self.method == "reptile":
             gradient = flat - centres.mean(axis=0)
         else:
-            query = self.inner.probe(learner.params, centres, tasks, query_key)
+            query = self.inner.probe(state.params, centres, tasks, query_key)
             gradient = meta_gradient(flat, steps, query, self.inner.rate, second_order=second_order)
-        return learner.descend(unravel(gradient), decayed(self.rate, done))
+        return state.descend(unravel(gradient), decayed(self.rate, done))

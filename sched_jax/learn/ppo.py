@@ -10,7 +10,8 @@ from jax.scipy.stats import norm
 from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.weights import Params
-from .task import Experience, Learner, Task, decayed
+from ..ops.compiler import guarded_jit
+from .task import Experience, Task, TrainState, decayed
 
 _DISCOUNT = 0.95
 _TRACE_DECAY = 0.9
@@ -26,29 +27,29 @@ class Ppo:
     updates: int = 16
     batch: int = 128
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
-        return Learner.of(params, Learner.of(self.task.new_critic(key)))
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
+        return TrainState.of(params, TrainState.of(self.task.new_critic(key)))
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
+    def iterate(self, actor: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
         episode_key, key = jax.random.split(key)
-        experience = self.task.collect(learner.params, episode_key, self.episodes)
-        updated: Learner = self._learn(learner, experience, key, decayed(self.rate, done))
+        experience = self.task.collect(actor.params, episode_key, self.episodes)
+        updated: TrainState = self._learn(actor, experience, key, decayed(self.rate, done))
         return updated
 
     def _log_density(self, params: Params, step: Experience) -> Float[Array, " agents"]:
-        mean, log_spread = self.task.gaussian(params, step.state)
-        return norm.logpdf(step.action, mean, jnp.exp(log_spread)).sum(axis=1)
+        mean, log_std = self.task.gaussian(params, step.state)
+        return norm.logpdf(step.action, mean, jnp.exp(log_std)).sum(axis=1)
 
     def _value(self, critic: Params, step: Experience) -> Float[Array, ""]:
         return self.task.value(critic, step.state, jnp.zeros_like(step.action))
 
-    @partial(jax.jit, static_argnums=0)
+    @partial(guarded_jit, static_argnums=0)
     def _learn(
-        self, learner: Learner, experience: Experience, key: PRNGKeyArray, rate: Array
-    ) -> Learner:
-        values = lax.map(jax.vmap(partial(self._value, learner.extras.params)), experience)
+        self, actor: TrainState, experience: Experience, key: PRNGKeyArray, rate: Array
+    ) -> TrainState:
+        values = lax.map(jax.vmap(partial(self._value, actor.extras.params)), experience)
         advantages = jax.vmap(_advantages)(experience.reward, values, experience.goes_on)
-        before = learner.params
+        before = actor.params
 
         def actor_loss(params: Params, batch: Experience, advantage: Array) -> Array:
             new, old = (jax.vmap(partial(self._log_density, p))(batch) for p in (params, before))
@@ -60,23 +61,23 @@ class Ppo:
         def critic_loss(critic: Params, batch: Experience, returns: Array) -> Array:
             return jnp.mean((jax.vmap(partial(self._value, critic))(batch) - returns) ** 2)
 
-        def update(learner: Learner, key: PRNGKeyArray) -> tuple[Learner, None]:
+        def update(actor: TrainState, key: PRNGKeyArray) -> tuple[TrainState, None]:
             batch, advantage, value = experience.batch(key, self.batch, advantages, values)
-            critic = learner.extras
+            critic = actor.extras
             gradient = jax.grad(critic_loss)(critic.params, batch, advantage + value)
-            learner = learner.descend(jax.grad(actor_loss)(learner.params, batch, advantage), rate)
-            return learner.replace(extras=critic.descend(gradient, _CRITIC_RATE)), None
+            actor = actor.descend(jax.grad(actor_loss)(actor.params, batch, advantage), rate)
+            return actor.replace(extras=critic.descend(gradient, _CRITIC_RATE)), None
 
-        return lax.scan(update, learner, jax.random.split(key, self.updates))[0]
+        return lax.scan(update, actor, jax.random.split(key, self.updates))[0]
 
 
 def _advantages(rewards: Array, values: Array, goes_on: Array) -> Float[Array, " steps"]:
-    """Generalised advantage estimates of one episode."""
+    """Computes the generalised advantage estimates of one episode."""
     following = jnp.concatenate([values[1:], values[-1:]])
-    surprises = rewards + _DISCOUNT * goes_on * following - values
+    td_errors = rewards + _DISCOUNT * goes_on * following - values
 
     def step_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         advantage = step[0] + _DISCOUNT * _TRACE_DECAY * step[1] * later
         return advantage, advantage
 
-    return lax.scan(step_back, jnp.float32(0), (surprises, goes_on), reverse=True)[1]
+    return lax.scan(step_back, jnp.float32(0), (td_errors, goes_on), reverse=True)[1]

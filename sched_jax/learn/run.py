@@ -20,7 +20,7 @@ from ..nets.weights import Params
 from ..ops import hosts
 from ..presets import differing_setting
 from ..provenance import versions
-from .task import Learner, Trainer
+from .task import Trainer, TrainState
 
 RESUME_VERSION = 1
 RESUME_FILE = "resume.safetensors"
@@ -32,7 +32,11 @@ Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
 
 @dataclass(frozen=True)
 class Run:
-    """An iteration's randomness follows from the seed and its number: a break leaves no mark."""
+    """A trainer's iterations, with validations and saves between them.
+
+    An iteration's randomness depends only on the seed and its number, so a run that is resumed
+    gives the same result as an unbroken one.
+    """
 
     trainer: Trainer
     iterations: int
@@ -47,53 +51,53 @@ class Run:
     def train(
         self, like: Params, first: Callable[[PRNGKeyArray], Params], *, resume: bool
     ) -> Curve:
-        """`first` makes the parameters to start from, in the structure of `like`."""
+        """Trains, and gives the curve. `first` makes the initial parameters, shaped as `like`."""
         first_key, start_key, key = jax.random.split(jax.random.key(self.seed), 3)
         began = saved = time.perf_counter()
         curve: Curve = []
         if resume:
             header, arrays = hosts.by_first(lambda: read_resume(self.folder))
             template = (self.trainer.start(like, start_key), like)
-            learner, best = shaped_like(template, arrays, self.folder / RESUME_FILE)
+            state, best = shaped_like(template, arrays, self.folder / RESUME_FILE)
             done, curve = header["progress"]["iterations"], header["progress"]["curve"]
             began -= header["progress"]["seconds"]
             self.publish(best, curve)
         else:
             best = first(first_key)
-            learner, done = self.trainer.start(best, start_key), -1
+            state, done = self.trainer.start(best, start_key), -1
         due = set(np.linspace(0, self.iterations, self.validations + 1).round().astype(int))
 
         for iteration in range(done + 1, self.iterations + 1):
             if iteration > 0:
                 share = (iteration - 1) / self.iterations
-                learner = self.trainer.iterate(learner, jax.random.fold_in(key, iteration), share)
+                state = self.trainer.iterate(state, jax.random.fold_in(key, iteration), share)
             # Hosts of different makes round differently, and must not drift apart.
-            learner = hosts.firsts(learner)
-            self._check_finite(learner, iteration)
+            state = hosts.firsts(state)
+            self._check_finite(state, iteration)
             if iteration in due:
                 row = {
                     "episodes": iteration * self.trainer.episodes,
-                    **self.validate(learner.params),
+                    **self.validate(state.params),
                 }
                 self._check_finite(row["loss"], iteration)
                 if self.keep_last or all(row["loss"] < earlier["loss"] for earlier in curve):
-                    best = learner.params
+                    best = state.params
                 curve.append(row | {"seconds": round(time.perf_counter() - began, 1)})
             if iteration in due or time.perf_counter() > saved + _SECONDS_BETWEEN_SAVES:
                 saved = time.perf_counter()
-                self._save(learner, best, iterations=iteration, curve=curve, seconds=saved - began)
+                self._save(state, best, iterations=iteration, curve=curve, seconds=saved - began)
             if iteration in due:
                 self.publish(best, curve)
         return curve
 
-    def _save(self, learner: Learner, best: Params, **progress: Any) -> None:
+    def _save(self, state: TrainState, best: Params, **progress: Any) -> None:
         header: dict[str, Any] = {
             "format_version": RESUME_VERSION,
             "config": self.config,
             "progress": progress,
         }
         header["versions"] = versions()
-        write_tensors(self.folder / RESUME_FILE, "resume", header, (learner, best))
+        write_tensors(self.folder / RESUME_FILE, "resume", header, (state, best))
 
     def _check_finite(self, tree: Any, iteration: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
@@ -110,7 +114,7 @@ def read_resume(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def must_resume(folder: Path, config: dict[str, Any], *, overwrite: bool) -> bool:
-    """Refuses a folder that holds another run, or cannot be written."""
+    """Says whether the folder holds this run. Refuses one that holds another, or is read-only."""
     hosts.check_same(config | {"trace": None})
     return hosts.by_first(lambda: _holds_this_run(folder, config, overwrite))
 

@@ -4,6 +4,6 @@ from ..errors import check_count
 
 
 def training_and_validation(seed: object) -> tuple[int, int]:
-    """Both lie far above the seeds that anyone reports on."""
+    """Gives the seeds of training and of validation, both far above those of reports."""
     seed = check_count("seed", seed, 0, 2**30 - 1)
     return 2**31 + seed, 2**31 + 2**30 + seed

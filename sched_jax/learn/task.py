@@ -1,4 +1,4 @@
-"""What a trainer needs of a problem, and what a run needs of a trainer."""
+"""The interfaces between a task, a trainer and a training run."""
 
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ Action = Float[Array, "agents width"]
 
 
 class Experience(struct.PyTreeNode):
-    """Each step's `state` follows from the one before. In a cluster, the agents are the jobs."""
+    """Recorded steps of episodes, in order. In a cluster, the agents are the jobs."""
 
     state: Any
     action: Float[Array, "*steps agents width"]
@@ -26,7 +26,7 @@ class Experience(struct.PyTreeNode):
     usable: Bool[Array, "*steps"]  # the action was taken, and is recorded whole
 
     def batch(self, key: PRNGKeyArray, size: int, *beside: Array) -> Any:
-        """Usable steps at random, with the same entries of the other arrays."""
+        """Draws usable steps at random, with the matching entries of the other arrays."""
         return self.at(self.pick(key, size), *beside)
 
     def pick(self, key: PRNGKeyArray, size: int) -> tuple[Array, ...]:
@@ -43,38 +43,44 @@ class Experience(struct.PyTreeNode):
 
 class PairedTask(Protocol):
     def paired_losses(self, pairs: Params, key: PRNGKeyArray) -> Float[Array, "pairs 2"]:
-        """One episode for each of the stacked parameters; a pair meets the same chance."""
+        """Runs one episode for each of the stacked parameters, and gives their losses.
+
+        Both members of a pair get the same jobs and noise (common random numbers).
+        """
 
 
 class Task(PairedTask, Protocol):
     def collect(self, params: Params, key: PRNGKeyArray, episodes: int) -> Experience:
-        """Episodes by steps, in which `explore` acts."""
+        """Records episodes in which `explore` acts. The leading axes are episodes and steps."""
 
     def explore(self, params: Params, state: Any, key: PRNGKeyArray) -> Action:
-        """A random action, differentiable in the parameters."""
+        """Draws an action, differentiably in the parameters."""
 
     def denoiser(self, params: Params, state: Any) -> DenoiseFn: ...
 
     def gaussian(self, params: Params, state: Any) -> tuple[Action, Float[Array, " width"]]:
-        """The mean and log spread."""
+        """Gives the mean of the action and the logarithm of its standard deviation."""
 
     def new_critic(self, key: PRNGKeyArray) -> Params: ...
 
     def value(self, critic: Params, state: Any, action: Action) -> Float[Array, ""]: ...
 
 
-class Learner(struct.PyTreeNode):
-    """All that a trainer carries from one iteration to the next."""
+class TrainState(struct.PyTreeNode):
+    """All that a trainer carries from one iteration to the next.
+
+    Resume files store the fields by name.
+    """
 
     params: Params
     optimiser: Any
-    extras: Any = ()
+    extras: Any = ()  # such as the critics
 
     @staticmethod
-    def of(params: Params, extras: Any = ()) -> "Learner":
-        return Learner(params, _ADAM.init(params), extras)
+    def of(params: Params, extras: Any = ()) -> "TrainState":
+        return TrainState(params, _ADAM.init(params), extras)
 
-    def descend(self, gradient: Params, rate: Array | float) -> "Learner":
+    def descend(self, gradient: Params, rate: Array | float) -> "TrainState":
         direction, optimiser = _ADAM.update(gradient, self.optimiser)
         params = optax.apply_updates(self.params, optax.tree.scale(-rate, direction))
         return self.replace(params=params, optimiser=optimiser)
@@ -86,13 +92,14 @@ _ADAM = optax.scale_by_adam(b2=0.99)
 class Trainer(Protocol):
     @property
     def episodes(self) -> int:
-        """Simulated in one iteration."""
+        """The number of episodes that one iteration simulates."""
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner: ...
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState: ...
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
-        """`done` is the share of the run that lies behind."""
+    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
+        """Runs one iteration. `done` is the share of the run that lies behind."""
 
 
 def decayed(rate: float, done: Array | float) -> Array:
-    return rate * (0.05 + 0.95 * jnp.cos(jnp.pi / 2 * done) ** 2)
+    """Gives the learning rate after the share `done` of a run, by cosine decay to a twentieth."""
+    return jnp.asarray(optax.cosine_decay_schedule(rate, decay_steps=1, alpha=0.05)(done))

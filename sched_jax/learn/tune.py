@@ -8,6 +8,7 @@ from typing import Any
 
 from ..comparison import Comparison
 from ..errors import PolicyError, check_choice
+from ..ops.compiler import reusing_traces
 from ..policies import knobs_of, with_knobs
 from ..presets import Scenario
 from ..results import Results
@@ -25,6 +26,7 @@ class Tuned:
     validation: Results  # of the policy as it was, and as tuned
 
 
+@reusing_traces()
 def tune(
     name: str,
     start: Policy,

@@ -21,7 +21,7 @@ _FREQUENCIES = (0.5, 1.0)
 
 
 def mixture(level: Float[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The factors on the clean sample and on unit noise."""
+    """Gives the weights of the clean sample and of unit noise at a noise level."""
     return jnp.cos(level * math.pi / 2), jnp.sin(level * math.pi / 2)
 
 
@@ -38,20 +38,20 @@ def reverse_step(
     steps: int,
 ) -> Float[Array, "*shape"]:
     level, next_level = (jnp.float32(steps - step - ahead) / steps for ahead in (0, 1))
-    (signal, spread), (next_signal, next_spread) = mixture(level), mixture(next_level)
+    (signal, sigma), (next_signal, next_sigma) = mixture(level), mixture(next_level)
     clean = denoise(noisy, level)
-    implied = (noisy - signal * clean) / spread
+    implied = (noisy - signal * clean) / sigma
     if len(noise) > 1:
         # DDPM's posterior keeps this share of the old noise, and draws the rest anew.
-        kept = signal * next_spread / (next_signal * spread)
+        kept = signal * next_sigma / (next_signal * sigma)
         implied = kept * implied + jnp.sqrt(1 - kept**2) * get_row(noise, jnp.int32(step + 1))
-    return next_signal * clean + next_spread * implied
+    return next_signal * clean + next_sigma * implied
 
 
 def sample(
     denoise: DenoiseFn, noise: Float[Array, " draws *shape"], steps: int
 ) -> Float[Array, "*shape"]:
-    """DDIM (Song et al.) from one draw of noise; DDPM (Ho et al.) from one for each step."""
+    """Samples by DDIM (Song et al.) from one draw of noise, or DDPM (Ho et al.) from one a step."""
     assert len(noise) in (1, steps)
     clean: Array = lax.fori_loop(
         0, steps, lambda step, noisy: reverse_step(denoise, noisy, noise, step, steps), noise[0]
@@ -62,10 +62,10 @@ def sample(
 def denoising_errors(
     denoise: DenoiseFn, clean: Float[Array, "*shape"], key: PRNGKeyArray
 ) -> Float[Array, "*shape"]:
-    """Squared, at one random level."""
+    """Gives the denoiser's squared errors on a clean sample, at one random noise level."""
     level_key, noise_key = jax.random.split(key)
     # Pure noise gets a share of its own, since every sample starts there.
     level = jnp.minimum(jax.random.uniform(level_key, maxval=1.2), 1)
-    signal, spread = mixture(level)
-    noisy = signal * clean + spread * jax.random.normal(noise_key, clean.shape)
+    signal, sigma = mixture(level)
+    noisy = signal * clean + sigma * jax.random.normal(noise_key, clean.shape)
     return (denoise(noisy, level) - clean) ** 2

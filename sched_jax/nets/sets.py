@@ -22,14 +22,14 @@ _UNITS = 2.0**10  # sums of multiples of its inverse are exact, in whatever orde
 
 
 class Members(struct.PyTreeNode):
-    """The leading `count` rows of some arrays."""
+    """A set whose members are the leading `count` rows of some arrays."""
 
     count: Int[Array, ""]
     # A CPU core or a kernel skips the other rows in a loop, which cannot be differentiated.
     differentiable: bool = struct.field(pytree_node=False, default=False)
 
     def map(self, function: Callable[..., Result], *rows: Any) -> Result:
-        """The result's other rows are zero."""
+        """Applies a function to each member's rows. The result's other rows are zero."""
         size = len(jax.tree.leaves(rows)[0])
 
         def at_once() -> Result:
@@ -57,7 +57,7 @@ class Members(struct.PyTreeNode):
         return fused_rows(lambda index: function(*get_row(rows, index)), self.count, size, at_once)
 
     def mean(self, rows: Float[Array, "rows width"]) -> Float[Array, " width"]:
-        """Of the rows' tanh: bounded, so that the sum is exact for up to 16,384 members."""
+        """Averages the members' tanh, rounded so that the sum is exact for up to 16,384."""
 
         def term(row: Array) -> Array:
             squashed = jnp.tanh(row)
@@ -79,5 +79,5 @@ class Members(struct.PyTreeNode):
 
 
 def times(vector: Float[Array, " m"], matrix: Float[Array, "m n"]) -> Float[Array, " n"]:
-    """In full precision, so that accelerators agree with a CPU."""
+    """Multiplies in full precision, so that accelerators agree with a CPU."""
     return jnp.dot(vector, matrix, precision=lax.Precision.HIGHEST)

@@ -11,7 +11,7 @@ Params = dict[str, Any]
 
 
 def digest(tree: Any) -> str:
-    """By this, results tell one checkpoint from another."""
+    """Hashes a pytree's arrays, so that results can tell one checkpoint from another."""
     content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
     return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"
 

@@ -1,4 +1,4 @@
-"""The `train.` keys."""
+"""The `train.` keys of DARS, with their defaults and checks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Recipe:
     episodes: int = 8192
     clone_updates: int = 1500
     rate: float | None = None  # None: the method's own
-    spread: float = Evolution.spread
+    spread: float = Evolution.sigma  # of the noise on parameters; `spread` is the public key
     temperature: float = 0.01
     utility_share: float = 0.3
     loads: tuple[float, float] = (0.7, 1.5)
@@ -57,6 +57,6 @@ class Recipe:
         )
 
     def trainer(self, task: Task) -> Trainer:
-        options = {"evolve": {"spread": self.spread}, "sac": {"temperature": self.temperature}}
+        options = {"evolve": {"sigma": self.spread}, "sac": {"temperature": self.temperature}}
         trainer: Trainer = METHODS[self.method](task, self.rate, **options.get(self.method, {}))
         return trainer

@@ -26,13 +26,13 @@ def explore(dars: Dars, params: Params, view: View, key: PRNGKeyArray) -> Rows:
     shape = (dars.draws + 1, len(view.jobs), NUM_TERMS + len(view.node_type))
     noise = jax.random.normal(key, shape)
     if dars.sampler == "gaussian":
-        mean, log_spread = network.gaussian(params, view)
-        return mean + jnp.exp(log_spread) * noise[0]
+        mean, log_std = network.gaussian(params, view)
+        return mean + jnp.exp(log_std) * noise[0]
     return dars.replace(weights=Weights(params)).sample(view, noise[1:]) + _EXPLORATION * noise[0]
 
 
 class Explorer(Policy):
-    """DARS with new noise at every decision."""
+    """A policy that runs DARS with new noise at every decision, and records what it sampled."""
 
     dars: Dars
 
@@ -60,7 +60,10 @@ class Explorer(Policy):
 
 
 class Teacher(Explorer):
-    """`waterfill` decides. Its knobs become the terms, and its nodes the affinities."""
+    """A policy that decides as `waterfill` does, and records that as a sample of DARS's.
+
+    The rule's knobs become the sample's terms, and the nodes that it chose the affinities.
+    """
 
     rule: Waterfill
 

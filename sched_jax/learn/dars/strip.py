@@ -1,5 +1,6 @@
 """One decision of DARS, with its reverse process laid out step by step."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -11,24 +12,27 @@ from jaxtyping import PRNGKeyArray
 
 from ...comparison import Comparison
 from ...nets import diffusion
+from ...ops.compiler import guarded_jit
+from ...ops.devices import on_cpu
+from ...ops.lanes import serial
 from ...ops.rows import gather
 from ...policies.dars import network
 from ...policies.dars.policy import Dars
 from ...policies.dars.projection import NUM_TERMS
 from ...presets import Scenario
-from ...sim import engine
-from ...sim.decisions import observe
-from ...sim.state import State, World
-from ...workload.sources import Source
+from ...sim.core import Episode, Sim
+from ..episodes import start_with_key
 
 _JOBS = 7  # present, for a decision that is busy and still legible
 
 
 def denoising_steps(scenario: Scenario, dars: Dars, seed: int) -> pd.DataFrame:
-    """A row for each step, job and node: the affinity, and the GPUs that the sample would give."""
+    """Tabulates one decision by step, job and node: the affinity, and the GPUs it would give."""
     checked = Comparison(scenario, {"dars": dars}, seed=seed)
-    lay_out = jax.jit(partial(_lay_out, checked.world, checked.workload.source))
-    count, affinity, gpus = jax.device_get(lay_out(dars, jax.random.key(checked.seed)))
+    source = checked.workload.source
+    lay_out = guarded_jit(partial(_lay_out, Sim(checked.world, source, source.num_jobs)))
+    with serial() if on_cpu() else nullcontext():
+        count, affinity, gpus = jax.device_get(lay_out(dars, jax.random.key(checked.seed)))
     affinity, gpus = affinity[:, :count], gpus[:, :count]
     step, job, node = np.indices(gpus.shape).reshape(3, -1)
     rack = np.asarray(checked.world.cluster.rack)[node]
@@ -36,19 +40,19 @@ def denoising_steps(scenario: Scenario, dars: Dars, seed: int) -> pd.DataFrame:
     return pd.DataFrame(labels | {"affinity": affinity.ravel(), "gpus": gpus.ravel()})
 
 
-def _lay_out(world: World, source: Source, dars: Dars, key: PRNGKeyArray) -> tuple[Array, ...]:
+def _lay_out(sim: Sim, dars: Dars, key: PRNGKeyArray) -> tuple[Array, ...]:
     jobs_key, policy_key, key = jax.random.split(key, 3)
-    jobs = source.draw(jobs_key, jnp.int32(0))
+    jobs = sim.source.draw(jobs_key, jnp.int32(0))
     num_jobs = len(jobs.duration)
 
-    def is_quiet(state: State) -> Array:
-        is_sound = state.fault == 0
-        return (state.arrived - state.ended < _JOBS) & (state.arrived < num_jobs) & is_sound
+    def is_quiet(episode: Episode) -> Array:
+        arrived, ended = episode.state.arrived, episode.state.ended
+        return (arrived - ended < _JOBS) & (arrived < num_jobs) & ~episode.done
 
-    state = engine.init(world, dars, jobs, policy_key, num_jobs)
-    state = jax.lax.while_loop(is_quiet, partial(engine.step, world, dars, jobs), state)
-    seen = observe(world, state.replace(beliefs=world.knowledge.learn(world, state)))
-    memory, view, standing = dars.look(state.memory, seen, key)
+    episode = start_with_key(sim, dars, jobs, policy_key)
+    episode = jax.lax.while_loop(is_quiet, partial(sim.step, dars), episode)
+    seen = sim.observe(episode)
+    memory, view, standing = dars.look(episode.state.memory, seen, key)
     noise, denoise = dars.noise_of(memory, view), network.denoiser(dars.params, view)
 
     def step_on(noisy: Array, step: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Scheduling as a task for the trainers: which episodes they meet, and what each costs."""
+"""Scheduling as a task for the trainers: the episodes to train on, and the loss of each."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +53,10 @@ class Mix:
 
 
 class Scheduling:
-    """A loss is measured against the teacher's mean metrics, so that objectives are comparable."""
+    """The task of scheduling a cluster with DARS's network.
+
+    Losses are relative to the teacher's mean metrics, so that objectives are comparable.
+    """
 
     def __init__(
         self, episodes: Episodes, dars: Dars, rule: Waterfill, mix: Mix, seed: int
@@ -64,7 +67,7 @@ class Scheduling:
         self._typical: Totals | None = None
 
     def demonstrate(self, count: int) -> Experience:
-        """The teacher's episodes, which also set the scale of all losses."""
+        """Records episodes of the teacher, which also set the scale of all losses."""
         plans = self.mix.draw(self.dars, self.seed, np.arange(count))
         plans = plans.replace(policy=Teacher(plans.policy, stacked(self.rule, count)))
         record = self.episodes.record(plans)
@@ -72,7 +75,11 @@ class Scheduling:
         return self._experience(plans.policy.dars, *record)
 
     def losses(self, goals: Dars, totals: Totals, *, additive: bool = False) -> np.ndarray:
-        """Busy episodes would drown the others, so JCT counts by its logarithm if it may."""
+        """Gives each episode's loss under its own goal.
+
+        JCT counts by its logarithm, so that busy episodes do not outweigh the others, unless the
+        loss must be `additive` over steps.
+        """
         typical = self._typical
         assert typical is not None
         jct = totals.mean_jct / typical.mean_jct
@@ -105,7 +112,7 @@ class Scheduling:
 
     def count_overflows(self, finished: Any) -> None:
         self.overflows += int((~finished).sum())
-        check_overflows(finished, self.episodes.window)
+        check_overflows(finished, self.episodes.sim.window)
 
     def collect(self, params: Params, key: PRNGKeyArray, episodes: int) -> Experience:
         dars = self.dars.replace(weights=Weights(params))

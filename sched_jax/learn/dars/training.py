@@ -1,4 +1,4 @@
-"""From a scenario and a recipe to a checkpoint."""
+"""Trains DARS on a scenario: it clones `waterfill`, and then improves on it."""
 
 import dataclasses
 import json
@@ -25,6 +25,7 @@ from ...presets import Scenario
 from ...provenance import versions
 from ...report.curves import write_curve
 from ...settings import make_policy
+from ...sim.core import Sim
 from ..clone import clone
 from ..episodes import Episodes, Plan, Totals, stacked
 from ..run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
@@ -49,7 +50,10 @@ def train_dars(
     overwrite: bool = False,
     log: Callable[[str], None] = lambda line: None,
 ) -> Curve:
-    """Goes on with the run in `folder`, if there is one. Goals in `knobs` are held fixed."""
+    """Trains DARS into `folder`, or goes on with the run there, and gives the learning curve.
+
+    An objective or a bandwidth weight in `knobs` is held fixed; otherwise each episode draws one.
+    """
     training_seed, validation_seed = training_and_validation(seed)
     dars, rule = _policies(scenario, knobs, recipe)
     checked = Comparison(scenario, {"dars": dars, "teacher": rule}, replicas=replicas)
@@ -72,7 +76,7 @@ def train_dars(
     resume = must_resume(folder, config, overwrite=overwrite)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
-    episodes = Episodes(checked.world, checked.workload.source, recipe.window)
+    episodes = Episodes(Sim(checked.world, checked.workload.source, recipe.window))
     task = Scheduling(episodes, dars, rule, mix, training_seed)
     demonstrations = [task.demonstrate(_DEMONSTRATIONS)]
     trainer = recipe.trainer(task)
@@ -138,7 +142,10 @@ def _check_size(checked: Comparison) -> None:
 
 
 def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, float]]:
-    """Against the teacher on the same episodes: the loss, and each metric where it is the goal."""
+    """Makes a function that compares a network with the teacher on the same episodes.
+
+    It gives the difference in loss, and the change in each metric where that is the goal.
+    """
     goals, count = plans.policy, len(plans.replica)
     theirs = task.episodes.play(plans.replace(policy=stacked(task.rule, count)))
     for_utility, weighted = goals.objective.index == 1, goals.bandwidth_weight > 0

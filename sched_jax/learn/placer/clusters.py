@@ -15,9 +15,8 @@ from ...estimate.slowdown import SlowdownModel
 from ...nets.weights import Params
 from ...placement.learned import Network
 from ...policies.base import Heuristic
+from ...sim.core import Sim
 from ...sim.knowledge import Knowledge
-from ...sim.state import World
-from ...workload.sources import Source
 from ..episodes import Episodes, Plan, check_overflows, new_replicas, stacked
 from .exploring import Explorer
 from .samples import MEMBERS, SAMPLE_NODES, Samples
@@ -30,7 +29,7 @@ _CHUNK = 16
 
 @dataclass(frozen=True, eq=False)
 class Demand:
-    """The part of a task that is no secret: its job mix and its load."""
+    """The part of a task that the learner may know: its job mix and its load."""
 
     shares: Float[np.ndarray, " kinds"] | None = None  # None: the scenario's
     load_factor: float = 1.0
@@ -47,15 +46,16 @@ def _plan(policy: Any, demands: Sequence[Demand], seed: int, replicas: np.ndarra
 
 
 class RealCluster:
-    """The engine with the true physics. Nothing but `measure` ever runs it."""
+    """The simulator with the true physics, which the learner sees only through `measure`."""
 
-    def __init__(self, world: World, source: Source, window: int, noise: float, seed: int) -> None:
+    def __init__(self, sim: Sim, noise: float, seed: int) -> None:
         # Jobs are taken to be profiled: a sample is a speed against the job's true one alone.
-        self._episodes = Episodes(world.replace(knowledge=Knowledge()), source, window, chunk=1)
+        profiled = sim.world.replace(knowledge=Knowledge())
+        self._episodes = Episodes(sim.replace(world=profiled), chunk=1)
         self._noise, self._seed = noise, seed
 
     def measure(self, explorer: Explorer, demand: Demand, count: int, key: PRNGKeyArray) -> Samples:
-        """The next `count` samples of a cluster in operation, and nothing else about it."""
+        """Measures the speeds of `count` jobs, with noise, while the explorer runs the cluster."""
         random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         found: list[Samples] = []
         while sum(len(part.taken) for part in found) < count:
@@ -83,16 +83,19 @@ class RealCluster:
         return kept
 
 
-def imagined(world: World, source: Source, window: int) -> Episodes:
-    """The same engine and jobs, with nothing of how placement sets a job's speed."""
-    physics = world.physics.replace(contention=0.0, interference=0.0)
-    return Episodes(world.replace(excess=None, physics=physics), source, window, chunk=_CHUNK)
+def imagined(sim: Sim) -> Episodes:
+    """Removes from a simulator all that tells how a placement sets a job's speed."""
+    physics = sim.world.physics.replace(contention=0.0, interference=0.0)
+    return Episodes(sim.replace(world=sim.world.replace(excess=None, physics=physics)), _CHUNK)
 
 
 @dataclass
 class Imagined:
-    """Tasks for the trainers. One member of a task's ensemble plays the cluster for an episode,
-    while the policy sees their mean, so it learns how far to trust that."""
+    """Training tasks in which a learned model of speeds replaces the true physics.
+
+    One member of a task's ensemble sets the speeds for an episode. The policy sees the ensemble's
+    mean, so it learns how far to trust that.
+    """
 
     episodes: Episodes
     allocator: Heuristic
@@ -107,7 +110,7 @@ class Imagined:
     def losses(
         self, params: Params, tasks: Int[np.ndarray, " tasks"], key: PRNGKeyArray
     ) -> Float[Array, "tasks groups arms"]:
-        """The logarithm of mean JCT; 0 for all of a group in which one overflows the window."""
+        """Gives each episode's log mean JCT, or 0 for a group in which one overflows the window."""
         shape = params["head"].shape[:3]
         task = np.repeat(tasks, shape[1] * shape[2])
         replicas = new_replicas(key, shape[0] * shape[1]).repeat(shape[2])
@@ -119,12 +122,12 @@ class Imagined:
         plan = _plan(policy, [self.demands[i] for i in task], self.seed, replicas)
         totals = self.episodes.play(plan.replace(stand_in=member))
         whole = (totals.finished | totals.faulty).reshape(shape).all(axis=2, keepdims=True)
-        check_overflows(whole, self.episodes.window)
+        check_overflows(whole, self.episodes.sim.window)
         losses = np.where(totals.faulty, np.nan, np.log(totals.mean_jct)).reshape(shape)
         return jnp.asarray(np.where(whole, losses, 0), jnp.float32)
 
     def paired_losses(self, pairs: Params, key: PRNGKeyArray) -> Float[Array, "pairs 2"]:
-        """With the tasks pooled."""
+        """Gives the losses of pairs of episodes, each pair in a task that is drawn at random."""
         task_key, episode_key = jax.random.split(key)
         tasks = new_replicas(task_key, len(pairs["head"])) % self.count
         return self.losses(jax.tree.map(lambda a: a[:, None], pairs), tasks, episode_key)[:, 0]

@@ -37,14 +37,14 @@ class Steered(ModelPlacer):
         by_member = lax.map(as_seen_by, self.network.model)
         key = jax.random.wrap_key_data(self.key_data)
         key = jax.random.fold_in(key, get_row(observation.arrival_rank, start.slot))
-        whim = jax.random.uniform(key, start.free.shape)
+        jitter = jax.random.uniform(key, start.free.shape)
 
         def next_node(need: Need) -> tuple[Array, Array]:
             prospects = lax.map(lambda seen: seen.prospects(need), by_member)
             doubt = jnp.log(prospects.slowdown + prospects.harm).std(axis=0)
             scores = self.network.scores(observation, around, need)
             return one_worker(
-                around, need, scores + self.curiosity * doubt + self.randomness * whim
+                around, need, scores + self.curiosity * doubt + self.randomness * jitter
             )
 
         return next_node
@@ -55,12 +55,13 @@ class Candidate(struct.PyTreeNode):
 
     slot: Int[Array, ""]
     interest: Float[Array, ""]
-    sample: Samples  # with all the nodes; until then, its ideal speed stands for its slowdown
+    sample: Samples  # over all nodes; until the speed is seen, `slowdown` holds the ideal speed
 
 
 class Explorer(Policy):
-    """The second part of its memory is the candidate that the decision completed, if any.
+    """A policy that measures the speed of one job after each of its decisions.
 
+    The second part of its memory is the candidate whose speed has just been seen, if any.
     It chooses among the jobs on nodes that have just gained a worker: with `curiosity`, the one
     on which the members disagree most, and otherwise any.
     """

@@ -19,10 +19,11 @@ from ...placement.learned import Network
 from ...policies.base import Heuristic
 from ...presets import Scenario
 from ...scenario import build
+from ...sim.core import Sim
 from ...workload.generate import Generator
 from ...workload.tasks import FIRST_TRAINING_TASK, task
 from ..seeds import training_and_validation
-from ..task import Learner, Trainer
+from ..task import Trainer, TrainState
 from .clusters import Demand, Imagined, RealCluster, imagined
 from .exploring import Explorer
 from .recipe import Recipe
@@ -34,7 +35,7 @@ MAX_RECORDED_GB = 2
 
 
 class Findings(struct.PyTreeNode):
-    """All that the learner knows of one task. Nothing of it carries over to another."""
+    """The samples of one task and the ensemble fitted to them. Tasks share neither."""
 
     samples: Samples
     ensemble: Params
@@ -43,6 +44,8 @@ class Findings(struct.PyTreeNode):
 
 @dataclass
 class Loop:
+    """A scenario's real cluster and its learned model, and the steps that go between them."""
+
     recipe: Recipe
     allocator: Heuristic
     types: tuple[str, ...]
@@ -61,13 +64,14 @@ class Loop:
                 f"take {size:,.1f} GB, past the limit of {MAX_RECORDED_GB}; use fewer of either"
             )
         seed, _ = training_and_validation(seed)
-        real = RealCluster(world, source, recipe.window, scenario.estimator.speed_error, seed)
+        sim = Sim(world, source, recipe.window)
+        real = RealCluster(sim, scenario.estimator.speed_error, seed)
         shares = np.asarray(source.shares) if isinstance(source, Generator) else None
-        tasks = Imagined(imagined(world, source, recipe.window), allocator, [Demand(shares)], seed)
+        tasks = Imagined(imagined(sim), allocator, [Demand(shares)], seed)
         return Loop(recipe, allocator, world.models, real, tasks, seed)
 
     def training_tasks(self, scenario: Scenario) -> Imagined:
-        own, count = self.own_task.episodes.source, self.recipe.tasks
+        own, count = self.own_task.episodes.sim.source, self.recipe.tasks
         if scenario.trace is not None or scenario.workload.sizes != "interference":
             factors = np.geomspace(*_LOAD_FACTORS, 2 * count + 1)[1::2]
             return dataclasses.replace(self.own_task, demands=[Demand(None, x) for x in factors])
@@ -92,7 +96,7 @@ class Loop:
         return Network(self.model(findings), params=params)
 
     def explore(self, params: Params, findings: Findings, demand: Demand, until: int) -> Findings:
-        """Goes on in rounds until there are that many samples."""
+        """Measures and refits in rounds, until the findings hold `until` samples."""
         key, recipe = jax.random.wrap_key_data(findings.key_data), self.recipe
         bonuses = (recipe.bonus, 0.0) if recipe.explore == "directed" else (0.0, recipe.bonus)
         while (count := findings.samples.count) < until:
@@ -111,18 +115,18 @@ class Loop:
         return findings
 
     def adapt(self, start: Params) -> Iterator[tuple[Params, Findings]]:
-        """To the scenario's own task: the network and the findings after each step."""
+        """Adapts to the scenario's task, and yields the network and findings after each step."""
         trainer = ClosedLoop(self, self.own_task, self.recipe.adaptation(self.own_task))
         start_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), 1))
-        learner, steps = trainer.start(trainer.blank(start, start_key), key), self.recipe.steps
+        state, steps = trainer.start(trainer.blank(start, start_key), key), self.recipe.steps
         for step in range(steps):
             done = step / (steps - 1) if steps > 1 else 1
-            learner = trainer.iterate(learner, jax.random.fold_in(key, step), done)
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learner)):
+            state = trainer.iterate(state, jax.random.fold_in(key, step), done)
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
                 raise TrainingError("adaptation reached NaN; try a lower train.step_rate")
-            yield learner.params["network"], learner.params["findings"][0]
+            yield state.params["network"], state.params["findings"][0]
         if not steps:
-            yield start, trainer.measured(learner.params, 1)["findings"][0]
+            yield start, trainer.measured(state.params, 1)["findings"][0]
 
 
 @dataclass(frozen=True)
@@ -144,11 +148,14 @@ class ClosedLoop:
         keys = jax.random.split(key, self.tasks.count)
         return {"network": network, "findings": [self.loop.nothing_found(key) for key in keys]}
 
-    def start(self, params: Params, key: PRNGKeyArray) -> Learner:
+    def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
         return self.inner.start(params["network"], key).replace(params=params)
 
     def measured(self, params: Params, done: float) -> Params:
-        """Half of the samples come first, and the rest once an eighth and a quarter are done."""
+        """Takes the real samples that are due once the share `done` of the run lies behind.
+
+        Half are due at the start, a quarter after an eighth of the run, the rest after a quarter.
+        """
         until = math.ceil(self.loop.recipe.samples * min(2 + int(8 * done), 4) / 4)
         findings = [
             self.loop.explore(params["network"], found, demand, until)
@@ -160,7 +167,7 @@ class ClosedLoop:
     def believe(self, findings: Sequence[Findings]) -> None:
         self.tasks.models = jax.device_get([self.loop.model(found) for found in findings])
 
-    def iterate(self, learner: Learner, key: PRNGKeyArray, done: float) -> Learner:
-        params = self.measured(learner.params, done)
-        inner = self.inner.iterate(learner.replace(params=params["network"]), key, done)
+    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
+        params = self.measured(state.params, done)
+        inner = self.inner.iterate(state.replace(params=params["network"]), key, done)
         return inner.replace(params=params | {"network": inner.params})

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from ...estimate.slowdown import GATE_WIDTH, SlowdownModel
 from ...estimate.spread import SPREAD_FEATURES, SPREAD_TERMS
 from ...nets.weights import Params
-from ...ops.compiler import Compiler
-from ..task import Learner, decayed
+from ...ops.compiler import guarded_jit
+from ..task import TrainState, decayed
 
 MEMBERS = 16
 SAMPLE_NODES = 4  # a sample keeps the job's most crowded nodes
@@ -45,13 +45,10 @@ class Samples(struct.PyTreeNode):
         return int(np.sum(self.taken))
 
 
+@guarded_jit
 def predict(model: SlowdownModel, samples: Samples) -> Float[Array, "members samples"]:
-    """The logarithm of the slowdown."""
-    predicted: Array = Compiler().call(_predict, model, samples)
-    return predicted
+    """Gives each member's prediction of the logarithm of each sample's slowdown."""
 
-
-def _predict(model: SlowdownModel, samples: Samples) -> Float[Array, "members samples"]:
     def of_member(member: SlowdownModel) -> Array:
         crowding = (member.excess[samples.type][:, None] * samples.neighbours).sum(axis=2)
         return jnp.log1p(crowding.max(axis=1)) + jnp.log1p(member.spreading(samples.features.T))
@@ -59,9 +56,9 @@ def _predict(model: SlowdownModel, samples: Samples) -> Float[Array, "members sa
     return jax.vmap(of_member)(model)
 
 
-@partial(jax.jit, static_argnames="types")
+@partial(guarded_jit, static_argnames="types")
 def draw_prior(key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
-    """Each member's parameters, all standard normal. Opposite pairs keep the mean unbiased."""
+    """Draws each member's parameters from a standard normal, in pairs of opposite sign."""
     rows = len(types) + 1
     shapes = {
         "level": (1, 1),
@@ -79,9 +76,13 @@ def draw_prior(key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
     return {name: jnp.concatenate([half, -half]) for name, half in halves.items()}
 
 
-@partial(jax.jit, static_argnames="types")
+@partial(guarded_jit, static_argnames="types")
 def ensemble_of(params: Params, types: tuple[str, ...]) -> SlowdownModel:
-    """A type is more or less sensitive, presses more or less, and competes for some resources."""
+    """Builds the ensemble's models from their parameters.
+
+    A pair's slowdown combines one job type's sensitivity, the other's pressure, and the resources
+    that they compete for.
+    """
     log_excess = (
         params["level"]
         + 0.6 * (params["sensitivity"] + params["pressure"])
@@ -96,36 +97,33 @@ def ensemble_of(params: Params, types: tuple[str, ...]) -> SlowdownModel:
     )
 
 
+@partial(guarded_jit, static_argnames="types")
 def refit(params: Params, samples: Samples, key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
-    """Each member fits its own noisy copy of the samples, and is held to its own draw from the
+    """Fits the ensemble to the samples. `key` must be the one that `draw_prior` had.
+
+    Each member fits its own noisy copy of the samples, and is held to its own draw from the
     prior (Pearce et al., 2020). Members then differ where samples are lacking.
-
-    `key` must be the one that `draw_prior` had.
     """
-    return dict(Compiler().call(_refit, params, samples, key, types=types))
-
-
-def _refit(params: Params, samples: Samples, key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
     anchors = draw_prior(key, types)
     noise = jax.random.normal(jax.random.fold_in(key, 1), (len(samples.taken), MEMBERS // 2)).T
     targets = jnp.log(samples.slowdown)[None] + _NOISE * jnp.concatenate([noise, -noise])
 
     def loss(params: Params) -> Array:
-        errors = (_predict(ensemble_of(params, types), samples) - targets) / _NOISE
+        errors = (predict(ensemble_of(params, types), samples) - targets) / _NOISE
         drift = sum(jnp.sum((params[name] - anchors[name]) ** 2) for name in params)
         # Nearly linear in large errors, so that a sample that it cannot explain does not rule.
         misfit = 8 * (jnp.sqrt(1 + errors**2 / 4) - 1)
         return jnp.where(samples.taken[None], misfit, 0).sum() + drift
 
-    def update(index: Array, learner: Learner) -> Learner:
-        return learner.descend(jax.grad(loss)(learner.params), decayed(_RATE, index / _UPDATES))
+    def update(index: Array, state: TrainState) -> TrainState:
+        return state.descend(jax.grad(loss)(state.params), decayed(_RATE, index / _UPDATES))
 
-    fitted: Learner = lax.fori_loop(0, _UPDATES, update, Learner.of(params))
+    fitted: TrainState = lax.fori_loop(0, _UPDATES, update, TrainState.of(params))
     return fitted.params
 
 
 def fit_linear(samples: Samples, types: tuple[str, ...], ridge: float = _RIDGE) -> SlowdownModel:
-    """Slowdown as a sum of the neighbours' shares on the most crowded node and of the spread.
+    """Fits slowdown linearly to the neighbours on a job's most crowded node and to its spread.
 
     A pair's coefficient has parts that are common to all, to its row and to its column.
     """

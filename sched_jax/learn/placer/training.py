@@ -1,4 +1,4 @@
-"""From a scenario and a recipe to a learned placer."""
+"""Trains or adapts a learned placer on a scenario, and writes its checkpoint."""
 
 import dataclasses
 import json
@@ -29,14 +29,14 @@ Log = Callable[[str], None]
 
 
 def read_start(path: Path, name: str) -> tuple[Params, dict[str, Any]]:
-    """The network that adaptation starts from, and what it took to train."""
+    """Reads the network that adaptation starts from, and the record of its training."""
     header, arrays = read_network_file(path, name)
     start: Params = part_of(arrays, "start", initial_params(jax.random.key(0)), path)
     return start, header.get("training", {})
 
 
 def recipe_for_adapting(path: Path, name: str, keys: Mapping[str, Any]) -> Recipe:
-    """Steps are as large as those that the checkpoint was trained for, unless `keys` say."""
+    """Makes a recipe from `keys`, with a checkpoint's own step sizes as the defaults."""
     trained = read_start(path, name)[1].get("config", {}).get("train", {})
     kept = {key: trained[key] for key in ("step_rate", "spread", "window") if key in trained}
     return Recipe.of(name, {**kept, **keys})
@@ -59,9 +59,9 @@ def train_placer(
     overwrite: bool = False,
     log: Log = lambda line: None,
 ) -> None:
-    """Goes on with the run in `folder`, if there is one. A checkpoint in `knobs` is adapted.
+    """Trains a placer into `folder`, or goes on with the run there.
 
-    `keys` are the `train.` keys.
+    A checkpoint in `knobs` is adapted to the scenario instead. `keys` are the `train.` keys.
     """
     knobs = dict(knobs)
     source = knobs.pop("checkpoint", None)
@@ -110,7 +110,7 @@ def train_placer(
 
 
 def _samples_for_linear(loop: Loop, path: Path | None) -> tuple[Samples, tuple[str, ...]]:
-    """Those in a checkpoint, or else its own, taken as `meta` would without its network."""
+    """Reads a checkpoint's samples, or else takes new ones as an untrained `meta` would."""
     if path is None:
         findings = loop.nothing_found(jax.random.key(loop.seed))
         findings = loop.explore(
@@ -145,7 +145,7 @@ def _learn(
     latest: list[Params] = []
 
     def validate(params: Params) -> dict[str, float]:
-        """Against the greedy rule, in the imagined clusters: real ones would cost samples."""
+        """Compares with the greedy rule in the learned models, which costs no real samples."""
         trainer.believe(params["findings"])
         shape = (tasks.count, -(-config["replicas"] // tasks.count), 2)
         both = jax.tree.map(
