@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .contract import check_policy
     from .environment import make_env, make_sim, make_vector_env
     from .errors import InputError, PolicyError
-    from .figures.dars import plot_denoising
+    from .papers.dars import plot_denoising
     from .placement.own import Placer
     from .placement.place import place
     from .policies.priority import Priority
@@ -58,7 +58,7 @@ __all__ = [
 # Each is imported on first use, so that the command line starts without JAX.
 _HOMES = {
     "training": ("adapt", "train"),
-    "figures.dars": ("plot_denoising",),
+    "papers.dars": ("plot_denoising",),
     "asking": ("decide", "make_observation"),
     "comparison": ("OverloadWarning", "compare"),
     "contract": ("check_policy",),

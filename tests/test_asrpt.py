@@ -8,7 +8,7 @@ import sched_jax as sj
 from sched_jax.io.traces import read_trace
 from sched_jax.policies import PREDICTING_POLICIES
 from sched_jax.scenario import build
-from sched_jax.studies import prediction as study
+from sched_jax.papers import asrpt as study
 from sched_jax.workload.prediction import Predictor, identify
 
 HEADER = "job_id,submit_time,num_gpus,duration,model"

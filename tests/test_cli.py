@@ -138,7 +138,7 @@ def test_train_writes_a_checkpoint_that_simulate_and_train_go_on_from(command, t
 
 def test_leaderboard(command, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "sched_jax.studies.ranking.runnable_policies", lambda _: ["fifo", "optimus"]
+        "sched_jax.papers.ranking.runnable_policies", lambda _: ["fifo", "optimus"]
     )
     assert command("leaderboard", "replicas=8", "out=boards")[0] == 0
     rows = (tmp_path / "boards/pollux.md").read_text().splitlines()

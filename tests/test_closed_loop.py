@@ -19,10 +19,11 @@ from sched_jax.learn.placer.exploring import Explorer
 from sched_jax.learn.placer.loop import Loop
 from sched_jax.learn.placer.recipe import Recipe
 from sched_jax.learn.placer.samples import Samples
+from sched_jax.papers import meta_runs, networks
+from sched_jax.papers.experiment import Setup
+from sched_jax.papers.meta import study
 from sched_jax.placement.placers import Need
 from sched_jax.placement.prospects import Surroundings
-from sched_jax.studies import meta as study
-from sched_jax.studies import placers
 
 SMALL = {"workload": {"jobs": 32}}
 KEYS = ["scenario=interference", "workload.jobs=32", "replicas=8", "train.samples=24"]
@@ -217,15 +218,15 @@ def test_the_study_reads_its_runs_rightly(monkeypatch):
         fixed = {"oracle_greedy": 0.9}.get(make(0, 0), 1) if seeds == [0] else None
         return [rows(fixed or 0.92) for _ in seeds]
 
-    monkeypatch.setattr(placers, "make_policy", lambda name, scenario: name)
-    monkeypatch.setattr(placers.Placers, "_run", made_up)
-    monkeypatch.setattr(placers.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
-    harmony = {(task, 0): "" for task in placers.STEADY}
-    page = study.Study(placers.Controls({"reptile": {0: "", 1: ""}}, harmony), 8, 0)
-    assert (
-        "| `tetris` | 100 ± 5.26 | -8.0% [-8.0%, -8.0%] | -8.0%, -8.0% | -10.0% |"
-        in page.steady()[2]
-    )
-    assert page.strengths()[2].count("| 80% [80%, 80%] |") == 12
-    assert "`random`" in page.starts()[2] and "not adapted again" in page.shifted()[2]
-    assert "| 64 | 10.0% | 10.0% | 92.0 ± 4.84 |" in page.exploration()[2]
+    harmony = {(task, 0): "" for task in networks.STEADY}
+    controls = networks.Controls({"reptile": {0: "", 1: ""}}, harmony)
+    monkeypatch.setattr(networks.Controls, "under", lambda folder: controls)
+    monkeypatch.setattr(meta_runs, "make_policy", lambda name, scenario: name)
+    monkeypatch.setattr(meta_runs.Placers, "_run", made_up)
+    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
+    tables = study(Setup(8, 0), "interference", Path("controls"))[2::3]
+    steady, shifted, starts, strengths, exploration = tables
+    assert "| `tetris` | 100 ± 5.26 | -8.0% [-8.0%, -8.0%] | -8.0%, -8.0% | -10.0% |" in steady
+    assert strengths.count("| 80% [80%, 80%] |") == 12
+    assert "`random`" in starts and "not adapted again" in shifted
+    assert "| 64 | 10.0% | 10.0% | 92.0 ± 4.84 |" in exploration

@@ -14,10 +14,11 @@ from sched_jax.learn.dars.task import Mix, Scheduling
 from sched_jax.learn.dars.training import train_dars
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.run import read_resume
+from sched_jax.papers.dars import study
+from sched_jax.papers.experiment import Setup
 from sched_jax.policies.dars.projection import NUM_TERMS
 from sched_jax.scenario import build
 from sched_jax.sim.core import Sim
-from sched_jax.studies import dars as study
 
 SMALL = {"workload": {"jobs": 16}, "cluster": {"nodes": 8}}
 RECIPE = {"episodes": 384, "clone_updates": 200, "window": 16, "validations": 3}
@@ -169,19 +170,22 @@ def test_the_picture_runs_from_noise_to_a_decision(command, tmp_path):
 
 
 def test_the_study_reads_its_runs_rightly(monkeypatch, request):
-    def made_up(self, name, changes=None, **knobs):
+    def made_up(label, policy):
         """DARS takes a tenth off every JCT; a weight trades its utility for bytes."""
-        base, cost = np.linspace(90, 110, 20), knobs.get("bandwidth_weight", 0)
-        factor = {"dars": 0.9, "sia": 1.5, "optimus": 1.8}.get(name, 1)
+        base, cost = np.linspace(90, 110, 20), getattr(policy, "bandwidth_weight", 0)
+        factor = {"dars": 0.9, "sia": 1.5, "optimus": 1.8}.get(label, 1)
         columns = {"mean_jct": factor * base, "utility": base / factor * (1 - cost / 2)}
         columns |= dict.fromkeys(("cross_rack_bytes", "cross_node_bytes"), base * (1.2 - cost))
-        return pd.DataFrame({"policy": name, "replica": range(20), **columns})
+        return pd.DataFrame({"policy": "it", "replica": range(20), **columns})
 
-    monkeypatch.setattr(study.Study, "_run", made_up)
-    page = study.Study("genai", 2, 0)
-    conditions = "\n".join(page.conditions([]))
+    def run(self, preset, policies, **changes):
+        given = policies if isinstance(policies, dict) else dict.fromkeys(policies)
+        return {label: made_up(label, policy) for label, policy in given.items()}
+
+    monkeypatch.setattr(Setup, "run", run)
+    _, conditions, frontier, _ = "\n".join(study(Setup(2, 0), "genai", None)).split("## ")
     assert "`optimus`: -50.0%" in conditions and conditions.count("| waterfill |") == 4
     assert conditions.count("-10.0% [") == 4
-    assert page.frontier()[2].count("| 0.1 |") == 6  # 0 sends as many bytes; 0.5 has less utility
-    groups = study.find_controls(request.path.parent / "stored", "pollux")
-    assert "| `evolve`, 128 episodes, `steps=3` | -10.0% |" in page.controls(groups)[2]
+    assert frontier.count("| 0.1 |\n") == 6  # 0 sends as many bytes; 0.5 has less utility
+    page = "\n".join(study(Setup(2, 0), "pollux", request.config.rootpath / "tests/stored"))
+    assert "| `evolve`, 128 episodes, `steps=3` | -10.0% |" in page

@@ -13,7 +13,7 @@ import sched_jax as sj
 from sched_jax import comparison, scenario
 from sched_jax.bench import suite
 from sched_jax.checkpoints import TRAINED, TUNED
-from sched_jax.figures import gallery
+from sched_jax.papers import gallery
 from sched_jax.learn.episodes import Episodes
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

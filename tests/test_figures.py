@@ -12,12 +12,13 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure as Picture
 
-from sched_jax.figures import across, asrpt, claims, computing, dars, gallery, networks
-from sched_jax.figures.base import Lab
-from sched_jax.figures.catalogue import FIGURES
-from sched_jax.studies import placers, trials
+from sched_jax import make_policy
+from sched_jax.comparison import Comparison
+from sched_jax.papers import asrpt_mapping, claims, computing, dars, gallery, meta_runs, networks
+from sched_jax.papers.catalogue import FIGURES
+from sched_jax.papers.experiment import Setup
 
-FACTORS = {"drf": 2.0, "asrpt": 0.8, "tuned asrpt": 1.1, "equal shares (`by_gain=false`)": 1.3}
+FACTORS = {"drf": 2.0, "asrpt": 0.8, "equal shares (`by_gain=false`)": 1.3}
 ROOT = Path(__file__).parents[1]
 
 
@@ -29,8 +30,11 @@ def rows(label, factor=1.0):
 
 @pytest.fixture
 def made_up(monkeypatch):
-    def run(self, policies, replicas=None, **changes):
-        return pd.concat(rows(label, FACTORS.get(label, 1)) for label in policies)
+    def run(self, preset, policies, **changes):
+        runs = {label: rows(str(label), FACTORS.get(label, 1)) for label in policies}
+        if preset == "pipeline" and policies["asrpt"] != make_policy("asrpt"):  # so it is tuned
+            runs["asrpt"] = rows("asrpt", 1.1)
+        return runs
 
     def timed(self):
         results = {"replicas": pd.DataFrame({"decisions": [9]}), "run": {"run_seconds": 1}}
@@ -42,13 +46,15 @@ def made_up(monkeypatch):
     )
     mapped = pd.DataFrame({"heavy_edge": [1.3, 1.31, 1.32], "random": [2, 3, 2.5]})
     monkeypatch.setattr(computing, "usable_cores", lambda: 1)  # workers would not see the patches
-    monkeypatch.setattr(trials.Trials, "run", run)
-    monkeypatch.setattr(placers.Placers, "_run", lambda _, make, tasks, seeds, *rest: [rows("it")])
-    monkeypatch.setattr(placers.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
-    monkeypatch.setattr(placers.Placers, "steps_from", lambda *_: [rows("it")] * 6)
-    monkeypatch.setattr(across.Comparison, "run", timed)
+    monkeypatch.setattr(Setup, "run", run)
+    monkeypatch.setattr(
+        meta_runs.Placers, "_run", lambda _, make, tasks, seeds, *rest: [rows("it")]
+    )
+    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
+    monkeypatch.setattr(meta_runs.Placers, "steps_from", lambda *_: [rows("it")] * 6)
+    monkeypatch.setattr(Comparison, "run", timed)
     monkeypatch.setattr(dars, "denoising_steps", lambda *_: steps)
-    monkeypatch.setattr(asrpt, "against_the_optimum", lambda *_, **__: mapped)
+    monkeypatch.setattr(asrpt_mapping, "against_the_optimum", lambda *_, **__: mapped)
 
 
 def test_all_are_drawn_or_skipped_and_the_claims_are_judged(command, tmp_path, made_up):
@@ -75,6 +81,27 @@ def test_all_are_drawn_or_skipped_and_the_claims_are_judged(command, tmp_path, m
 
     assert "from its saved data" in command("figures", "figure=dars_load", "replicas=2", "out=f")[1]
     assert "exists" in command("figures", "figure=dars_load", "replicas=3", "out=f")[2]
+
+
+def test_no_policy_is_simulated_twice_on_the_same_jobs(monkeypatch):
+    simulated = []
+
+    def run(self, **options):
+        simulated.extend(self.policies)
+        tables = [rows(label, len(simulated) + at) for at, label in enumerate(self.policies)]
+        return type("Results", (), {"replicas": pd.concat(tables)})
+
+    monkeypatch.setattr(Comparison, "run", run)
+    setup, srtf = Setup(8, 0), make_policy("srtf", "pollux")
+    first = setup.run("pollux", ["srtf", "sjf"])
+    again = setup.scaled(1).run("pollux", {"renamed": srtf}, workload={"jobs": 160})
+    assert simulated == ["srtf", "sjf"] and not first["srtf"].mean_jct.equals(first["sjf"].mean_jct)
+    assert again["renamed"].equals(first["srtf"].assign(policy="renamed"))
+    setup.run("pollux", {"knob": make_policy("srtf", "pollux", placer="emptiest")})
+    setup.run("pollux", {"load": srtf}, load=0.3)
+    setup.scaled(2).run("pollux", {"replicas": srtf})
+    dataclasses.replace(setup, seed=1).run("pollux", {"seed": srtf})
+    assert simulated[2:] == ["knob", "load", "replicas", "seed"]
 
 
 def test_those_of_outside_data(command, tmp_path, shared, made_up):
@@ -131,13 +158,14 @@ def test_help_lists_every_figure():
     assert set(FIGURES) <= set((ROOT / "conf/figures.yaml").read_text().split())
 
 
+@pytest.mark.slow
 def test_workers_compute_what_one_process_does(monkeypatch):
-    names, lab = ["optimus_speed", "optimus_loss"], Lab(2, 0)
-    alone = {name: next(computing.computed([name], lab)).csv for name in names}
+    names, setup = ["optimus_speed", "optimus_loss"], Setup(2, 0)
+    alone = {name: next(computing.computed([name], setup)).csv for name in names}
     monkeypatch.setattr(computing, "usable_cores", lambda: 2)
     monkeypatch.setattr(computing, "on_cpu", lambda: True)
     monkeypatch.setattr(computing, "pd", None)  # so that this process cannot make a table
-    assert {table.name: table.csv for table in computing.computed(names, lab)} == alone
+    assert {table.name: table.csv for table in computing.computed(names, setup)} == alone
     assert not multiprocessing.active_children()
 
 

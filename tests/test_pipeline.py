@@ -10,7 +10,7 @@ from sched_jax.scenario import build
 from sched_jax.sim import engine
 from sched_jax.sim.decisions import apply
 from sched_jax.sim.network import placed_rates
-from sched_jax.studies import mapping as study
+from sched_jax.papers import asrpt_mapping as study
 from sched_jax.workload import mapping
 from sched_jax.workload.pipeline import Pipeline, Wiring
 

@@ -62,7 +62,9 @@ def test_the_rate_falls_along_a_cosine_to_a_twentieth():
 def test_nothing_that_learns_or_fits_is_compiled_without_the_guard_for_sums():
     """test_closed_loop.py has a sum that comes out wrong without it."""
     root = Path(sched_jax.__file__).parent
-    files = [path for name in ("learn", "fitting") for path in (root / name).rglob("*.py")]
+    files = [
+        path for name in ("learn", "fitting", "papers") for path in (root / name).rglob("*.py")
+    ]
     assert len(files) > 10
     assert [path.name for path in files if re.search(r"\bjit\b", path.read_text())] == []
 

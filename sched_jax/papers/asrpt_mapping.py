@@ -1,27 +1,33 @@
-"""The mappers against the exhaustive optimum and against chance, on random small jobs."""
+"""A-SRPT's mappers against the exhaustive optimum and against chance, on random small jobs."""
 
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 from jax import lax
 
+from ..ops.compiler import guarded_jit
 from ..report import markdown
+from ..report.charts import Chart, Panel
 from ..report.stats import summarise
 from ..report.table import with_interval
 from ..scenario import make_scenario
 from ..workload.mapping import MAPPERS, iteration_seconds
 from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring
+from .experiment import Setup, figure
+from .points import Point, relative, samples
 
+NICS = {"contention": "Under contention", "fixed share": "With fixed NIC shares"}  # and panels
 _NODES = 4
 _RANDOM_MAPPINGS = 32
 
 
 def random_job(random: np.random.Generator) -> tuple[Pipeline, np.ndarray]:
-    """2 to 4 stages of 1 to 3 replicas, and the GPUs that 2 to 4 nodes offer it."""
+    """Draws a job of 2 to 4 stages of 1 to 3 replicas, and the GPUs that 2 to 4 nodes offer."""
     is_used = np.arange(MAX_STAGES) < random.integers(2, 5)
     replicas = is_used * random.integers(1, 4, MAX_STAGES)
 
@@ -54,7 +60,7 @@ def _by_chance(replicas: np.ndarray, offers: np.ndarray, random: np.random.Gener
     return counts
 
 
-@partial(jax.jit, static_argnames="mapper")
+@partial(guarded_jit, static_argnames="mapper")
 def _mapped(jobs: Pipeline, offers: jax.Array, wiring: Wiring, mapper: str) -> jax.Array:
     seconds: jax.Array = lax.map(
         lambda job: iteration_seconds(job[0], job[1], wiring, mapper), (jobs, offers)
@@ -62,22 +68,20 @@ def _mapped(jobs: Pipeline, offers: jax.Array, wiring: Wiring, mapper: str) -> j
     return seconds
 
 
-_timed = jax.jit(
+_timed = guarded_jit(
     jax.vmap(lambda job, counts, wiring: job.node_seconds(counts, wiring).max(), (0, 0, None))
 )
 
 
 def against_the_optimum(count: int, seed: int, *, fixed_share: bool) -> pd.DataFrame:
-    """For each job, each mapper's iteration time over the least there is."""
+    """Gives each mapper's iteration time on random jobs, as a ratio to the least possible."""
     random = np.random.default_rng(seed)
     drawn = [random_job(random) for _ in range(count)]
     jobs, offers = jax.tree.map(lambda *each: np.stack(each), *drawn)
     cluster = make_scenario("pipeline", cluster={"nodes": _NODES}).cluster.build()
     wiring = Wiring.of(cluster, fixed_share)
 
-    def seconds_of(
-        mappings: list[list[np.ndarray]] | list[list[list[tuple[int, ...]]]],
-    ) -> pd.Series:
+    def seconds_of(mappings: list[list[Any]]) -> pd.Series:
         job = np.repeat(np.arange(count), [len(each) for each in mappings])
         counts = np.concatenate(mappings).astype(np.int32)
         return pd.Series(_timed(jax.tree.map(lambda array: array[job], jobs), counts, wiring), job)
@@ -90,21 +94,15 @@ def against_the_optimum(count: int, seed: int, *, fixed_share: bool) -> pd.DataF
     return table.div(least, axis=0).astype(float)
 
 
-def sections(count: int, seed: int) -> list[str]:
+def mapping_section(seed: int, count: int = 500) -> list[str]:
     rows = []
-    for label, fixed_share in (("contention", False), ("fixed share", True)):
-        ratios = against_the_optimum(count, seed, fixed_share=fixed_share)
+    for nic in NICS:
+        ratios = against_the_optimum(count, seed, fixed_share=nic == "fixed share")
         means = summarise(ratios.assign(policy="", replica=ratios.index)).set_index("metric")
-        rows += [
-            [
-                label,
-                f"`{mapper}`" if mapper in MAPPERS else mapper,
-                with_interval(means.loc[mapper], "{:.3f}".format),
-                f"{ratio.max():.2f}",
-                f"{(ratio < 1 + 1e-4).mean():.0%}",
-            ]
-            for mapper, ratio in ratios.items()
-        ]
+        for mapper, ratio in ratios.items():
+            cells = [with_interval(means.loc[mapper], "{:.3f}".format), f"{ratio.max():.2f}"]
+            name = f"`{mapper}`" if mapper in MAPPERS else mapper
+            rows.append([nic, name, *cells, f"{(ratio < 1 + 1e-4).mean():.0%}"])
     return [
         "## Mapping",
         f"Iteration time over the exhaustive optimum, for {count:,} random jobs of 2 to 4 stages "
@@ -112,3 +110,17 @@ def sections(count: int, seed: int) -> list[str]:
         "0.5 s, passes on 5 to 200 MB and holds 20 MB to 2 GB,\nall log-uniform.",
         markdown.table(["NIC", "mapper", "mean", "worst", "optimal"], rows, 2),
     ]
+
+
+@figure(
+    "A-SRPT: mappers against the exhaustive optimum",
+    Chart(dict.fromkeys(NICS.values(), Panel("", "iteration time over the least", "dots", "y", 1))),
+    "Bars are 95% intervals over random small jobs.",
+)
+def asrpt_mapping(setup: Setup) -> Iterator[Point]:
+    count = min(8 * setup.replicas, 2000)
+    for nic, panel in NICS.items():
+        ratios = against_the_optimum(count, setup.seed, fixed_share=nic == "fixed share")
+        optimum = ("the optimum", samples(np.ones(len(ratios))))
+        for mapper, own in ratios.items():
+            yield relative((panel, "", mapper), samples(own), optimum, "value", ratio=True)

@@ -17,11 +17,11 @@ from ..io.folders import check_new, check_writable, staged
 from ..io.versioned import DamagedError, read_versioned, write_file
 from ..provenance import versions
 from ..report import plots
-from .base import Lab
-from .catalogue import FIGURES, PAPERS
+from .catalogue import FIGURES, GROUPS, PAPERS
+from .claims import page
 from .computing import computed
+from .experiment import Setup
 from .networks import Retrained, Shipped
-from .page import page
 
 FORMAT_VERSION = 1
 _REPLICAS = {"quick": 64, "full": 512}
@@ -33,7 +33,7 @@ _LABELS = ("panel", "series", "x")
 
 @dataclass(frozen=True, kw_only=True)
 class Gallery:
-    """conf/figures.yaml explains the keys."""
+    """A run of `sched-jax figures`. Its fields are the keys that conf/figures.yaml explains."""
 
     out: Path
     figure: object = "all"
@@ -45,8 +45,8 @@ class Gallery:
 
     def draw(self) -> Iterator[str]:
         """Checks all the keys, and then yields a line for each figure."""
-        lab, names, tables = self._lab(), self._names(), {}
-        configs = {name: self._config(name, lab) for name in names}
+        setup, names, tables = self._setup(), self._names(), {}
+        configs = {name: self._config(name, setup) for name in names}
         stored = {name: self._stored(name, config) for name, config in configs.items()}
         missing = []
         for name, config in configs.items():
@@ -61,50 +61,49 @@ class Gallery:
                 yield f"Wrote {self.out / name}.png from its saved data{caveat}"
             else:
                 missing.append(name)
-        with closing(computed(missing, lab)) as arriving:
+        with closing(computed(missing, setup)) as arriving:
             for name, text, seconds in arriving:
                 record = {"versions": _made_by(name), "csv_digest": value_digest(text.encode())}
                 tables[name] = self._write(name, text, configs[name], record)
                 yield f"Wrote {self.out / name}.png in {seconds:,.0f} s"
         if self.figure == "all":
-            titles = {name: figure.title for name, figure in FIGURES.items()}
-            write_file(self.out / _PAGE, page(self._command(), tables, titles))
+            write_file(self.out / _PAGE, page(self._command(), PAPERS, FIGURES.values(), tables))
             yield f"Wrote {self.out / _PAGE}"
 
-    def _lab(self) -> Lab:
+    def _setup(self) -> Setup:
         check_choice("budget", self.budget, _REPLICAS)
         check_flag("overwrite", self.overwrite)
         check_writable(self.out)
         replicas = _REPLICAS[self.budget] if self.replicas is None else self.replicas
-        return Lab(
+        return Setup(
             check_count("replicas", replicas, 2, _MAX_REPLICAS),
             check_count("seed", self.seed, 0, 2**30 - 1),
             Retrained(self.out / "training") if self.budget == "full" else Shipped(),
-            Path(str(self.data)).expanduser(),
+            Path(str(self.data)).expanduser() if self.data else None,
         )
 
     def _names(self) -> list[str]:
-        groups = {"all": FIGURES, **PAPERS}
+        groups = {"all": [*FIGURES.values()], **GROUPS}
         names: list[str] = []
         for given in as_tuple(self.figure):
             check_choice("figure", given, [*groups, *FIGURES])
-            names += groups.get(str(given), [str(given)])
+            names += [each.name for each in groups[str(given)]] if given in groups else [str(given)]
         return list(dict.fromkeys(names))
 
-    def _config(self, name: str, lab: Lab) -> dict[str, Any]:
+    def _config(self, name: str, setup: Setup) -> dict[str, Any]:
         needs, digest = FIGURES[name].needs, None
-        if needs and self.data and any(lab.data.glob(needs.pattern)):
+        if needs and setup.data and any(setup.data.glob(needs.pattern)):
             files = {
-                path.relative_to(lab.data).as_posix(): file_digest(path)
+                path.relative_to(setup.data).as_posix(): file_digest(path)
                 for pattern in (needs.pattern, *needs.also_reads)
-                for path in lab.data.glob(pattern)
+                for path in setup.data.glob(pattern)
             }
             digest = value_digest(sorted(files.items()))
         settings = {
             "figure": name,
             "budget": self.budget,
-            "replicas": lab.replicas,
-            "seed": lab.seed,
+            "replicas": setup.replicas,
+            "seed": setup.seed,
         }
         return settings | {"data": digest}
 

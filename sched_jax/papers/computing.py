@@ -12,19 +12,21 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import pandas as pd
 
 from ..errors import InputError
+from ..ops.compiler import reusing_traces
 from ..ops.devices import on_cpu, usable_cores
-from .base import Lab
 from .catalogue import FIGURES
+from .experiment import Setup
 from .networks import Retrained
 
 _WORKERS = 2  # each holds gigabytes of compiled programs
+_WHILE_WORKING = ExitStack()  # a worker never leaves it
 
 
 class Table(NamedTuple):
@@ -33,23 +35,28 @@ class Table(NamedTuple):
     seconds: float
 
 
-def computed(names: Sequence[str], lab: Lab) -> Generator[Table, None, None]:
-    """In the order in which they finish. A figure of timings has the machine to itself."""
+def computed(names: Sequence[str], setup: Setup) -> Generator[Table, None, None]:
+    """Yields the figures' tables as they finish. A figure of timings runs alone."""
     shared = [name for name in names if not FIGURES[name].is_timed]
     # Figures that retrain share their checkpoints, and an accelerator serves one process.
-    if len(shared) < 2 or usable_cores() < 2 or isinstance(lab.networks, Retrained) or not on_cpu():
+    if (
+        len(shared) < 2
+        or usable_cores() < 2
+        or isinstance(setup.networks, Retrained)
+        or not on_cpu()
+    ):
         shared = []
     if shared:
-        yield from _in_workers(shared, lab)
-    yield from (_table(name, lab) for name in names if name not in shared)
+        yield from _in_workers(shared, setup)
+    yield from (_table(name, setup) for name in names if name not in shared)
 
 
-def _in_workers(names: Sequence[str], lab: Lab) -> Iterator[Table]:
+def _in_workers(names: Sequence[str], setup: Setup) -> Iterator[Table]:
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork
     lifeline, held = context.Pipe(duplex=False)
     with ProcessPoolExecutor(_WORKERS, context, _begin_worker, (lifeline,)) as pool, held:
         # The longest figures are listed last.
-        futures = [pool.submit(_table, name, lab) for name in reversed(names)]
+        futures = [pool.submit(_table, name, setup) for name in reversed(names)]
         try:
             yield from (future.result() for future in as_completed(futures))
         except BrokenProcessPool as error:
@@ -60,7 +67,7 @@ def _in_workers(names: Sequence[str], lab: Lab) -> Iterator[Table]:
 
 
 def _begin_worker(lifeline: Connection) -> None:
-    """A worker ends as soon as its parent lets go of the lifeline, or dies."""
+    """Sets up a worker, which ends as soon as its parent closes the lifeline or dies."""
 
     def watch() -> None:
         with suppress(EOFError, OSError):
@@ -69,14 +76,15 @@ def _begin_worker(lifeline: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.set_threshold(200_000)
+    _WHILE_WORKING.enter_context(reusing_traces())
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _table(name: str, lab: Lab) -> Table:
+def _table(name: str, setup: Setup) -> Table:
     began = time.perf_counter()
     rows = [
         point | {"x": _label(point["x"])} if "x" in point else point
-        for point in FIGURES[name].compute(lab)
+        for point in FIGURES[name].compute(setup)
     ]
     csv = str(pd.DataFrame(rows).to_csv(index=False, lineterminator="\n"))
     return Table(name, csv, time.perf_counter() - began)

@@ -1,25 +1,28 @@
-"""Where the figures' learned policies come from: the shipped files, or training."""
+"""Finds the experiments' learned policies: in the shipped files, in a folder, or by training."""
 
 import itertools
 import shutil
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..checkpoints import CHECKPOINT_FILE, TRAINED
+from ..checkpoints import CHECKPOINT_FILE, TRAINED, WEIGHTS_VERSION
 from ..digests import file_digest, value_digest
 from ..errors import InputError
+from ..io.tensors import read_tensors
+from ..learn.placer.recipe import Recipe
 from ..learn.run import is_from_other_code, read_resume
 from ..policies import TRAINED_POLICIES
 from ..provenance import versions
 from ..scenario import make_scenario
 from ..settings import make_policy
 from ..sim.interface import Policy
-from ..studies.placers import STEADY, Controls
 from ..training import log, train
 
+STEADY, SHIFTED = (0, 1, 2, 3), (4, 5, 6, 7)  # test tasks; each shifts to its match in SHIFTED
 SHIPPED = Path(__file__).parent / "shipped"
 _METHODS = ("evolve", "actor_critic", "ppo", "sac")
 _SEEDS = (0, 1, 2)
@@ -59,12 +62,73 @@ _STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
 }
 
 
+@dataclass(frozen=True)
+class Controls:
+    """The checkpoints that the experiments on meta-learning compare."""
+
+    starts: dict[str, dict[int, Path]]  # of `meta`, by method and seed
+    harmony: dict[tuple[int, int], Path]  # by task and seed
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted(self.starts[Recipe.method])
+
+    @property
+    def steady(self) -> tuple[int, ...]:
+        """The tasks in which `harmony` has been trained."""
+        return tuple(task for task in STEADY if (task, self.seeds[0]) in self.harmony)
+
+    @property
+    def shifted(self) -> tuple[int, ...]:
+        return tuple(SHIFTED[STEADY.index(task)] for task in self.steady)
+
+    @staticmethod
+    def under(folder: Path) -> "Controls":
+        found = Controls(defaultdict(dict), {})
+        for path in sorted(folder.rglob(CHECKPOINT_FILE)):
+            header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
+            config = header.get("training", {}).get("config", {})
+            if config.get("scenario") == "interference" and header["policy"] == "meta":
+                found.starts[config["train"]["method"]][config["seed"]] = path
+            elif config.get("scenario") == "interference":
+                found.harmony[config["workload"]["task"], config["seed"]] = path
+        wanted = {(task, seed) for task in STEADY for seed in found.seeds}
+        if not wanted or not wanted <= found.harmony.keys():
+            raise InputError(
+                f"controls={folder}: needs checkpoints of meta and, for each of their seeds, of "
+                f"harmony in tasks {STEADY[0]} to {STEADY[-1]}; see docs/meta.md"
+            )
+        return found
+
+
+def dars_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
+    """Groups a scenario's checkpoints of DARS by how they were trained, the usual way first."""
+    found: dict[tuple[Any, ...], dict[int, Path]] = defaultdict(dict)
+    for path in sorted(folder.rglob(CHECKPOINT_FILE)):
+        header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
+        config, knobs = header["config"], header["knobs"]
+        if config["scenario"] == scenario:
+            method, episodes = config["train"]["method"], config["train"]["episodes"]
+            parts = [
+                f"`{method}`, {episodes:,} episodes" if episodes else "cloning alone",
+                "Gaussian" if knobs["sampler"] == "gaussian" else f"`steps={knobs['steps']}`",
+                *([] if knobs["topology"] else ["`topology=false`"]),
+            ]
+            order = (not episodes, method != "evolve", -episodes, not knobs["topology"])
+            found[*order, -knobs["steps"], ", ".join(parts)][config["seed"]] = path
+    if not found:
+        raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")
+    return {key[-1]: [path for _, path in sorted(found[key].items())] for key in sorted(found)}
+
+
 class Shipped:
+    """Gives the networks that ship with the package."""
+
     def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
         return make_policy(name, scenario, **knobs)
 
     def learning_curves(self) -> pd.DataFrame:
-        """DARS's validations, by method and seed."""
+        """Gives DARS's validations, by method and seed."""
         return pd.read_csv(SHIPPED / "dars_curves.csv")
 
     def controls(self) -> Controls:

@@ -1,0 +1,1 @@
+"""The papers' experiments. Each is computed in one place, for both its table and its figure."""

@@ -1,0 +1,205 @@
+"""A-SRPT (Luo et al., arXiv 2501.05563): its five baselines, its predictors and its mappers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..io.traces import read_trace
+from ..policies import PREDICTING_POLICIES
+from ..report import markdown
+from ..report.charts import Chart, Panel
+from ..report.stats import against
+from ..report.table import change, mean_of
+from ..scenario import build, make_scenario
+from ..settings import make_policy
+from ..sim.runner import Runner
+from ..workload.prediction import PREDICTORS, UNSEEN_RULES, Predictor, identify
+from .asrpt_mapping import NICS, asrpt_mapping, mapping_section
+from .claims import Claim, Paper, falls, within
+from .experiment import Outside, Setup, figure
+from .points import Point, mean, relative, samples
+
+HELIOS = "helios/helios_venus_2vc_sept.csv"
+_KNOBS = ("paper's", "tuned")
+_PANELS = _PAPERS, _TUNED = [f"With the {knobs} knobs" for knobs in _KNOBS]
+_LARGE = {"cluster": {"nodes": 250}, "workload": {"jobs": 7500}}
+_FEWER_WHEN_LARGE = 16
+_SWEEPS: dict[str, dict[str, dict[str, Any]]] = {
+    "Job count": {f"{jobs:,}": {"workload": {"jobs": jobs}} for jobs in (200, 800, 3200)}
+    | {"7,500, on 250 nodes": _LARGE},
+    "Share of one-GPU jobs": {
+        f"{x:.0%}": {"workload": {"one_gpu_share": x}} for x in (0, 0.4, 0.8)
+    },
+    "NIC speed": {f"{speed} Gb/s": {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)}
+    | {"10 Gb/s, fixed shares": {"physics": {"fixed_nic_share": True}}},
+    "Predictor": {f"`{name}`": {"estimator": {"predictor": name}} for name in PREDICTORS}
+    | {"`forest`, `unseen=user`": {"estimator": {"unseen": "user"}}},
+}
+_PREDICTORS = ("forest", "mean", "median")
+_HISTORY_SHARE = 0.8  # as in the paper
+_ERROR = Panel("", "mean absolute error (s)", "dots", level=0)
+
+
+def _totals(setup: Setup, changes: dict[str, Any], knobs: str) -> tuple[list[Any], pd.DataFrame]:
+    """Gives the total JCTs, in hours, of `asrpt` and each baseline, and the best baseline's."""
+    scenario = make_scenario("pipeline", **changes)
+    tuned_for = scenario if knobs == "tuned" else None
+    policies = {name: make_policy(name, tuned_for) for name in PREDICTING_POLICIES}
+    runs = setup.run("pipeline", policies, **changes).values()
+    each = [rows.assign(total=rows["mean_jct"] * scenario.workload.jobs / 3600) for rows in runs]
+    return each, min(each[1:], key=lambda rows: rows["total"].mean())
+
+
+def _predicted(path: Path, predictors: Sequence[Predictor]) -> tuple[int, np.ndarray, list[Any]]:
+    """Splits a trace by time. Gives its length, the later durations, and their predictions."""
+    rows = identify(read_trace(path).jobs)
+    first = int(_HISTORY_SHARE * len(rows))
+    return (
+        len(rows),
+        rows["duration"].to_numpy()[first:],
+        [p.replay(rows, first) for p in predictors],
+    )
+
+
+def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
+    if scenario != "pipeline" or controls:
+        raise InputError("study=asrpt needs scenario=pipeline, and takes no controls")
+    errors = prediction_section(setup.in_data(HELIOS)) if setup.data else []
+
+    def cells(changes: dict[str, Any], knobs: str) -> list[str]:
+        own = setup.divided(_FEWER_WHEN_LARGE) if changes is _LARGE else setup
+        each, best = _totals(own, changes, knobs)
+        return [*(mean_of(rows, "total") for rows in each), change(against(best, each[0], "total"))]
+
+    header = [*(f"`{name}`" for name in PREDICTING_POLICIES), "`asrpt` against the best other"]
+    parts = [
+        "Total JCT in hours. Each setting is run with the paper's knobs, as we recall them, "
+        "and with those tuned on the\ndefault scenario. Arrivals are spaced to keep the "
+        f"load. The large cluster has a {_FEWER_WHEN_LARGE}th of the replicas."
+    ]
+    for title, settings in _SWEEPS.items():
+        rows = [[at, knobs, *cells(settings[at], knobs)] for knobs in _KNOBS for at in settings]
+        parts += [f"## {title}", markdown.table(["", "knobs", *header], rows, 2)]
+    return [*parts, *mapping_section(setup.seed), *errors]
+
+
+def prediction_section(path: Path) -> list[str]:
+    predictors = [
+        Predictor(name, unseen, every)
+        for every in (None, 86_400.0)
+        for unseen in UNSEEN_RULES
+        for name in _PREDICTORS
+    ]
+    count, true, (by_mean, *predictions) = _predicted(path, [Predictor("mean"), *predictors])
+    rows = []
+    for predictor, predicted in zip(predictors, predictions, strict=True):
+        errors = samples(abs(predicted - true)).assign(policy="")
+        is_close = (predicted <= 2 * true) & (true <= 2 * predicted)
+        cells = [f"`{predictor.name}`", f"`{predictor.unseen}`"]
+        cells += ["daily" if predictor.refit_every else "none", mean_of(errors, "value")]
+        rows.append([*cells, f"{errors['value'].median():,.0f}", f"{is_close.mean():.0%}"])
+    header = ["predictor", "unseen", "refits", "mean error (s)", "median error (s)", "within 2x"]
+    return [
+        "## Prediction on a real trace",
+        f"Absolute errors on the last {len(true):,} of {count:,} jobs of Helios's Venus cluster "
+        f"(Hu et al., SC 2021), of which {np.mean(by_mean == 0):.0%}\nare of groups that the "
+        f"history lacks. Their durations have a mean of {true.mean():,.0f} s and a median of "
+        f"{np.median(true):,.0f} s, which are also\nthe errors of always predicting 0. Intervals "
+        "treat jobs as independent.",
+        markdown.table(header, rows, 3),
+    ]
+
+
+def _sweep(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
+    for x, changes in settings.items():
+        for panel, knobs in zip(_PANELS, _KNOBS, strict=True):
+            each, best = _totals(setup.scaled(0.5), changes, knobs)
+            for name, rows in zip(PREDICTING_POLICIES, each, strict=True):
+                yield mean((panel, name, x), rows, "total", versus=("the best baseline", best))
+
+
+def _chart(x: str, log: str) -> Chart:
+    return Chart(dict.fromkeys(_PANELS, Panel(x, "total JCT (h)", log=log)))
+
+
+@figure("A-SRPT against job count", _chart("jobs", "xy"))
+def asrpt_jobs(setup: Setup) -> Iterator[Point]:
+    return _sweep(setup, {jobs: {"workload": {"jobs": jobs}} for jobs in (200, 800, 1600)})
+
+
+@figure("A-SRPT against the job mix", _chart("one-GPU jobs (%)", "y"))
+def asrpt_share(setup: Setup) -> Iterator[Point]:
+    return _sweep(setup, {x: {"workload": {"one_gpu_share": x / 100}} for x in (0, 40, 80)})
+
+
+@figure("A-SRPT against NIC speed", _chart("NIC speed (Gb/s)", "xy"))
+def asrpt_nic(setup: Setup) -> Iterator[Point]:
+    return _sweep(setup, {speed: {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)})
+
+
+@figure(
+    "A-SRPT: predicting the durations of generated jobs",
+    Chart(
+        {
+            "Error": _ERROR,
+            "Its cost": Panel("", "JCT against perfect prediction (%)", "dots", level=0),
+        }
+    ),
+)
+def asrpt_prediction(setup: Setup) -> Iterator[Point]:
+    setup, policy = setup.scaled(0.5), {"asrpt": make_policy("asrpt")}
+    perfect = setup.run("pipeline", policy, estimator={"predictor": "oracle"})["asrpt"]
+    for name in _PREDICTORS:
+        world, workload = build(make_scenario("pipeline", estimator={"predictor": name}))
+        replicas = np.arange(setup.replicas, dtype=np.int32)
+        jobs = Runner(world, workload.source, setup.seed, vectorised=False).draw(replicas)
+        errors = np.abs(np.asarray(jobs.predicted) - np.asarray(jobs.duration)).mean(axis=1)
+        yield mean(("Error", "", name), samples(errors), "value")
+        rows = setup.run("pipeline", policy, estimator={"predictor": name})["asrpt"]
+        yield relative(("Its cost", "", name), rows, ("perfect prediction", perfect))
+
+
+@figure(
+    "A-SRPT: predicting durations in Helios's Venus cluster",
+    Chart({"": _ERROR}),
+    "The trace is by Hu et al., SC 2021. Bars are 95% intervals over jobs.",
+    Outside(HELIOS, "tests/validation_traces of github.com/felivalencia3/mini-compute-simulator"),
+)
+def asrpt_real_prediction(setup: Setup) -> Iterator[Point]:
+    _, true, predictions = _predicted(setup.in_data(HELIOS), [*map(Predictor, _PREDICTORS)])
+    by_name = zip([*_PREDICTORS, "always 0"], [*predictions, 0], strict=True)
+    errors = {name: samples(abs(predicted - true)) for name, predicted in by_name}
+    for name, own in errors.items():
+        yield mean(("", "", name), own, "value", versus=("median", errors["median"]))
+
+
+FIGURES = [asrpt_jobs, asrpt_share, asrpt_nic, asrpt_prediction, asrpt_real_prediction]
+FIGURES += [asrpt_mapping]
+PAPER = Paper(
+    "A-SRPT",
+    "Every formula and constant is recalled or reconstructed; the jobs are generated.",
+    [
+        Claim(
+            "Total JCT is below the best baseline's", asrpt_jobs, falls((_PAPERS, "asrpt", "800"))
+        ),
+        Claim("Also with no one-GPU jobs", asrpt_share, falls((_PAPERS, "asrpt", "0"))),
+        Claim("Also at 1 Gb/s", asrpt_nic, falls((_PAPERS, "asrpt", "1"))),
+        Claim(
+            "Also with every policy tuned (our test)", asrpt_jobs, falls((_TUNED, "asrpt", "800"))
+        ),
+        Claim(
+            "On a real trace the forest errs less than the median",
+            asrpt_real_prediction,
+            falls(("", "", "forest")),
+        ),
+        Claim(
+            "Heavy-Edge is near the optimum (our margin: 10%)",
+            asrpt_mapping,
+            within((NICS["fixed share"], "", "heavy_edge"), 0.1),
+        ),
+    ],
+)

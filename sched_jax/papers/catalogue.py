@@ -1,0 +1,15 @@
+"""Lists the papers, their figures by group and by name, and their studies."""
+
+from . import asrpt, dars, meta, optimus, pollux, ranking
+
+PAPERS = [module.PAPER for module in (optimus, dars, meta, asrpt, pollux)]
+GROUPS = {
+    "optimus": optimus.FIGURES,
+    "dars": dars.FIGURES,
+    "meta": meta.FIGURES,
+    "asrpt": asrpt.FIGURES,
+    "across": [ranking.methods, pollux.pollux_published, ranking.throughput],
+}
+FIGURES = {figure.name: figure for group in GROUPS.values() for figure in group}
+# Each takes a setup, a scenario's name and a folder of controls, and gives sections of Markdown.
+STUDIES = {"dars": dars.study, "meta": meta.study, "asrpt": asrpt.study}

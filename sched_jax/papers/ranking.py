@@ -1,0 +1,88 @@
+"""Experiments that belong to no one paper: every policy's rank on a scenario, and throughput."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from ..comparison import Comparison, runnable_policies
+from ..policies import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES, knobs_of
+from ..presets import SCENARIOS
+from ..report import markdown
+from ..report.charts import Chart, Panel
+from ..scenario import make_scenario
+from ..settings import make_policy
+from . import optimus, pollux
+from .experiment import Setup, figure
+from .points import Point, mean, relative, samples
+
+# These run anywhere, but a leaderboard ranks them only in the scenario that they were made for.
+_AT_HOME = {"interference": PLACING_POLICIES, "pipeline": PREDICTING_POLICIES}
+_TIMINGS = 3
+
+
+def _runs(setup: Setup, scenario: str, without: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
+    names = [name for name in runnable_policies(make_scenario(scenario)) if name not in without]
+    return setup.run(scenario, {name: setup.networks.policy(name, scenario) for name in names})
+
+
+def leaderboard(setup: Setup, scenario: str) -> list[str]:
+    """Gives the ranking and then the scenario's own experiments, as sections of Markdown."""
+    own = pollux.sections(setup) if scenario == "pollux_paper" and setup.data else []
+    elsewhere = [name for home in _AT_HOME if home != scenario for name in _AT_HOME[home]]
+    runs = _runs(setup, scenario, elsewhere)
+    if scenario == "genai":
+        own = _contention_section(setup.divided(4), runs)  # enough to rank by, in half the time
+    if scenario == optimus.SCENARIO:
+        own = optimus.sections(setup)
+    return [
+        markdown.ranking(pd.concat(runs.values())),
+        *own,
+        "## Knobs",
+        "Those that differ from the [defaults](../policies.md#knobs), by tuning or by convention.",
+        markdown.table(["policy", "knobs"], [[name, _changed(name, scenario)] for name in runs], 2),
+    ]
+
+
+def _changed(name: str, scenario: str) -> str:
+    defaults, used = knobs_of(POLICIES[name]), knobs_of(make_policy(name, scenario))
+    return " ".join(f"`{k}={markdown.knob(v)}`" for k, v in used.items() if v != defaults[k])
+
+
+def _contention_section(setup: Setup, runs: dict[str, pd.DataFrame]) -> list[str]:
+    tables = {"1": pd.concat(rows.head(setup.replicas) for rows in runs.values())}
+    for x in (0.5, 2):
+        tables[str(x)] = pd.concat(setup.run("genai", [*runs], physics={"contention": x}).values())
+    return [
+        "## With contention halved or doubled",
+        f"Rank and mean JCT (s) on the first {setup.replicas} replicas, with the knobs tuned at "
+        "`physics.contention=1`.",
+        markdown.ranks_side_by_side(tables),
+    ]
+
+
+@figure(
+    "Every method on each scenario that it can run",
+    Chart(dict.fromkeys(SCENARIOS, Panel("", "mean JCT over the best's", "dots", "y", 1)), 3),
+    "Heuristics are tuned for each scenario. Bars are paired 95% intervals over replicas.",
+)
+def methods(setup: Setup) -> Iterator[Point]:
+    for scenario in SCENARIOS:
+        runs = _runs(setup.scaled(0.25), scenario).items()
+        ranked = sorted(runs, key=lambda run: run[1]["mean_jct"].mean())
+        for name, rows in ranked:
+            yield relative((scenario, "", name), rows, ranked[0], ratio=True)
+
+
+@figure(
+    "Throughput against batch size",
+    Chart({"": Panel("replicas of pollux", "decisions a second (thousands)", log="x", level=0)}),
+    "On all cores or devices, without compiling. Bars are 95% intervals over three timings.",
+    is_timed=True,
+)
+def throughput(setup: Setup) -> Iterator[Point]:
+    for name in ("srtf", "optimus", "dars"):
+        for batch in (4**n for n in range(9) if 4**n <= 4 * setup.replicas):
+            run = Comparison("pollux", [name], replicas=batch, seed=setup.seed, job_replicas=1)
+            _, *timed = (run.run() for _ in range(1 + _TIMINGS))
+            rates = (each.replicas["decisions"].sum() / each.run["run_seconds"] for each in timed)
+            yield mean(("", name, batch), samples(rates), "value", 1e3)

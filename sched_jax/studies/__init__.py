@@ -1,1 +1,0 @@
-"""Each paper's experiments, as sections of Markdown."""
