@@ -15,15 +15,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
-from sched_jax.comparison import Comparison
-from sched_jax.conf_files import flattened, merged
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
-from sched_jax.ops import hosts
-from sched_jax.ops.compiler import reusing_traces
-from sched_jax.policies import POLICIES
-from sched_jax.presets import SCENARIOS
-from sched_jax.results import check_out
+from sched_jax.registry.records import POLICIES
+from sched_jax.run.comparison import Comparison
+from sched_jax.run.results import check_out
+from sched_jax.runtime import hosts
+from sched_jax.runtime.compiler import reusing_traces
+from sched_jax.scenario.conf_files import flattened, merged
+from sched_jax.scenario.presets import SCENARIOS
 
 from . import user_files
 from .config import SCENARIO_KEYS, keys_of

@@ -9,9 +9,9 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
 from sched_jax import InputError
-from sched_jax.conf_files import merged
 from sched_jax.errors import as_tuple
-from sched_jax.policies import POLICIES
+from sched_jax.registry.records import POLICIES
+from sched_jax.scenario.conf_files import merged
 
 from .common import check_knobs, preset_of, run_and_save
 from .config import keys_of, own_folders, settings

@@ -20,9 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError, Scenario, make_scenario
 from sched_jax.cluster.spec import CLUSTER_KEYS, MATRIX_KEY
-from sched_jax.conf_files import CONF, flattened, merged, names_in, read_conf
 from sched_jax.errors import check_choice
 from sched_jax.io.formats.records import ReadSpec
+from sched_jax.scenario.conf_files import CONF, flattened, merged, names_in, read_conf
 
 SCENARIO_KEYS = tuple(inspect.signature(make_scenario).parameters)[1:]
 _HELP_INDENT = " " * 20

@@ -4,8 +4,8 @@ import dataclasses
 
 from omegaconf import DictConfig
 
-from sched_jax.ops.compiler import reusing_traces
 from sched_jax.papers.gallery import Gallery
+from sched_jax.runtime.compiler import reusing_traces
 
 from .common import out_folder, settings, show
 

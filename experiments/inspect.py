@@ -5,9 +5,9 @@ import json
 from omegaconf import DictConfig
 
 from sched_jax.errors import check_count, check_flag
-from sched_jax.inspection import inspect
 from sched_jax.io.folders import staged
 from sched_jax.report.inputs import plot_inputs
+from sched_jax.scenario.inspection import inspect
 
 from .common import RUN_KEYS, new_file, scenario_from, settings, show
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from sched_jax import InputError, make_scenario
-from sched_jax.comparison import MAX_REPLICAS
 from sched_jax.errors import check_choice, check_count, check_flag
 from sched_jax.io.versioned import write_file
-from sched_jax.ops.compiler import reusing_traces
 from sched_jax.papers.catalogue import STUDIES
 from sched_jax.papers.experiment import Setup
 from sched_jax.papers.ranking import leaderboard
+from sched_jax.run.comparison import MAX_REPLICAS
+from sched_jax.runtime.compiler import reusing_traces
 
 from .common import new_file, show
 from .config import keys_of, settings

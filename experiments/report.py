@@ -9,7 +9,7 @@ from sched_jax.errors import check_flag
 from sched_jax.report.leaderboard import HEADER
 from sched_jax.report.page import PAGE
 from sched_jax.report.table import grid
-from sched_jax.runs import write_report
+from sched_jax.run.runs import write_report
 
 from .common import show, warn
 from .config import keys_of, settings

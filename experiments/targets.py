@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from sched_jax import InputError, Policy, Priority
-from sched_jax.conf_files import flattened
-from sched_jax.digests import file_digest
-from sched_jax.policies import with_knobs
-from sched_jax.settings import as_placer
+from sched_jax.registry.making import as_placer
+from sched_jax.registry.records import with_knobs
+from sched_jax.runtime.digests import file_digest
+from sched_jax.scenario.conf_files import flattened
 
 from . import user_files
 from .config import own_folders

@@ -7,16 +7,16 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from sched_jax import InputError, Policy, Scenario, make_policy
-from sched_jax.checkpoints import CHECKPOINT_FILE, CHECKPOINT_VERSION
-from sched_jax.comparison import Comparison, runnable_policies
 from sched_jax.errors import as_tuple, check_flag
 from sched_jax.io.versioned import write_file
 from sched_jax.learn.tune import OBJECTIVES, tune
-from sched_jax.ops import hosts
-from sched_jax.ops.compiler import reusing_traces
-from sched_jax.policies import POLICIES, TRAINED_POLICIES, TUNED_POLICIES
+from sched_jax.registry.checkpoints import CHECKPOINT_FILE, CHECKPOINT_VERSION
+from sched_jax.registry.records import POLICIES, TRAINED_POLICIES, TUNED_POLICIES
 from sched_jax.report.table import change, grid, with_interval
-from sched_jax.training import log, train
+from sched_jax.run.comparison import Comparison, runnable_policies
+from sched_jax.run.training import log, train
+from sched_jax.runtime import hosts
+from sched_jax.runtime.compiler import reusing_traces
 
 from .common import new_file, out_folder, policy_from, scenario_from, show
 from .config import keys_of, settings

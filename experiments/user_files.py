@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 import sched_jax
-from sched_jax.digests import file_digest
+from sched_jax.runtime.digests import file_digest
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _IMPORTS_BY_NAME = {"import_module", "__import__"}

@@ -4,24 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .asking import decide, make_observation
-    from .comparison import OverloadWarning, compare
-    from .contract import check_policy
-    from .environment import make_env, make_sim, make_vector_env
+    from .envs.environment import make_env, make_sim, make_vector_env
     from .errors import InputError, PolicyError
     from .papers.dars import plot_denoising
     from .placement.own import Placer
     from .placement.place import place
     from .policies.priority import Priority
-    from .presets import Scenario
-    from .results import Results, load_results
-    from .runs import load_runs
-    from .scenario import make_scenario
-    from .settings import make_policy
+    from .registry.making import make_policy
+    from .run.asking import decide, make_observation
+    from .run.comparison import OverloadWarning, compare
+    from .run.contract import check_policy
+    from .run.results import Results, load_results
+    from .run.runs import load_runs
+    from .run.training import adapt, train
+    from .scenario.building import make_scenario
+    from .scenario.presets import Scenario
     from .sim.core import Sim, replica_key
     from .sim.interface import Decision, Observation, Policy, Services
     from .sim.stacking import stack
-    from .training import adapt, train
 
 __all__ = [
     "Decision",
@@ -57,21 +57,21 @@ __all__ = [
 
 # Each is imported on first use, so that the command line starts without JAX.
 _HOMES = {
-    "training": ("adapt", "train"),
+    "run.training": ("adapt", "train"),
     "papers.dars": ("plot_denoising",),
-    "asking": ("decide", "make_observation"),
-    "comparison": ("OverloadWarning", "compare"),
-    "contract": ("check_policy",),
-    "environment": ("make_env", "make_sim", "make_vector_env"),
+    "run.asking": ("decide", "make_observation"),
+    "run.comparison": ("OverloadWarning", "compare"),
+    "run.contract": ("check_policy",),
+    "envs.environment": ("make_env", "make_sim", "make_vector_env"),
     "errors": ("InputError", "PolicyError"),
     "placement.own": ("Placer",),
     "placement.place": ("place",),
     "policies.priority": ("Priority",),
-    "presets": ("Scenario",),
-    "results": ("Results", "load_results"),
-    "runs": ("load_runs",),
-    "scenario": ("make_scenario",),
-    "settings": ("make_policy",),
+    "scenario.presets": ("Scenario",),
+    "run.results": ("Results", "load_results"),
+    "run.runs": ("load_runs",),
+    "scenario.building": ("make_scenario",),
+    "registry.making": ("make_policy",),
     "sim.core": ("Sim", "replica_key"),
     "sim.stacking": ("stack",),
     "sim.interface": ("Decision", "Observation", "Policy", "Services"),

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from paths import ROOT, SHARED
 
-from sched_jax.ops import compiler
+from sched_jax.runtime import compiler
 
 settings.register_profile(
     "seeded",

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
-from sched_jax.policies import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES
-from sched_jax.scenario import build
+from sched_jax.registry.records import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES
+from sched_jax.scenario.building import build
 from sched_jax.sim.programs import opened
 from sched_jax.sim.runner import Runner
 

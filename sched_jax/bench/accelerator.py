@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from ..comparison import Comparison
 from ..errors import InputError
 from ..ops import kernels
-from ..ops.compiler import Compiler
-from ..ops.devices import on_cpu
 from ..report.table import grid
-from ..scenario import make_scenario
+from ..run.comparison import Comparison
+from ..runtime.compiler import Compiler
+from ..runtime.devices import on_cpu
+from ..scenario.building import make_scenario
 from ..sim import programs
 from ..sim.runner import Runner
 from ..sim.state import State

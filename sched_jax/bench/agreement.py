@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
-from ..comparison import Comparison
-from ..ops.devices import on_cpu
 from ..report.stats import against
 from ..report.table import grid
-from ..results import Results
+from ..run.comparison import Comparison
+from ..run.results import Results
+from ..runtime.devices import on_cpu
 
 _SAME_SECONDS = 0.1  # two end times that are closer than this count as the same
 # An accelerator rounds differently, which can turn a close decision and so a whole replica. Its

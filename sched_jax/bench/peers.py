@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..comparison import Comparison
 from ..errors import InputError, check_choice
 from ..report.table import grid
-from ..scenario import make_scenario
+from ..run.comparison import Comparison
+from ..scenario.building import make_scenario
 from ..sim.runner import Runner
 from . import plain_loop
 from .timing import cold_compilation, in_new_process, time_command, time_comparison

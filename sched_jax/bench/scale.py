@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..comparison import Comparison
-from ..ops.compiler import reusing_traces
-from ..ops.devices import usable_cores
 from ..report.table import grid
-from ..scenario import make_scenario
+from ..run.comparison import Comparison
+from ..runtime.compiler import reusing_traces
+from ..runtime.devices import usable_cores
+from ..scenario.building import make_scenario
 from .timing import in_new_process, time_comparison
 
 _FACTORS = (1, 3, 10)

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..ops.devices import on_cpu
 from ..report.table import grid
+from ..runtime.devices import on_cpu
 from .timing import time_command
 
 _TRIVIAL = "import jax; jax.jit(lambda x: x + 1)(1.0)"

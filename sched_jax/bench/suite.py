@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from ..comparison import MAX_REPLICAS, Comparison, versions
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
 from ..io.folders import check_new, staged
-from ..policies import POLICIES
+from ..registry.records import POLICIES
 from ..report.scaling import plot_scaling
 from ..report.table import grid
-from ..scenario import make_scenario
+from ..run.comparison import MAX_REPLICAS, Comparison, versions
+from ..scenario.building import make_scenario
 from . import accelerator, scale
 from .agreement import check_agreement
 from .peers import Case, find_cases, measure_peers

@@ -17,11 +17,11 @@ from unittest import mock
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from ..comparison import Comparison
 from ..errors import InputError
-from ..ops.compiler import Compiler
-from ..ops.devices import on_cpu
-from ..results import Results
+from ..run.comparison import Comparison
+from ..run.results import Results
+from ..runtime.compiler import Compiler
+from ..runtime.devices import on_cpu
 
 Result = TypeVar("Result")
 

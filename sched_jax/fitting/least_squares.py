@@ -11,7 +11,7 @@ from jax import Array
 from scipy.optimize import least_squares
 
 from ..cluster.spec import BYTES_PER_GIGABIT
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from ..workload.profile import Profile
 
 _RANGES = {

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from ..errors import InputError
 from ..estimate.convergence import fit_curve
 from ..io.text import read_text
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from ..workload.curves import MAX_EPOCHS, THRESHOLD
 
 _SEEN_SHARES = (0.25, 0.5, 0.75, 1.0)

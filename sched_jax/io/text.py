@@ -10,7 +10,7 @@ import chardet
 from xopen import xopen
 
 from ..errors import InputError
-from ..memory import check_memory
+from ..runtime.memory import check_memory
 
 MAX_BYTES = 512 * 2**20  # after decompression
 _PEAK_PER_BYTE = 4  # at least, while a file is read

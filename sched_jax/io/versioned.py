@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..ops import hosts
+from ..runtime import hosts
 from .folders import staged
 
 _MAX_BYTES = 256 * 2**20

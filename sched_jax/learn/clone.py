@@ -7,7 +7,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.diffusion import denoising_errors
 from ..nets.weights import Params
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from .task import Experience, Task, TrainState, decayed
 
 _BATCH = 32

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from ..nets.weights import Params
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from .task import Experience, Task, TrainState, decayed
 
 _DISCOUNT = 0.95

@@ -14,11 +14,11 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..errors import InputError
-from ..ops import hosts
-from ..ops.compiler import Compiler
-from ..ops.devices import for_each_replica, on_cpu, side_by_side, usable_cores
 from ..ops.lanes import while_any
 from ..ops.split import Split
+from ..runtime import hosts
+from ..runtime.compiler import Compiler
+from ..runtime.devices import for_each_replica, on_cpu, side_by_side, usable_cores
 from ..sim import engine
 from ..sim.core import Episode, Sim
 from ..sim.interface import Policy

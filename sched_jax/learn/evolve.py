@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.weights import Params
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from .task import PairedTask, TrainState, decayed
 
 

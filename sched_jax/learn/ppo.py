@@ -10,7 +10,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.weights import Params
-from ..ops.compiler import guarded_jit
+from ..runtime.compiler import guarded_jit
 from .task import Experience, Task, TrainState, decayed
 
 _DISCOUNT = 0.95

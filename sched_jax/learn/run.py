@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..errors import InputError, TrainingError
 from ..io.folders import check_new, check_writable
 from ..io.tensors import read_tensors, shaped_like, write_tensors
 from ..io.versioned import DamagedError
 from ..nets.weights import Params
-from ..ops import hosts
-from ..presets import differing_setting
-from ..provenance import versions
+from ..registry.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
+from ..run.provenance import versions
+from ..runtime import hosts
+from ..scenario.presets import differing_setting
 from .task import Trainer, TrainState
 
 RESUME_VERSION = 1

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..comparison import Comparison
 from ..errors import PolicyError, check_choice
-from ..ops.compiler import reusing_traces
-from ..policies import knobs_of, with_knobs
-from ..presets import Scenario
-from ..results import Results
+from ..registry.records import knobs_of, with_knobs
+from ..run.comparison import Comparison
+from ..run.results import Results
+from ..runtime.compiler import reusing_traces
+from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from .seeds import training_and_validation
 

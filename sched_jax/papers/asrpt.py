@@ -9,13 +9,13 @@ import pandas as pd
 
 from ..errors import InputError
 from ..io.traces import read_trace
-from ..policies import PREDICTING_POLICIES
+from ..registry.making import make_policy
+from ..registry.records import PREDICTING_POLICIES
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import against
 from ..report.table import change, mean_of
-from ..scenario import build, make_scenario
-from ..settings import make_policy
+from ..scenario.building import build, make_scenario
 from ..sim.runner import Runner
 from ..workload.prediction import PREDICTORS, UNSEEN_RULES, Predictor, identify
 from .asrpt_mapping import NICS, asrpt_mapping, mapping_section

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from jax import lax
 
-from ..ops.compiler import guarded_jit
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import summarise
 from ..report.table import with_interval
-from ..scenario import make_scenario
+from ..runtime.compiler import guarded_jit
+from ..scenario.building import make_scenario
 from ..workload.mapping import MAPPERS, iteration_seconds
 from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring
 from .experiment import Setup, figure

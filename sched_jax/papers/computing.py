@@ -19,8 +19,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..errors import InputError
-from ..ops.compiler import reusing_traces
-from ..ops.devices import on_cpu, usable_cores
+from ..runtime.compiler import reusing_traces
+from ..runtime.devices import on_cpu, usable_cores
 from .catalogue import FIGURES
 from .experiment import Setup
 from .networks import Retrained

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..checkpoints import TUNED
 from ..errors import InputError
-from ..learn.dars.strip import denoising_steps
-from ..policies import POLICIES
+from ..methods.dars.denoising_plot import draw_strip
+from ..methods.dars.policy import Dars
+from ..methods.dars.strip import denoising_steps
 from ..policies.base import Elastic
-from ..policies.dars.policy import Dars
-from ..presets import Scenario
+from ..registry.checkpoints import TUNED
+from ..registry.making import make_policy
+from ..registry.records import POLICIES
 from ..report import markdown
 from ..report.charts import Chart, Panel
-from ..report.denoising import draw_strip
 from ..report.stats import against
 from ..report.table import change, mean_of
-from ..scenario import make_scenario
-from ..settings import make_policy
+from ..scenario.building import make_scenario
+from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from . import pollux
 from .claims import Claim, Paper, decided, falls, rises

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import pandas as pd
 
-from ..comparison import Comparison
 from ..nets.weights import digest
-from ..scenario import make_scenario
-from ..settings import make_policy
+from ..registry.making import make_policy
+from ..run.comparison import Comparison
+from ..scenario.building import make_scenario
 from ..sim.interface import Policy
 from .networks import Shipped
 from .points import Point

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..errors import InputError
-from ..learn.placer.recipe import Recipe
+from ..methods.meta.recipe import Recipe
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import against

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ..learn.placer.exploring import Explorer
-from ..learn.placer.loop import Findings, Loop
-from ..learn.placer.recipe import HARMONY, Recipe
-from ..learn.placer.samples import fit_linear, predict
-from ..learn.placer.training import adapted, read_start
+from ..methods.meta.exploring import Explorer
+from ..methods.meta.loop import Findings, Loop
+from ..methods.meta.placers import Greedy, initial_params
+from ..methods.meta.recipe import HARMONY, Recipe
+from ..methods.meta.samples import fit_linear, predict
+from ..methods.meta.training import adapted, read_start
 from ..nets.weights import Params
-from ..placement.learned import Greedy, initial_params
-from ..scenario import make_scenario
-from ..settings import allocator_of, make_policy
+from ..registry.making import allocator_of, make_policy
+from ..scenario.building import make_scenario
 from ..sim.interface import Policy
 from .experiment import Setup
 from .networks import SHIFTED, STEADY, Controls

@@ -9,18 +9,18 @@ from typing import Any
 
 import pandas as pd
 
-from ..checkpoints import CHECKPOINT_FILE, TRAINED, WEIGHTS_VERSION
-from ..digests import file_digest, value_digest
 from ..errors import InputError
 from ..io.tensors import read_tensors
-from ..learn.placer.recipe import Recipe
 from ..learn.run import is_from_other_code, read_resume
-from ..policies import TRAINED_POLICIES
-from ..provenance import versions
-from ..scenario import make_scenario
-from ..settings import make_policy
+from ..methods.meta.recipe import Recipe
+from ..registry.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION, trained_file
+from ..registry.making import make_policy
+from ..registry.records import TRAINED_POLICIES
+from ..run.provenance import versions
+from ..run.training import log, train
+from ..runtime.digests import file_digest, value_digest
+from ..scenario.building import make_scenario
 from ..sim.interface import Policy
-from ..training import log, train
 
 STEADY, SHIFTED = (0, 1, 2, 3), (4, 5, 6, 7)  # test tasks; each shifts to its match in SHIFTED
 SHIPPED = Path(__file__).parent / "shipped"
@@ -132,9 +132,9 @@ class Shipped:
         return pd.read_csv(SHIPPED / "dars_curves.csv")
 
     def controls(self) -> Controls:
-        starts = {"reptile": TRAINED / "meta_interference.safetensors"}
+        starts = {"reptile": trained_file("meta", "interference")}
         starts["pooled"] = SHIPPED / "pooled_interference.safetensors"
-        harmony = {(0, 0): TRAINED / "harmony_interference.safetensors"}
+        harmony = {(0, 0): trained_file("harmony", "interference")}
         return Controls({method: {0: path} for method, path in starts.items()}, harmony)
 
 

@@ -11,11 +11,11 @@ from jax import Array
 
 from ..estimate.convergence import MIN_POINTS, fit_curve
 from ..fitting.losses import convergence_errors, read_losses
-from ..ops.compiler import guarded_jit
+from ..registry.making import make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.table import change
-from ..settings import make_policy
+from ..runtime.compiler import guarded_jit
 from ..workload.catalog import shipped
 from ..workload.curves import MAX_EPOCHS, NOISE, Curve, draw_curve
 from ..workload.servers import speed_terms, weighted

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from ..comparison import Comparison, runnable_policies
-from ..policies import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES, knobs_of
-from ..presets import SCENARIOS
+from ..registry.making import make_policy
+from ..registry.records import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES, knobs_of
 from ..report import markdown
 from ..report.charts import Chart, Panel
-from ..scenario import make_scenario
-from ..settings import make_policy
+from ..run.comparison import Comparison, runnable_policies
+from ..scenario.building import make_scenario
+from ..scenario.presets import SCENARIOS
 from . import optimus, pollux
 from .experiment import Setup, figure
 from .points import Point, mean, relative, samples

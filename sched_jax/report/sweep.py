@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..digests import PREFIX
+from ..runtime.digests import PREFIX
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
 _NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics")

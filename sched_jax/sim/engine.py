@@ -238,7 +238,9 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         pause_left=jnp.maximum(slots.pause_left - elapsed, 0),
         account=account,
     )
-    impatience = state.impatience + jnp.where(lax.bitcast_convert_type(trained, jnp.int32).max() > 0, 1, _IDLE_STEP)
+    # A maximum of integers vectorises, and these bits are positive just where the floats are.
+    any_trained = lax.bitcast_convert_type(trained, jnp.int32).max() > 0
+    impatience = state.impatience + jnp.where(any_trained, 1, _IDLE_STEP)
     impatience = jnp.where(arrival_next | (soonest <= until), 0, impatience)
     return state.replace(
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),

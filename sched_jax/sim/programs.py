@@ -9,11 +9,11 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.devices import for_each_replica, on_each_device, side_by_side
 from ..ops.lanes import serial
-from ..ops.native import kernel
-from ..ops.packing import Packed, pack, unpack
 from ..ops.split import Split
+from ..runtime.devices import for_each_replica, on_each_device, side_by_side
+from ..runtime.native import kernel
+from ..runtime.packing import Packed, pack, unpack
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import core, engine

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from ..errors import PolicyError
-from ..ops import hosts
-from ..ops.compiler import Compiler
-from ..ops.devices import bytes_of_a_device, on_cpu, usable_cores
-from ..ops.packing import Packed, pack
+from ..runtime import hosts
+from ..runtime.compiler import Compiler
+from ..runtime.devices import bytes_of_a_device, on_cpu, usable_cores
+from ..runtime.packing import Packed, pack
 from ..workload.custom import Custom
 from ..workload.jobs import Jobs
 from ..workload.pacing import exact

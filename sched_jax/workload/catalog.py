@@ -50,7 +50,7 @@ class Model:
 
 @functools.cache
 def shipped() -> dict[str, Any]:
-    return dict(json.loads(resources.files(__package__).joinpath("profiles.json").read_text()))
+    return dict(json.loads(resources.files(__package__).joinpath("profiles.json").read_bytes()))
 
 
 def shipped_models() -> dict[str, Model]:

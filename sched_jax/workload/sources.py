@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_choice
-from ..ops.compiler import Compiler
 from ..ops.split import Split
+from ..runtime.compiler import Compiler
 from . import recurring
 from .catalog import Model, with_assumed_speeds
 from .custom import MAX_SIZES, Custom, outline

@@ -11,9 +11,9 @@ from jaxtyping import Bool
 
 from ..cluster.cluster import Cluster
 from ..errors import check_choice
-from ..ops.compiler import guarded_jit
 from ..ops.rows import gather
 from ..ops.split import Split
+from ..runtime.compiler import guarded_jit
 from .catalog import Model, shipped, to_profiles
 from .jobs import TARGET_PER_DURATION, Jobs, Request
 from .profile import Profile

@@ -1,0 +1,260 @@
+"""One cluster as a reinforcement-learning environment, in pure functions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, PRNGKeyArray
+
+from ..errors import InputError, check_count
+from ..ops.lanes import Flag, select, while_any
+from ..placement.place import place
+from ..policies.queue import Queue
+from ..scenario.building import build, make_scenario
+from ..scenario.presets import Scenario
+from ..sim import engine
+from ..sim.core import Episode, Sim
+from ..sim.interface import Decision, Observation, Policy, Services
+from ..sim.metrics import jct_so_far
+from ..sim.state import State
+
+Action = Float[Array, " slots"] | Decision
+RewardFn = Callable[[Observation, Observation, dict[str, Array]], ArrayLike]
+MAX_WINDOW = 65_536
+_HOUR = 3600.0
+
+
+class Transition(NamedTuple):
+    """What one step of an environment gives."""
+
+    episode: Episode
+    observation: Observation
+    reward: Float[Array, ""]  # by default, an episode's add up to minus its mean JCT in hours
+    terminated: Bool[Array, ""]  # every job has ended
+    truncated: Bool[Array, ""]  # the window is full, or the action was infeasible or stalls
+
+
+class _Acting(Policy):
+    action: Action
+    runtime: Services
+
+    def services(self) -> Services:
+        return self.runtime
+
+    def decide(
+        self, memory: Any, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Any, Decision]:
+        if isinstance(self.action, Decision):
+            return memory, self.action
+        present, priority = observation.present, self.action
+        queue = Queue.empty(len(present)).sorted(present, priority, observation.arrival_rank)
+        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
+        wake_after = jnp.where(jnp.any(present & jnp.isnan(priority)), jnp.nan, jnp.inf)
+        return memory, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
+
+
+class Env(struct.PyTreeNode):
+    """One cluster as an environment, made by `make_env`. It can be jitted, vmapped and scanned."""
+
+    _sim: Sim
+    _services: Services
+    _reward: RewardFn | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def window(self) -> int:
+        """The number of slots, which is the most jobs that can be present at once."""
+        return self._sim.window
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Episode, Observation]:
+        """Starts an episode on new jobs, and runs it to its first decision.
+
+        Args:
+            key: A random key, which fixes the jobs.
+
+        Returns:
+            The episode's state, and its first `Observation`.
+        """
+        sim, (jobs_key, key) = self._sim, jax.random.split(key)
+        jobs = sim.source.draw(jobs_key, jnp.int32(1))  # replica 0 of a trace is for reports
+        unasked = _Acting(jnp.zeros(self.window), self._services)  # the first step only admits jobs
+        episode = sim.step(
+            unasked, Episode(jobs, engine.init(sim.world, unasked, jobs, key, sim.window))
+        )
+        return episode, sim.observe(episode)
+
+    def step(self, episode: Episode, action: Action) -> Transition:
+        """Runs to the next decision. An episode that is over stays as it is, with no reward.
+
+        Args:
+            episode: The state that `reset` or the last step gave.
+            action: A whole `Decision`, or a priority for each slot. Jobs then get the GPUs that
+                they requested, least value first, with preemption.
+
+        Returns:
+            A named tuple of `episode`, `observation`, `reward`, `terminated` and `truncated`.
+        """
+        if not isinstance(action, Decision) and jnp.shape(action) != (self.window,):
+            raise InputError(f"an action has the shape ({self.window},), not {jnp.shape(action)}")
+        sim, policy, jobs = self._sim, _Acting(action, self._services), episode.jobs
+        after = sim.step(policy, episode)
+        if sim.world.physics.round is not None:
+            after = self._to_next_round(policy, after)
+        seen, truncated = sim.observe(after), after.done & ~after.finished
+        if self._reward is None:
+            reward = (jct_so_far(jobs, episode.state) - jct_so_far(jobs, after.state)) / _HOUR
+        else:
+            own = self._reward(sim.observe(episode), seen, _totals(episode, after))
+            if not isinstance(own, Array | np.ndarray | np.generic | int | float) or jnp.ndim(own):
+                raise InputError(f"reward must return one number, not {own!r}")
+            reward = jnp.where(episode.done, 0, jnp.asarray(own, jnp.float32))
+        return Transition(after, seen, reward, after.finished, truncated)
+
+    def features(self, observation: Observation) -> Float[Array, "slots features"]:
+        """Turns an observation into one array, for a neural network.
+
+        Args:
+            observation: What `reset` or `step` gave.
+
+        Returns:
+            A row for each slot, zero if it is empty: present, GPUs held, GPUs requested, remaining
+            work, age, speed, priority and traffic. GPUs are shares of the cluster's. Times, in
+            hours, and traffic, in GB a second, are given as log(1 + x).
+        """
+        request, gpus = observation.request, observation.cluster.num_gpus
+        columns = [
+            observation.present,
+            observation.gpus / gpus,
+            request.gpus / gpus,
+            jnp.log1p(jnp.maximum(observation.remaining, 0) / _HOUR),
+            jnp.log1p(jnp.maximum(observation.age, 0) / _HOUR),
+            observation.speed,
+            request.priority,
+            jnp.log1p(observation.traffic / 1e9),
+        ]
+        return jnp.where(observation.present[:, None], jnp.stack(columns, 1, dtype=jnp.float32), 0)
+
+    def _to_next_round(self, policy: Policy, episode: Episode) -> Episode:
+        """Takes the steps that ask for no decision."""
+        sim, jobs = self._sim, episode.jobs
+
+        def is_between_rounds(state: State) -> Array:
+            return ~(engine.is_over(jobs, state) | engine.awaits_decision(sim.world, jobs, state))
+
+        def step(state: State, goes_on: Flag) -> State:
+            return select(goes_on, sim.step(policy, Episode(jobs, state)).state, state)
+
+        return Episode(jobs, while_any(is_between_rounds, step, episode.state))
+
+
+def _totals(before: Episode, after: Episode) -> dict[str, Array]:
+    """Adds up, over all jobs, what happened between two states of an episode."""
+    old, new, jobs = before.state, after.state, before.jobs
+
+    def added(name: str) -> Array:
+        ended = getattr(new.accounts, name) - getattr(old.accounts, name)
+        was, now = (
+            jnp.where(s.present, getattr(s.account, name), 0) for s in (old.slots, new.slots)
+        )
+        return jnp.asarray(ended.sum() + (now - was).sum())
+
+    return {
+        "seconds": new.now.since(old.now),
+        "job_seconds": (jct_so_far(jobs, new) - jct_so_far(jobs, old)) * len(jobs.duration),
+        "gpu_seconds": added("gpu_time"),
+        "jobs_ended": new.ended - old.ended,
+        "starts": added("starts"),
+        "cross_node_bytes": added("node_bytes"),
+        "cross_rack_bytes": added("rack_bytes"),
+    }
+
+
+def make_sim(scenario: Scenario | str = "pollux", *, window: int = 64) -> Sim:
+    """Makes a simulator of one cluster, whose functions can be jitted and vmapped.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        window: The most jobs that can be present at once. A replica that needs more stops
+            unfinished. The cost of an event grows with it.
+
+    Returns:
+        A `Sim`, which is a pytree.
+    """
+    world, workload = build(make_scenario(scenario) if isinstance(scenario, str) else scenario)
+    sim = Sim(world, workload.source, check_count("window", window, 1, MAX_WINDOW))
+    with jax.enable_x64(False):
+        arrays: Sim = jax.tree.map(
+            lambda x: x if isinstance(x, Array) else np.asarray(x, _dtype(x)), sim
+        )
+    return arrays
+
+
+def _dtype(number: Any) -> np.dtype[Any]:
+    return jax.dtypes.canonicalize_dtype(np.result_type(number))
+
+
+def make_env(
+    scenario: Scenario | str = "pollux",
+    *,
+    window: int = 128,
+    services: Services | None = None,
+    reward: RewardFn | None = None,
+) -> Env:
+    """Makes a reinforcement-learning environment of one cluster.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        window: The most jobs that can be present at once, and so the size of an action.
+        services: What the runtime does for jobs, such as tuning their batch sizes. Pass
+            `policy.services()` to train under the physics that `compare` scores that policy on.
+        reward: A pure JAX function `reward(before, after, totals)` of the observations on either
+            side of a step and of a dict of what happened in it: `seconds`, `job_seconds`,
+            `gpu_seconds`, `jobs_ended`, `starts`, `cross_node_bytes` and `cross_rack_bytes`.
+            Without one, an episode's rewards add up to minus its mean JCT in hours.
+
+    Returns:
+        An environment with `reset`, `step` and `features`.
+    """
+    sim, services = make_sim(scenario, window=window), Services() if services is None else services
+    if not isinstance(services, Services):
+        raise InputError(f"services must be what policy.services() gives, not {services!r}")
+    if sim.world.seats and not services.places_servers:
+        raise InputError("jobs with parameter servers need services=Services(places_servers=True)")
+    if not (reward is None or callable(reward)):
+        raise InputError(f"reward must be a function of (before, after, totals), not {reward!r}")
+    return Env(sim, services, reward)
+
+
+def make_vector_env(
+    scenario: Scenario | str = "pollux",
+    *,
+    num_envs: int,
+    window: int = 128,
+    services: Services | None = None,
+    reward: RewardFn | None = None,
+) -> Any:
+    """Makes a Gymnasium `VectorEnv` of `num_envs` clusters, each as `make_env` makes it.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        num_envs: The number of clusters.
+        window: The most jobs that can be present at once, and so the size of an action.
+        services: What the runtime does for jobs, as for `make_env`.
+        reward: Your own reward function, as for `make_env`.
+
+    Returns:
+        A `VectorEnv` whose observations are the environment's `features`, and whose actions are
+        a priority for each slot.
+    """
+    try:
+        from .gymnasium_env import ClusterVectorEnv
+    except ImportError as error:
+        raise InputError("make_vector_env needs Gymnasium: pip install gymnasium") from error
+    env = make_env(scenario, window=window, services=services, reward=reward)
+    if env._sim.world.seats:
+        raise InputError("priorities cannot place parameter servers; use make_env, with decisions")
+    return ClusterVectorEnv(env, check_count("num_envs", num_envs, 1, 2**20))

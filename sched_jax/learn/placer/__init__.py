@@ -1,1 +1,0 @@
-"""Training the learned placers, in a closed loop with a real cluster."""

@@ -1,0 +1,1 @@
+"""One folder for each paper's method: its policy, network, training and weights."""

@@ -1,0 +1,1 @@
+"""A-SRPT, which schedules pipeline jobs by predicted work. See docs/asrpt.md."""

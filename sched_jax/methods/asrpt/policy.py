@@ -1,0 +1,162 @@
+"""A-SRPT (Luo et al., 2025): SRPT on one virtual machine sets the order for the real cluster."""
+
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from ...ops.rows import first_true, get_row, narrow, set_row
+from ...placement.place import take_idle
+from ...policies.base import knob, mapper_knob
+from ...sim.engine import INSTANT
+from ...sim.interface import Decision, Observation, Policy, Services
+from ...workload.mapping import best_seconds, draw_gpus, iteration_seconds
+from ...workload.pipeline import MAX_STAGES, Pipeline, Wiring
+
+_VIRTUAL = -1  # in place of a ticket: the job has not ended on the virtual machine
+
+
+class Machine(struct.PyTreeNode):
+    """The virtual machine, which has the whole cluster's speed and preempts for free."""
+
+    left: Float[Array, " slots"]
+    ticket: Int[Array, " slots"]  # the order in which jobs ended here
+    issued: Int[Array, ""]
+    # The job in service, and its age at the last decision: ages are finer than the clock.
+    serving: Int[Array, ""]
+    age_then: Float[Array, ""]
+
+    @staticmethod
+    def empty(num_slots: int) -> "Machine":
+        zeros = jnp.zeros(num_slots, jnp.int32)
+        return Machine(jnp.float32(zeros), zeros, jnp.int32(0), jnp.int32(-1), jnp.float32(0))
+
+    def catch_up(self, observation: Observation, sizes: Float[Array, " slots"]) -> "Machine":
+        age = get_row(observation.age, self.serving)
+        elapsed = jnp.where(self.serving >= 0, age - self.age_then, 0)
+        slack = INSTANT + 3e-7 * jnp.where(self.serving >= 0, age, 0)
+        is_new = observation.present & observation.is_new
+        ran = self._run(observation, observation.present & ~is_new, elapsed, slack)
+        joined = ran.replace(
+            left=jnp.where(is_new, sizes, ran.left), ticket=jnp.where(is_new, _VIRTUAL, ran.ticket)
+        )
+        machine = joined._run(observation, observation.present, jnp.float32(0), slack)
+        slot = machine._shortest(observation, observation.present)
+        serving = jnp.where(slot < observation.num_slots, slot, -1)
+        return machine.replace(serving=serving, age_then=get_row(observation.age, slot))
+
+    def _shortest(self, observation: Observation, among: Bool[Array, " slots"]) -> Int[Array, ""]:
+        here = among & (self.ticket == _VIRTUAL)
+        return first_true(narrow(here, -self.left, -observation.arrival_rank))
+
+    def _run(
+        self, observation: Observation, among: Array, seconds: Array, slack: Array
+    ) -> "Machine":
+        Carry = tuple[Machine, Array, Array]
+
+        def ends(carry: Carry) -> Array:
+            machine, slot, seconds = carry
+            return (slot < len(among)) & (get_row(machine.left, slot) <= seconds + slack)
+
+        def end(carry: Carry) -> Carry:
+            machine, slot, seconds = carry
+            ended = machine.replace(
+                ticket=set_row(machine.ticket, slot, machine.issued), issued=machine.issued + 1
+            )
+            rest = jnp.maximum(seconds - get_row(machine.left, slot), 0)
+            return ended, ended._shortest(observation, among), rest
+
+        start: Carry = (self, self._shortest(observation, among), seconds)
+        machine, slot, seconds = lax.while_loop(ends, end, start)
+        served = (jnp.arange(len(among)) == slot) * seconds
+        return machine.replace(left=machine.left - served)
+
+    @property
+    def next_end(self) -> Float[Array, ""]:
+        return jnp.where(self.serving >= 0, get_row(self.left, self.serving), jnp.inf)
+
+
+class Delays(struct.PyTreeNode):
+    """Of the communication-heavy jobs that have turned a placement down."""
+
+    refused: Float[Array, " slots"]  # its iteration time; 0 if there has been none
+    until: Float[Array, " slots"]  # the age at which the job takes any
+
+
+class Asrpt(Policy):
+    _: KW_ONLY
+    # A job is communication-heavy if spreading can slow it this many times, and then it takes a
+    # placement at once only if that slows it less.
+    threshold: float = knob(1.5, 1.0, 1.1, 1.25, 1.5, 2.0, 3.0, low=1)
+    patience: float = knob(1.0, 0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # times its virtual size
+    blocking: bool = knob(True, True, False)  # whether a delayed job holds up those behind it
+    mapper: str = mapper_knob()
+
+    def services(self) -> Services:
+        return Services(mapper=self.mapper)
+
+    def init(self, observation: Observation) -> tuple[Machine, Delays]:
+        zeros = jnp.zeros(observation.num_slots, jnp.float32)
+        return Machine.empty(observation.num_slots), Delays(zeros, zeros)
+
+    def decide(
+        self, memory: tuple[Machine, Delays], observation: Observation, key: PRNGKeyArray
+    ) -> tuple[tuple[Machine, Delays], Decision]:
+        machine, delays = memory
+        cluster, wanted, stages = observation.cluster, observation.request.gpus, observation.stages
+        sizes = observation.remaining * wanted / cluster.num_gpus
+        machine = machine.catch_up(observation, sizes)
+        delays = delays.replace(refused=jnp.where(observation.is_new, 0, delays.refused))
+        wiring = Wiring.of(cluster, False) if stages is None else stages.wiring
+        Carry = tuple[Array, Array, Array, Delays, Array]
+
+        def head(queued: Array) -> Array:
+            return first_true(narrow(queued, -machine.ticket))
+
+        def head_fits(carry: Carry) -> Array:
+            _, free, queued, *_ = carry
+            return queued.any() & (get_row(wanted, head(queued)) <= free.sum())
+
+        def try_head(carry: Carry) -> Carry:
+            gpu_job, free, queued, delays, wake_after = carry
+            slot = head(queued)
+            pipeline = _as_pipeline(observation, slot, wiring)
+            gpus, size, age, delay = get_row((wanted, sizes, observation.age, delays), slot)
+            bearable = self.threshold * pipeline.best_seconds * (1 + 1e-5)
+            is_heavy = pipeline.worst_seconds(wiring) >= self.threshold * pipeline.best_seconds
+            is_heavy &= gpus > 1
+            offers = draw_gpus(free, gpus, is_heavy)
+            seconds = lax.cond(
+                is_heavy,
+                lambda: iteration_seconds(pipeline, offers, wiring, self.mapper),
+                lambda: jnp.float32(0),
+            )
+            is_first = delay.refused == 0
+            until = jnp.where(is_first, age + self.patience * size, delay.until)
+            starts = (seconds <= bearable) | (seconds < delay.refused * (1 - 1e-5))
+            starts |= until - age <= INSTANT + 3e-7 * age
+            offers *= starts
+            return (
+                take_idle(gpu_job, cluster.has_gpu, offers, slot),
+                free - offers,
+                set_row(queued, slot, False) & (starts | ~self.blocking),
+                set_row(delays, slot, Delays(jnp.where(is_first, seconds, delay.refused), until)),
+                jnp.where(starts, wake_after, jnp.minimum(wake_after, until - age)),
+            )
+
+        queued = observation.present & (observation.gpus == 0) & (machine.ticket != _VIRTUAL)
+        start = (observation.gpu_job, observation.free_gpus, queued, delays, machine.next_end)
+        gpu_job, _, _, delays, wake_after = lax.while_loop(head_fits, try_head, start)
+        return (machine, delays), Decision(gpu_job, wake_after=wake_after)
+
+
+def _as_pipeline(observation: Observation, slot: Int[Array, ""], wiring: Wiring) -> Pipeline:
+    """A ring is one stage, whose iteration is taken to be a second of its work."""
+    if observation.stages is not None:
+        return get_row(observation.stages.pipeline, slot)
+    gpus, traffic = get_row((observation.request.gpus, observation.traffic), slot)
+    first, one = jnp.arange(MAX_STAGES) == 0, jnp.float32(1)
+    ring = Pipeline(first * gpus, first * one, 0 * first * one, first * traffic, one[None], one)
+    return ring.replace(best_seconds=best_seconds(ring, wiring))

@@ -1,0 +1,105 @@
+"""The policy: look, denoise, project."""
+
+from dataclasses import KW_ONLY
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from ...errors import PolicyError
+from ...nets import diffusion
+from ...nets.weights import Params, Weights
+from ...ops.option import Option
+from ...ops.rows import get_row, update_rows
+from ...policies.base import knob, static_knob
+from ...policies.knapsack import work_left
+from ...policies.queue import Queue
+from ...sim.interface import Decision, Observation, Policy, Services
+from . import network
+from .network import Rows
+from .projection import NUM_TERMS, project
+from .view import Standing, View, closeness_of, describe, without_padding
+
+MAX_NODES = 1024  # it holds a node-by-node matrix
+SAMPLERS = ("ddim", "ddpm", "gaussian")
+
+
+class Objective(Option):
+    NAMES = ("jct", "utility")
+
+
+class Memory(struct.PyTreeNode):
+    queue: Queue
+    closeness: Float[Array, "nodes nodes"]
+    # A job's noise is drawn once: new noise at each decision would resize it, at a pause a time.
+    noise: Float[Array, "slots draws terms_and_nodes"]
+
+
+class Dars(Policy):
+    _: KW_ONLY
+    weights: Weights | None = None
+    objective: Objective = knob(Objective.named("jct"))
+    bandwidth_weight: float = knob(0.0, high=1)
+    steps: int = static_knob(3, low=1, high=100)
+    sampler: str = static_knob("ddim", choices=SAMPLERS)
+    topology: bool = knob(True)  # if not, all nodes look equally close and all links idle
+    adapt_batch: bool = static_knob(True)
+
+    @property
+    def params(self) -> Params:
+        if self.weights is None:
+            raise PolicyError("has no weights; make it with make_policy")
+        return self.weights.params
+
+    @property
+    def draws(self) -> int:
+        return self.steps if self.sampler == "ddpm" else 1
+
+    def services(self) -> Services:
+        return Services(self.adapt_batch, one_gpu_type=True, resizes=True, max_nodes=MAX_NODES)
+
+    def init(self, observation: Observation) -> Memory:
+        slots, cluster = observation.num_slots, observation.cluster
+        closeness = without_padding(cluster, jnp.where(self.topology, closeness_of(cluster), 1))
+        noise = jnp.zeros((slots, self.draws, NUM_TERMS + cluster.num_nodes), jnp.float32)
+        return Memory(Queue.empty(slots), closeness, noise)
+
+    def decide(
+        self, memory: Memory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Memory, Decision]:
+        memory, view, standing = self.look(memory, observation, key)
+        sample = self.sample(view, self.noise_of(memory, view))
+        return memory, self.carry_out(memory, observation, standing, sample)
+
+    def look(
+        self, memory: Memory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Memory, View, Standing]:
+        def draw(slot: Array, noise: Array) -> tuple[Array, Array]:
+            job_key = jax.random.fold_in(key, get_row(observation.arrival_rank, slot))
+            return slot, jax.random.normal(job_key, noise.shape[1:])
+
+        present = observation.present
+        memory = memory.replace(
+            queue=memory.queue.sorted(present, work_left(observation), observation.arrival_rank),
+            noise=update_rows(present & observation.is_new, draw, memory.noise),
+        )
+        goal = jnp.array([1, self.objective.index, self.bandwidth_weight], jnp.float32)
+        seen = observation.replace(link_load=observation.link_load * self.topology)
+        return memory, *describe(seen, memory.queue, memory.closeness, goal)
+
+    def noise_of(self, memory: Memory, view: View) -> Float[Array, "draws jobs terms_and_nodes"]:
+        by_job = view.members.map(lambda slot: get_row(memory.noise, slot), memory.queue.order)
+        return by_job.swapaxes(0, 1)
+
+    def sample(self, view: View, noise: Float[Array, "draws jobs terms_and_nodes"]) -> Rows:
+        """The Gaussian control acts on its mean, except in training."""
+        if self.sampler == "gaussian":
+            return network.gaussian(self.params, view)[0]
+        return diffusion.sample(network.denoiser(self.params, view), noise, self.steps)
+
+    def carry_out(
+        self, memory: Memory, observation: Observation, standing: Standing, sample: Rows
+    ) -> Decision:
+        return Decision(project(observation, memory.queue, standing, memory.closeness, sample))

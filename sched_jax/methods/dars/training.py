@@ -1,0 +1,180 @@
+"""Trains DARS on a scenario: it clones `waterfill`, and then improves on it."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ...errors import InputError
+from ...learn.clone import clone
+from ...learn.episodes import Episodes, Plan, Totals, stacked
+from ...learn.run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
+from ...learn.seeds import training_and_validation
+from ...nets.weights import Params, Weights
+from ...policies.waterfill import Waterfill
+from ...registry.checkpoints import CHECKPOINT_FILE, write_weights
+from ...registry.making import make_policy
+from ...registry.records import knobs_of
+from ...report.curves import write_curve
+from ...run.comparison import Comparison
+from ...run.provenance import versions
+from ...scenario.presets import Scenario
+from ...sim.core import Sim
+from .network import initial_params
+from .policy import Dars
+from .projection import NUM_TERMS
+from .recipe import GAUSSIAN_METHODS, Recipe
+from .recorders import RECORDED_JOBS
+from .task import Mix, Scheduling
+from .view import JOB_FEATURES
+
+MAX_RECORDED_GB = 2
+_DEMONSTRATIONS = 24
+_AFFINITY_EMPHASIS = 4.0  # in cloning, all of a job's affinities count as this many terms
+
+
+def train_dars(
+    scenario: Scenario,
+    knobs: Mapping[str, Any],
+    recipe: Recipe,
+    folder: Path,
+    *,
+    seed: int = 0,
+    replicas: int = 128,
+    overwrite: bool = False,
+    log: Callable[[str], None] = lambda line: None,
+) -> Curve:
+    """Trains DARS into `folder`, or goes on with the run there, and gives the learning curve.
+
+    An objective or a bandwidth weight in `knobs` is held fixed; otherwise each episode draws one.
+    """
+    training_seed, validation_seed = training_and_validation(seed)
+    dars, rule = _policies(scenario, knobs, recipe)
+    checked = Comparison(scenario, {"dars": dars, "teacher": rule}, replicas=replicas)
+    _check_size(checked)
+    adapts = knobs.get("checkpoint") is not None
+    if not adapts:
+        dars = dars.replace(weights=Weights(initial_params(jax.random.key(training_seed))))
+    mix = Mix(
+        float(dars.objective.index) if "objective" in knobs else recipe.utility_share,
+        dars.bandwidth_weight if "bandwidth_weight" in knobs else None,
+        recipe.loads,
+    )
+    config = checked.config | {
+        "policies": {"dars": knobs_of(dars), "teacher": knobs_of(rule)},
+        "start": str(dars.weights) if adapts else None,
+        "train": dataclasses.asdict(recipe) | dataclasses.asdict(mix),
+        "seed": seed,
+    }
+    config = json.loads(json.dumps(config))
+    resume = must_resume(folder, config, overwrite=overwrite)
+
+    log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
+    episodes = Episodes(Sim(checked.world, checked.workload.source, recipe.window))
+    task = Scheduling(episodes, dars, rule, mix, training_seed)
+    demonstrations = [task.demonstrate(_DEMONSTRATIONS)]
+    trainer = recipe.trainer(task)
+    iterations = -(-recipe.episodes // trainer.episodes)
+
+    def first(key: PRNGKeyArray) -> Params:
+        if adapts or not recipe.clone_updates:
+            return dars.params
+        nodes = checked.world.cluster.num_nodes
+        emphasis = jnp.append(jnp.ones(NUM_TERMS), jnp.full(nodes, _AFFINITY_EMPHASIS / nodes))
+        return clone(
+            task,
+            dars.params,
+            demonstrations.pop(),  # so that they are freed
+            key,
+            updates=recipe.clone_updates,
+            diffusion=dars.sampler != "gaussian",
+            emphasis=emphasis,
+        )
+
+    def publish(best: Params, curve: Curve) -> None:
+        about = {"config": config, "versions": versions(), "curve": curve}
+        write_weights(folder / CHECKPOINT_FILE, dars.replace(weights=Weights(best)), about)
+        write_curve(curve, folder, "the teacher's")
+        log(_progress(curve[-1], iterations * trainer.episodes))
+
+    plans = dataclasses.replace(mix, loads=(1, 1)).draw(dars, validation_seed, np.arange(replicas))
+    validate = _validator(task, plans)
+    run = Run(trainer, iterations, recipe.validations, seed, config, folder, validate, publish)
+    curve = run.train(dars.params, first, resume=resume)
+    best = min(curve, key=lambda row: row["loss"])
+    log(f"The best network is that at {best['episodes']:,} episodes")
+    if task.overflows:
+        log(f"{task.overflows:,} episodes or pairs overflowed train.window, and were left out")
+    return curve
+
+
+def _policies(
+    scenario: Scenario, knobs: Mapping[str, Any], recipe: Recipe
+) -> tuple[Dars, Waterfill]:
+    is_gaussian = recipe.method in GAUSSIAN_METHODS
+    dars = make_policy(
+        "dars", scenario, **{"sampler": "gaussian", **knobs} if is_gaussian else knobs
+    )
+    assert isinstance(dars, Dars)
+    if recipe.method != "evolve" and is_gaussian != (dars.sampler == "gaussian"):
+        raise InputError(f"train.method={recipe.method} cannot train policy.sampler={dars.sampler}")
+    rule = make_policy("waterfill", scenario, adapt_batch=dars.adapt_batch)
+    assert isinstance(rule, Waterfill)
+    return dars, rule
+
+
+def _check_size(checked: Comparison) -> None:
+    jobs, nodes = checked.workload.source.num_jobs, checked.world.cluster.num_nodes
+    per_step = 4 * (nodes**2 + RECORDED_JOBS * (2 * nodes + JOB_FEATURES + NUM_TERMS))
+    if (gigabytes := _DEMONSTRATIONS * 2 * jobs * per_step / 1e9) > MAX_RECORDED_GB:
+        raise InputError(
+            f"episodes of {jobs:,} jobs on {nodes:,} nodes would take {gigabytes:,.1f} GB to "
+            f"record, past the limit of {MAX_RECORDED_GB}; train on fewer of either"
+        )
+    if checked.replicas > MAX_VALIDATION_REPLICAS:
+        raise InputError(f"replicas must be at most {MAX_VALIDATION_REPLICAS:,} in training")
+
+
+def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, float]]:
+    """Makes a function that compares a network with the teacher on the same episodes.
+
+    It gives the difference in loss, and the change in each metric where that is the goal.
+    """
+    goals, count = plans.policy, len(plans.replica)
+    theirs = task.episodes.play(plans.replace(policy=stacked(task.rule, count)))
+    for_utility, weighted = goals.objective.index == 1, goals.bandwidth_weight > 0
+    where = {
+        "mean_jct": ~for_utility & (~weighted | weighted.all()),
+        "utility": for_utility,
+        "cross_rack_bytes": weighted,
+    }
+
+    def validate(params: Params) -> dict[str, float]:
+        policies = goals.replace(weights=stacked(Weights(params), count))
+        ours: Totals = task.episodes.play(plans.replace(policy=policies))
+        whole = (ours.finished | ours.faulty) & theirs.finished
+        task.count_overflows(whole)
+        excess = np.where(
+            ours.faulty, np.nan, task.losses(goals, ours) - task.losses(goals, theirs)
+        )
+        row = {"loss": excess[whole].mean()}
+        for metric, rows in where.items():
+            if base := getattr(theirs, metric)[rows & whole].sum():
+                row[metric] = getattr(ours, metric)[rows & whole].sum() / base - 1
+        return {key: round(float(value), 5) for key, value in row.items()}
+
+    return validate
+
+
+def _progress(row: Mapping[str, float], total: int) -> str:
+    changes = [f"{key} {row[key]:+.1%}" for key in row.keys() - {"episodes", "seconds", "loss"}]
+    return (
+        f"{row['episodes']:,} of {total:,} episodes, {row['seconds']:,.0f} s: "
+        f"loss {row['loss']:+.4f}; against waterfill, {', '.join(sorted(changes))}"
+    )

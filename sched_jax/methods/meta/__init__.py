@@ -1,0 +1,1 @@
+"""The meta-learned placer and its learned baselines. See docs/meta.md."""

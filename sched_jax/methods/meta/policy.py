@@ -1,0 +1,20 @@
+"""The meta-learning scheduler, whose own part is its placer."""
+
+from jaxtyping import PRNGKeyArray
+
+from ...policies.priority import Priority, Rule
+from ...policies.queue import Queue
+from ...policies.waterfill import Waterfill
+from ...sim.interface import Decision, Observation
+
+
+class Meta(Waterfill):
+    """Rigid jobs start in order of arrival, as they fit; elastic ones get `waterfill`'s counts."""
+
+    def decide(
+        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Queue, Decision]:
+        if observation.scaling.shape[1] > 1:
+            return super().decide(memory, observation, key)
+        in_order = Priority(Rule.named("arrival"), placer=self.placer)
+        return in_order.decide(memory, observation, key)

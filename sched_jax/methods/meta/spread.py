@@ -1,0 +1,81 @@
+"""What a scheduler can work out about a job's links without knowing its speed."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int
+
+from ...cluster.cluster import NIC_LEVEL, Cluster
+from ...ops.rows import gather
+from ...sim.network import Rings, trace_rings
+
+# The time that a narrower link adds, and that sharing it adds; further nodes; slower GPUs.
+SPREAD_TERMS = 4
+SPREAD_FEATURES = SPREAD_TERMS + 1  # and the time that the job would spend sending anyway
+
+
+class Tenants(struct.PyTreeNode):
+    """The jobs in the slots, by what is public about them."""
+
+    gpus: Int[Array, " slots"]
+    demand: Float[Array, " slots"]  # bytes a second on an edge of its ring, if sending were free
+    slowness: Float[Array, "slots types"]  # of each GPU type, against the fastest
+
+    @staticmethod
+    def of(
+        gpus: Int[Array, " slots"],
+        requested: Int[Array, " slots"],
+        traffic: Float[Array, " slots"],
+        gpu_speed: Float[Array, "slots types"],
+    ) -> "Tenants":
+        demand = 2 * traffic * jnp.maximum(gpus - 1, 0) / requested
+        return Tenants(gpus, demand, gpu_speed.max(axis=1, keepdims=True) / gpu_speed)
+
+    def sending(self, cluster: Cluster) -> Float[Array, "*slots"]:
+        """The share of a step spent sending, across the widest NIC."""
+        return self.demand / (self.demand + cluster.topology.widest(NIC_LEVEL))
+
+    def load_links(
+        self, cluster: Cluster, gpu_job: Int[Array, "nodes bays"]
+    ) -> tuple[Rings, Float[Array, " links"], Float[Array, "levels gpus"]]:
+        """The rings, the sending shares on each link, and each edge's own part of them."""
+        rings = trace_rings(cluster, gpu_job, len(self.gpus))
+        return rings, *rings.load(gather(self.sending(cluster), rings.job))
+
+
+class Spread(struct.PyTreeNode):
+    """Where jobs lie, or would lie."""
+
+    nodes: Int[Array, " jobs"]
+    narrowest: Float[Array, " jobs"]  # of the links that it crosses; infinite on one node
+    busiest: Float[Array, " jobs"]  # the same, when each is shared with its other jobs
+    slowness: Float[Array, " jobs"]
+
+    def features(
+        self, cluster: Cluster, gpus: Array, demand: Array
+    ) -> Float[Array, "features jobs"]:
+        """The terms are all zero for an ideal placement."""
+        fewest, widest = cluster.best_case(gpus)
+        alone = jnp.minimum(self.narrowest, widest)
+        terms = [
+            demand / alone - demand / widest,
+            demand / jnp.minimum(self.busiest, alone) - demand / alone,
+            jnp.maximum(self.nodes - fewest, 0) / 8,
+            self.slowness - 1,
+            demand / widest,
+        ]
+        return jnp.stack(jnp.broadcast_arrays(*terms))
+
+
+def spread_of(
+    cluster: Cluster, gpu_job: Int[Array, "nodes bays"], tenants: Tenants
+) -> tuple[Spread, Float[Array, " links"]]:
+    """Of each slot's job, and the load on the links."""
+    rings, load, own = tenants.load_links(cluster, gpu_job)
+    shared = rings.capacity / (1 + gather(load, rings.link) - own)
+    slowness = jnp.ones_like(tenants.demand)
+    if (types := len(cluster.gpu_types)) > 1:
+        cell = rings.job * types + jnp.repeat(cluster.gpu_type, gpu_job.shape[1])
+        slowness = jnp.maximum(-rings.least(-gather(tenants.slowness.ravel(), cell)), 1)
+    narrowest, busiest = (rings.least(rings.least_on_links(c)) for c in (rings.capacity, shared))
+    return Spread(rings.count(NIC_LEVEL), narrowest, busiest, slowness), load

@@ -1,0 +1,179 @@
+"""Trains or adapts a learned placer on a scenario, and writes its checkpoint."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...errors import InputError, check_count
+from ...learn.run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
+from ...learn.seeds import training_and_validation
+from ...nets.weights import Params, digest
+from ...registry.checkpoints import CHECKPOINT_FILE, part_of, read_network_file, write_placer
+from ...registry.making import allocator_of, shipped_placer_file
+from ...report.curves import write_curve
+from ...run.comparison import Comparison
+from ...run.provenance import versions
+from ...scenario.presets import Scenario
+from .clusters import Imagined
+from .loop import ClosedLoop, Findings, Loop
+from .placers import Greedy, initial_params
+from .recipe import MAX_SAMPLES, Recipe
+from .samples import Samples, fit_linear
+
+Log = Callable[[str], None]
+
+
+def read_start(path: Path, name: str) -> tuple[Params, dict[str, Any]]:
+    """Reads the network that adaptation starts from, and the record of its training."""
+    header, arrays = read_network_file(path, name)
+    start: Params = part_of(arrays, "start", initial_params(jax.random.key(0)), path)
+    return start, header.get("training", {})
+
+
+def recipe_for_adapting(path: Path, name: str, keys: Mapping[str, Any]) -> Recipe:
+    """Makes a recipe from `keys`, with a checkpoint's own step sizes as the defaults."""
+    trained = read_start(path, name)[1].get("config", {}).get("train", {})
+    kept = {key: trained[key] for key in ("step_rate", "spread", "window") if key in trained}
+    return Recipe.of(name, {**kept, **keys})
+
+
+def adapted(loop: Loop, start: Params) -> tuple[Params, Findings]:
+    *_, last = loop.adapt(start)
+    return last
+
+
+def train_placer(
+    name: str,
+    scenario: Scenario,
+    knobs: Mapping[str, Any],
+    keys: Mapping[str, Any],
+    folder: Path,
+    *,
+    seed: int = 0,
+    replicas: int = 128,
+    overwrite: bool = False,
+    log: Log = lambda line: None,
+) -> None:
+    """Trains a placer into `folder`, or goes on with the run there.
+
+    A checkpoint in `knobs` is adapted to the scenario instead. `keys` are the `train.` keys.
+    """
+    knobs = dict(knobs)
+    source = knobs.pop("checkpoint", None)
+    path = None if source is None else Path(str(source)).expanduser()
+    recipe = Recipe.of(name, keys)
+    if name != "least_interference" and (path is not None or recipe.adapt):
+        path = path or shipped_placer_file(name, scenario)
+        recipe = recipe_for_adapting(path, name, keys)
+    check_count("replicas", replicas, 1, MAX_VALIDATION_REPLICAS)
+    allocator = allocator_of(name, scenario, knobs)
+    loop = Loop.of(scenario, allocator, recipe, seed)
+    config = Comparison(scenario, {name: allocator}, replicas=replicas, seed=seed).config
+    config = json.loads(json.dumps(config | {"train": dataclasses.asdict(recipe)}))
+    about = {"config": config, "versions": versions()}
+    checkpoint = folder / CHECKPOINT_FILE
+
+    if name == "least_interference":
+        must_resume(folder, config | {"start": "samples"}, overwrite=overwrite)
+        samples, types = _samples_for_linear(loop, path)
+        write_placer(checkpoint, name, Greedy(fit_linear(samples, types)), about, samples=samples)
+        log(f"Fitted to {samples.count:,} real samples")
+        return
+    if path is None:
+        resume = must_resume(folder, config, overwrite=overwrite)
+        tasks = loop.own_task if name == "harmony" else loop.training_tasks(scenario)
+        learned, curve = _learn(loop, tasks, config, folder, seed, resume=resume, log=log)
+        start = learned["network"]
+        spent = sum(found.samples.count for found in learned["findings"])
+        training = {"config": config, "curve": curve, "real_samples": spent}
+    else:
+        start, training = read_start(path, name)
+        must_resume(folder, config | {"start": digest(start)}, overwrite=overwrite)
+    if name == "harmony" and path is None:
+        params, findings = start, learned["findings"][0]
+    else:
+        log(f"Adapting to the task: {recipe.samples:,} real samples, {recipe.steps} steps")
+        params, findings = adapted(loop, start)
+    write_placer(
+        checkpoint,
+        name,
+        loop.placer(params, findings),
+        about | {"training": training},
+        start=start if name == "meta" else params,
+        samples=findings.samples,
+    )
+
+
+def _samples_for_linear(loop: Loop, path: Path | None) -> tuple[Samples, tuple[str, ...]]:
+    """Reads a checkpoint's samples, or else takes new ones as an untrained `meta` would."""
+    if path is None:
+        findings = loop.nothing_found(jax.random.key(loop.seed))
+        findings = loop.explore(
+            _no_correction(), findings, loop.own_task.demands[0], loop.recipe.samples
+        )
+        return findings.samples, loop.types
+    header, arrays = read_network_file(path, "meta", "harmony", "least_interference")
+    count, types = len(arrays.get("samples/taken", ())), tuple(header.get("types", ()))
+    if not 0 < count <= MAX_SAMPLES:
+        raise InputError(f"{path}: holds no samples")
+    return part_of(arrays, "samples", Samples.empty(count, types), path), types
+
+
+def _no_correction() -> Params:
+    return dict(jax.tree.map(np.zeros_like, initial_params(jax.random.key(0))))
+
+
+def _learn(
+    loop: Loop,
+    tasks: Imagined,
+    config: dict[str, Any],
+    folder: Path,
+    seed: int,
+    *,
+    resume: bool,
+    log: Log,
+) -> tuple[Params, Curve]:
+    recipe = loop.recipe
+    trainer = ClosedLoop(loop, tasks, recipe.trainer(tasks))
+    iterations = -(-recipe.episodes // trainer.episodes)
+    validation_seed = training_and_validation(seed)[1]
+    latest: list[Params] = []
+
+    def validate(params: Params) -> dict[str, float]:
+        """Compares with the greedy rule in the learned models, which costs no real samples."""
+        trainer.believe(params["findings"])
+        shape = (tasks.count, -(-config["replicas"] // tasks.count), 2)
+        both = jax.tree.map(
+            lambda *two: np.broadcast_to(np.stack(two), (*shape, *two[0].shape)),
+            params["network"],
+            _no_correction(),
+        )
+        unseen = dataclasses.replace(tasks, seed=validation_seed)
+        losses = np.asarray(unseen.losses(both, np.arange(tasks.count), jax.random.key(0)))
+        spent = sum(found.samples.count for found in params["findings"])
+        return {"loss": round(float(np.diff(-losses).mean()), 5), "real_samples": spent}
+
+    def publish(params: Params, curve: Curve) -> None:
+        latest[:] = [params]
+        write_curve(curve, folder, "the greedy rule's")
+        row = curve[-1]
+        log(
+            f"{row['episodes']:,} of {iterations * trainer.episodes:,} episodes, "
+            f"{row['real_samples']:,} real samples, {row['seconds']:,.0f} s: "
+            f"mean JCT {np.expm1(row['loss']):+.1%} against the greedy rule, in the model"
+        )
+
+    if resume:
+        log(f"Going on with the run in {folder}")
+    network_key, findings_key = jax.random.split(jax.random.fold_in(jax.random.key(loop.seed), 0))
+    blank = trainer.blank(initial_params(network_key), findings_key)
+    run = Run(
+        trainer, iterations, recipe.validations, seed, config, folder, validate, publish, True
+    )
+    curve = run.train(blank, lambda _: blank, resume=resume)
+    return trainer.measured(latest[0], 1), curve

@@ -1,0 +1,1 @@
+"""Optimus, which sizes jobs by marginal gain. See docs/policies.md."""

@@ -1,0 +1,1 @@
+"""Runs policies on a scenario, and stores the results."""

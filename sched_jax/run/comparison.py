@@ -1,0 +1,296 @@
+"""Runs policies on the same replicas of a scenario."""
+
+import functools
+import math
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..errors import InputError, check_choice, check_count, check_number
+from ..placement.placers import ModelPlacer
+from ..registry.making import make_policy
+from ..registry.records import POLICIES
+from ..report.progress import progress_bars
+from ..runtime import hosts
+from ..runtime.devices import on_cpu
+from ..runtime.digests import value_digest
+from ..runtime.memory import check_memory
+from ..scenario.building import build, make_scenario
+from ..scenario.presets import Scenario
+from ..sim.interface import Policy
+from ..sim.runner import Runner
+from ..sim.state import World
+from ..sim.timeline import Timeline
+from ..sim.varying import BANDWIDTHS, checked_ranges, draw_settings
+from ..workload.catalog import shipped
+from ..workload.generate import Generator
+from ..workload.replay import Replay
+from ..workload.sources import Workload, check_span
+from .own_metrics import MetricFn, OwnMetrics
+from .provenance import describe
+from .provenance import versions as versions
+from .results import FORMAT_VERSION, Results
+from .tables import JobNames, job_table, replica_table, timeline_tables
+
+Policies = Sequence[str] | Mapping[str, str | Policy]
+Ranges = Mapping[str, Sequence[float]]
+
+DEFAULT_REPLICAS = 256
+MAX_REPLICAS = 1_000_000
+MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
+_BYTES_A_JOB_ROW = 130  # at the peak, while the table of jobs is put together
+_BYTES_A_REPLICA = 500
+
+
+class OverloadWarning(UserWarning):
+    """Warns that the jobs ask for more GPU time than the cluster has, so that the queue grows."""
+
+
+def compare(
+    scenario: Scenario | str,
+    policies: Policies,
+    *,
+    replicas: int | None = None,
+    seed: int = 0,
+    trim: float = 0.0,
+    job_replicas: int | None = None,
+    batching: str = "auto",
+    vary: Ranges | None = None,
+    metrics: Mapping[str, MetricFn] | None = None,
+    progress: bool = False,
+) -> Results:
+    """Simulates several policies on the same replicas of a scenario.
+
+    A replica is one random draw of the scenario's jobs, simulated from start to end.
+
+    Args:
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        policies: Names of built-in policies, or a dict from labels to names or `Policy` objects.
+            The first is the baseline.
+        replicas: How many to run: by default 256, or 1 with a trace.
+        seed: Fixes the jobs and all other randomness.
+        trim: The share of jobs that the built-in per-job metrics leave out at each end.
+        job_replicas: If given, only the first so many replicas have rows in `Results.jobs`.
+        batching: `vmap` runs replicas side by side, as on an accelerator. `serial` runs one after
+            another on each core. `auto` is `serial` on a CPU and `vmap` elsewhere.
+        vary: A range for each of some settings, such as `{"load": (0.5, 1.5)}`. Each replica
+            draws its own value uniformly, which becomes a column of `Results.replicas`.
+        metrics: Your own metrics by name. Each is a function that is given one replica's rows of
+            `Results.jobs` as a data frame, and returns a number.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The `Results`, which print as a table.
+    """
+    options: dict[str, Any] = {"trim": trim, "job_replicas": job_replicas, "batching": batching}
+    options |= {"vary": vary, "metrics": metrics}
+    comparison = Comparison(scenario, policies, replicas=replicas, seed=seed, **options)
+    if comparison.warning:
+        warnings.warn(comparison.warning, OverloadWarning, stacklevel=2)
+    return comparison.run(progress=progress, timeline=True)
+
+
+class Comparison:
+    """A run whose inputs have all been checked."""
+
+    def __init__(
+        self,
+        scenario: Scenario | str,
+        policies: Policies,
+        *,
+        replicas: int | None = None,
+        seed: int = 0,
+        trim: float = 0.0,
+        job_replicas: int | None = None,
+        batching: str = "auto",
+        vary: Ranges | None = None,
+        metrics: Mapping[str, MetricFn] | None = None,
+        sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
+    ) -> None:
+        self.sources = sources or {}
+        check_choice("batching", batching, ("auto", "vmap", "serial"))
+        self.vectorised = not on_cpu() if batching == "auto" else batching == "vmap"
+        self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+        self.policies = _resolve(policies, self.scenario)
+        if replicas is None:
+            replicas = DEFAULT_REPLICAS if self.scenario.trace is None else 1
+        self.replicas = check_count("replicas", replicas, 1, MAX_REPLICAS)
+        self.seed = check_count("seed", seed, 0, 2**32 - 1)
+        self.trim = check_number("trim", trim, 0, 0.49)
+        self.world, self.workload = build(self.scenario)
+        for label, policy in self.policies.items():
+            if reason := why_unfit(policy, self.world, self.workload):
+                raise InputError(f"policy {label} cannot run this scenario: {reason}")
+        self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
+        if "load" in self.vary:
+            _check_least_load(self.workload, self.vary["load"][0])
+        trace = self.scenario.trace
+        self._names = JobNames(
+            self.workload.models or tuple(shipped()["server_models"]),
+            None if trace is None else trace.jobs[self.workload.first_row :],
+            self.scenario.resample,
+        )
+        self.metrics = OwnMetrics(metrics, self._names)
+        self.job_replicas = None
+        if job_replicas is not None:
+            check_count("job_replicas", job_replicas, 1, MAX_REPLICAS)
+            self.job_replicas = int(job_replicas) if job_replicas < self.replicas else None
+        kept = self.job_replicas or self.replicas
+        rows = len(self.policies) * kept * self.workload.source.num_jobs
+        advice = "keep the jobs of fewer replicas with job_replicas=N, or lower replicas"
+        if rows > MAX_JOB_ROWS:
+            raise InputError(
+                f"policies times replicas times jobs is {rows:,}, past the limit of "
+                f"{MAX_JOB_ROWS:,}; {advice}"
+            )
+        metric_rows = len(self.policies) * self.replicas
+        check_memory(rows * _BYTES_A_JOB_ROW + metric_rows * _BYTES_A_REPLICA, advice)
+
+    @property
+    def warning(self) -> str | None:
+        # Work that outlasts the submissions builds no queue, so the offered load may overstate it.
+        load = self.workload.load_in_span
+        if "load" in self.vary:
+            load *= self.vary["load"][1] / self.workload.offered_load
+        if not load > 1:
+            return None
+        if "load" in self.vary:
+            return (
+                f"the offered load reaches {load:.2f} times the cluster's GPUs while jobs arrive, "
+                "so the queue grows in the replicas whose load is above 1"
+            )
+        return (
+            f"the offered load is {load:.2f} times the cluster's GPUs while jobs arrive, so the "
+            "queue grows; lower it with load= or add nodes"
+        )
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The settings and inputs that the results depend on, as plain JSON values."""
+        metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
+        generator = self.scenario.workload.generator
+        optional = {
+            "vary": self.vary,
+            "metrics": metrics,
+            "generator_digest": None if generator is None else value_digest(generator),
+        }
+        return describe(
+            self.scenario,
+            self.policies,
+            self.sources,
+            replicas=self.replicas,
+            seed=self.seed,
+            trim=self.trim,
+            job_replicas=self.job_replicas,
+            **{key: value for key, value in optional.items() if value},
+        )
+
+    def run(
+        self, *, progress: bool = False, timeline: bool = False, **runner_options: Any
+    ) -> Results:
+        """Runs it. `timeline` follows replica 0 for the report, at some cost in time."""
+        source = self.workload.source
+        loads = {key: getattr(self.workload, key) for key in ("offered_load", "load_in_span")}
+        follows_network = self.scenario.load is None and self.workload.timed_by_model.any()
+        if "load" in self.vary or (follows_network and self.vary.keys() & BANDWIDTHS):
+            loads = dict.fromkeys(loads, math.nan)  # each replica has its own
+        settings = draw_settings(self.vary, self.seed, self.replicas)
+        config, made_by = self.config, versions()  # before the run, during which files may change
+        timelines = {label: Timeline.of(source.num_jobs) for label in self.policies if timeline}
+        if hosts.count() > 1:
+            hosts.check_same(config | {"trace": None})  # its digest stands for a trace
+            progress = False
+        runner_options.setdefault("vectorised", self.vectorised)
+        began = time.perf_counter()
+        with progress_bars(self.policies, self.replicas * source.num_jobs, progress) as advance:
+            runner = Runner(
+                self.world,
+                source,
+                self.seed,
+                self.trim,
+                self.job_replicas,
+                on_progress=advance,
+                timelines=timelines,
+                settings=settings,
+                add_metrics=self.metrics,
+                **runner_options,
+            )
+            outcomes = runner.run(self.policies, self.replicas)
+        replicas = replica_table(outcomes, self.replicas, settings)
+        jobs = job_table(outcomes, self._names)
+        device = jax.local_devices()[0]
+        run = {
+            "format_version": FORMAT_VERSION,
+            "config": config,
+            "workload": {
+                "jobs": source.num_jobs,
+                "gpus": self.world.cluster.num_gpus,
+                **{key: None if math.isnan(load) else load for key, load in loads.items()},
+                "skipped": self.scenario.trace.skipped if self.scenario.trace else {},
+            },
+            "notes": self.workload.notes,
+            "versions": made_by,
+            "device": {
+                "platform": device.platform,
+                "kind": device.device_kind,
+                "count": jax.device_count(),
+                "hosts": hosts.count(),
+                "batching": "vmap" if runner.vectorised else "serial",
+            },
+            "compile_seconds": runner.compiler.seconds,
+            "run_seconds": time.perf_counter() - began - runner.compiler.seconds,
+        }
+        if not timelines:
+            return Results(run, replicas, jobs)
+        return Results(run, replicas, jobs, *hosts.by_first(lambda: timeline_tables(timelines)))
+
+
+def _check_least_load(workload: Workload, load: float) -> None:
+    source, factor = workload.source, workload.offered_load / load
+    if isinstance(source, Generator):
+        check_span(source.mean_gap * source.num_jobs * factor, load)
+    elif isinstance(source, Replay):
+        check_span(float(np.asarray(source.jobs.submit.high)[-1]) * factor, load)
+
+
+def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
+    services, cluster = policy.services(), world.cluster
+    if world.seats and not services.places_servers:
+        return "its jobs need parameter servers, which only optimus, drf and tetris place"
+    if world.seats and isinstance(getattr(policy, "placer", None), ModelPlacer):
+        return "its placer does not place parameter servers"
+    if services.max_nodes is not None and cluster.num_nodes > services.max_nodes:
+        return f"it takes at most {services.max_nodes:,} nodes, not {cluster.num_nodes:,}"
+    if services.one_gpu_type:
+        request = workload.table.request
+        needed = np.max(request.min_gpus if services.resizes else request.gpus)
+        pool = cluster.largest_pool
+        if needed > pool:
+            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool}"
+    return None
+
+
+def runnable_policies(scenario: Scenario) -> list[str]:
+    world, workload = build(scenario)
+    return [name for name, policy in POLICIES.items() if not why_unfit(policy, world, workload)]
+
+
+def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:
+    if not isinstance(policies, Mapping):
+        names = [policies] if isinstance(policies, str | Policy) else list(policies)
+        for name in names:
+            if isinstance(name, Policy):
+                raise InputError("a Policy object needs a label: pass {'label': policy, ...}")
+            if names.count(name) > 1:
+                raise InputError(f"policies lists {name} twice")
+        policies = {str(name): name for name in names}
+    if not policies:
+        raise InputError("policies is empty")
+    return {
+        str(label): policy if isinstance(policy, Policy) else make_policy(policy, scenario)
+        for label, policy in policies.items()
+    }

@@ -1,0 +1,136 @@
+"""Describes what a result depends on: its settings, its inputs' content and the code that ran."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import inspect
+import os
+import platform
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ..cluster.layout import Layout
+from ..methods.meta.placers import Greedy
+from ..nets.weights import Weights
+from ..ops.option import Option
+from ..placement.own import Placer
+from ..runtime.digests import as_numpy, captured, file_digest, value_digest
+from ..scenario.conf_files import CONF
+from ..scenario.presets import Scenario
+from ..sim.interface import Policy
+
+_MAX_LISTED = 64  # numbers of an array; a larger one is recorded by its digest
+_LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "optax", "pandas", "scikit-learn", "scipy")
+_JAX_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
+
+
+def describe(
+    scenario: Scenario,
+    policies: Mapping[str, Policy],
+    sources: Mapping[str, Mapping[str, Any]],
+    **options: Any,
+) -> dict[str, Any]:
+    """Builds the `config` of a run, as plain JSON values.
+
+    `sources` has further entries for some of the policies, by label. `options` are the run's own
+    settings, such as its seed.
+    """
+    trace, profiles = scenario.trace, scenario.workload.profiles
+    trace_digest = None
+    if trace is not None:
+        rows = pd.util.hash_pandas_object(trace.jobs.drop(columns="line"))
+        trace_digest = hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()
+    config = {
+        "scenario": scenario.name,
+        "trace": None if trace is None else str(trace.path),
+        "trace_digest": trace_digest,
+        "read": scenario.read or None,
+        "load": scenario.load,
+        "resample": scenario.resample,
+        "cluster": _fields(scenario.cluster),
+        "workload": _fields(scenario.workload),
+        "profiles_digest": profiles and file_digest(Path(str(profiles)).expanduser()),
+        "physics": _fields(scenario.physics),
+        "knowledge": scenario.knowledge,
+        "estimator": _fields(scenario.estimator) if scenario.knowledge == "online" else None,
+        "policies": {
+            label: {"class": type(policy).__name__, **sources.get(label, {}), **_fields(policy)}
+            for label, policy in policies.items()
+        },
+    }
+    return dict(_plain(config | options))
+
+
+def versions() -> dict[str, str]:
+    """Identifies the code that computes results. Under other versions they are computed again."""
+    settings = {name: jax.config.values.get(name) for name in _JAX_SETTINGS}
+    return _installed() | {"jax_settings": " ".join(f"{k}={v}" for k, v in settings.items())}
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("sched_jax", *_LIBRARIES):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            found[package] = "unknown"
+    return found | {"sched_jax_digest": _package_digest()}
+
+
+def _package_digest() -> str:
+    """Hashes this package's code and shipped data, which change more often than its version."""
+    folders = {"": Path(__file__).parents[1], "conf": CONF}
+    # In an editable install, the commands lie outside the package's folder.
+    commands = importlib.util.find_spec("sched_jax.experiments")
+    if commands and commands.origin:
+        folders["experiments"] = Path(commands.origin).parent
+    files = {
+        Path(name, path.relative_to(folder)).as_posix(): file_digest(path)
+        for name, folder in folders.items()
+        for path in folder.rglob("[!.]*")
+        if path.suffix in (".py", ".json", ".csv", ".yaml", ".safetensors")
+    }
+    return value_digest(sorted(files.items()))
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _plain(value: Any) -> Any:
+    """Converts a setting to JSON values. What is too large or has no such form gets a digest."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = as_numpy(value)
+        if array.size <= _MAX_LISTED:
+            return _plain(array.tolist())
+        return f"array{array.shape} {value_digest(array)}"
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Option | Weights | Greedy | Layout | os.PathLike):
+        return str(value)
+    if isinstance(value, Placer):  # its methods stand for both its code and its fields
+        return f"{type(value).__name__} {value_digest((value.score, value.gpus_from))}"
+    if isinstance(value, Mapping):
+        return {str(key): _plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(member) for member in value]
+    while isinstance(value, functools.partial) and not (value.args or value.keywords):
+        value = value.func
+    named = inspect.unwrap(value.func if isinstance(value, functools.partial) else value)
+    name = getattr(named, "__name__", type(named).__name__)
+    is_all_in_name = isinstance(value, FunctionType) and name.isidentifier() and not captured(value)
+    return name if is_all_in_name else f"{name} {value_digest(value)}"

@@ -1,0 +1,175 @@
+"""The results of a run, and their files."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import InputError
+from ..io.folders import check_writable, staged
+from ..io.versioned import DamagedError, damaged
+from ..report import stats, table
+from ..report.page import OWN_FILES, Report
+from ..runtime import hosts
+from ..scenario.presets import differing_setting
+from .run_file import FORMAT_VERSION as FORMAT_VERSION
+from .run_file import RUN_FILE, read_run, write_run
+
+_FILES = (RUN_FILE, "summary.csv", "paired.csv", "replicas.parquet", "jobs.parquet")
+_TABLES = ("replicas", "jobs", "allocation", "links")  # the first two are always there
+_ROWS_PER_WRITE = 1_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Results:
+    """The outcome of `compare`, which prints as a table. `save` writes each attribute as a file.
+
+    Attributes:
+        run: The settings, versions, device and timings.
+        replicas: A row for each policy and replica, with a column for each metric and for each
+            setting that varies.
+        jobs: A row for each policy, replica and job.
+        allocation: The spells of jobs on GPUs in replica 0, if they were recorded.
+        links: The load on the links of replica 0 over time, if it was recorded.
+    """
+
+    run: dict[str, Any]
+    replicas: pd.DataFrame
+    jobs: pd.DataFrame
+    allocation: pd.DataFrame | None = None
+    links: pd.DataFrame | None = None
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """The mean of each metric under each policy, with its 95% interval."""
+        return stats.summarise(self._metrics)
+
+    @property
+    def paired(self) -> pd.DataFrame:
+        """Each policy's difference from the first, with paired 95% intervals."""
+        return stats.pair_with_first(self._metrics)
+
+    @property
+    def _metrics(self) -> pd.DataFrame:
+        return self.replicas.drop(columns=list(self.run["config"].get("vary", ())), errors="ignore")
+
+    def __repr__(self) -> str:
+        return table.render(self.run, self.summary, self.paired)
+
+    def save(
+        self, out: str | os.PathLike[str], *, overwrite: bool = False, report: bool = True
+    ) -> None:
+        """Writes the results to a folder: all of the files, or none.
+
+        If several processes share a run, only the first writes.
+
+        Args:
+            out: The folder, which is made if need be.
+            overwrite: Whether other results in that folder may be replaced.
+            report: Whether to write `report.html` and its plots too.
+        """
+        if not hosts.is_first():
+            return
+        folder, config = Path(out).expanduser(), self.run["config"]
+        check_out(folder, config, overwrite=overwrite)
+        is_rerun = False
+        if not overwrite and (folder / RUN_FILE).exists():
+            with suppress(DamagedError):  # the same run's damaged files are simply replaced
+                if not load_results(folder).replicas.equals(self.replicas):
+                    raise _occupied(folder)
+                is_rerun = True
+        with staged(folder, marker=RUN_FILE) as scratch:
+            _write_csv(self.summary, scratch / "summary.csv")
+            _write_csv(self.paired, scratch / "paired.csv")
+            for name in _TABLES:
+                if (rows := getattr(self, name)) is not None:
+                    _write_parquet(rows, scratch / f"{name}.parquet")
+            if report:
+                Report({folder.name: (self.run, self.replicas)}, lambda _: self).write(scratch)
+            write_run(scratch, self.run)
+            # What the replaced results had, and these lack, must not pass for theirs.
+            for old in folder.iterdir() if folder.is_dir() else ():
+                if _is_optional(old.name) and not is_rerun and not (scratch / old.name).exists():
+                    old.unlink()
+
+
+def load_results(out: str | os.PathLike[str]) -> Results:
+    """Opens saved results.
+
+    Args:
+        out: A folder that `Results.save` or a command wrote.
+
+    Returns:
+        The `Results`, with all of their tables.
+    """
+    folder = Path(out).expanduser()
+    run, replicas = read_replicas(folder)
+    extra = (name for name in _TABLES[2:] if (folder / f"{name}.parquet").exists())
+    return Results(run, replicas, **{name: _read_table(folder, name) for name in ("jobs", *extra)})
+
+
+def read_replicas(folder: Path) -> tuple[dict[str, Any], pd.DataFrame]:
+    """Reads a run's description and its table of replicas, but none of its larger tables."""
+    run, replicas = read_run(folder), _read_table(folder, "replicas")
+    policies, labels = run["config"]["policies"], dict.fromkeys(replicas.get("policy", ()))
+    if policies.keys() != labels.keys():
+        raise damaged(folder / RUN_FILE, "results", "its policies are not those of the replicas")
+    # The first is the baseline, even if a tool has sorted the file's keys.
+    run["config"]["policies"] = {label: policies[label] for label in labels}
+    run.pop("files", None)  # it describes this folder, not the run
+    return run, replicas
+
+
+def _read_table(folder: Path, name: str) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(folder / f"{name}.parquet")
+    except (OSError, pa.ArrowException) as error:
+        raise DamagedError(f"{folder}: {name}.parquet is missing or damaged ({error})") from error
+
+
+def check_out(folder: Path, config: dict[str, Any], *, overwrite: bool) -> None:
+    """Refuses a folder that cannot be written, or that holds the results of other settings."""
+    check_writable(folder)
+    names = os.listdir(folder) if folder.is_dir() else []
+    if overwrite or not any(name in _FILES or _is_optional(name) for name in names):
+        return
+    try:
+        same = differing_setting(read_run(folder)["config"], config) is None
+    except DamagedError as error:
+        raise InputError(f"{error}; choose another out, or set overwrite=true") from error
+    except InputError:
+        same = False
+    if not same:
+        raise _occupied(folder)
+
+
+def _is_optional(name: str) -> bool:
+    return name in ("allocation.parquet", "links.parquet") or bool(OWN_FILES.fullmatch(name))
+
+
+def _occupied(folder: Path) -> InputError:
+    return InputError(f"{folder} holds other results; choose another out, or set overwrite=true")
+
+
+def _write_csv(rows: pd.DataFrame, path: Path) -> None:
+    # A leading apostrophe keeps a spreadsheet from running a user's name or label as a formula.
+    names = rows.columns.intersection(["policy", "baseline", "metric"])
+    safe = {name: rows[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True) for name in names}
+    rows.assign(**safe).to_csv(path, index=False)
+
+
+def _write_parquet(rows: pd.DataFrame, path: Path) -> None:
+    """Categories are written as plain text, a slice at a time to keep memory flat."""
+    fields = pa.Schema.from_pandas(rows.iloc[:1], preserve_index=False)
+    schema = pa.schema(
+        [(f.name, pa.string() if pa.types.is_dictionary(f.type) else f.type) for f in fields]
+    )
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        for first in range(0, len(rows), _ROWS_PER_WRITE):
+            part = rows.iloc[first : first + _ROWS_PER_WRITE]
+            writer.write_table(pa.Table.from_pandas(part, preserve_index=False).cast(schema))

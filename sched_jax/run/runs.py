@@ -1,0 +1,62 @@
+"""Finds the runs in a folder, to load them as one table or report on them."""
+
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..errors import InputError
+from ..io.folders import staged
+from ..report.page import OWN_FILES, PAGE, Report
+from ..report.sweep import Sweep
+from .results import load_results, read_replicas
+from .run_file import RUN_FILE, read_run, write_run
+
+MAX_RUNS = 10_000
+
+
+def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """A run, or all those of a sweep, with a row for each run, policy and replica.
+
+    The columns are `run`, `policy`, each setting or knob that differs between the runs, `seed`,
+    `replica` and the metrics.
+    """
+    sweep = Sweep.of(_read_all(Path(folder).expanduser()))
+    if sweep.warning:
+        warnings.warn(sweep.warning, stacklevel=2)
+    return sweep.table
+
+
+def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
+    """A folder's report may replace an earlier one there, but none elsewhere unless asked."""
+    runs = _read_all(folder)
+    is_own = out.resolve() == folder.resolve() and (len(runs) == 1 or "." not in runs)
+    taken = out.is_dir() and [p for p in out.iterdir() if OWN_FILES.fullmatch(p.name)]
+    if taken and not (is_own or overwrite):
+        raise InputError(f"{taken[0]} exists; choose another out, or set overwrite=true")
+    report = Report(runs, lambda name: load_results(folder / name))
+    with staged(out, marker=PAGE) as scratch:
+        report.write(scratch)
+        with suppress(InputError):  # `out` need not hold a run
+            if "files" in (run := read_run(out)):
+                write_run(scratch, run)  # so that the new report does not pass for a damaged one
+    return report
+
+
+def _read_all(folder: Path) -> dict[str, tuple[dict[str, Any], pd.DataFrame]]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    found = []
+    for parent, folders, files in os.walk(folder):
+        # Hidden folders hold a launcher's logs, or what a killed run left half done.
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if RUN_FILE in files:
+            found.append(Path(parent))
+        if len(found) > MAX_RUNS:
+            raise InputError(f"{folder}: holds more than the limit of {MAX_RUNS:,} runs")
+    if not found:
+        raise InputError(f"{folder}: holds no run.json, in it or below it")
+    return {path.relative_to(folder).as_posix(): read_replicas(path) for path in found}

@@ -1,0 +1,1 @@
+"""Turns a preset and a user's changes into a simulator."""

@@ -1,0 +1,255 @@
+"""From a preset and a user's changes to the arrays that the engine runs on."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from jax import Array
+from jaxtyping import Float
+
+from ..cluster.cluster import Cluster
+from ..cluster.spec import CLUSTER_KEYS, MATRIX_KEY, ClusterSpec
+from ..errors import InputError, as_tuple, check_choice, check_flag, check_number, to_python
+from ..estimate.online import Online
+from ..io import clusters
+from ..io.formats.records import ReadSpec
+from ..io.topologies.matrices import bandwidths_from_array
+from ..io.traces import read_trace
+from ..io.versioned import read_versioned
+from ..sim.knowledge import Knowledge
+from ..sim.physics import PHYSICS, Physics
+from ..sim.state import World
+from ..workload import catalog
+from ..workload.custom import outline
+from ..workload.sources import Workload, custom, generated, replayed
+from ..workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
+from ..workload.tasks import task
+from .presets import SCENARIOS, Scenario
+
+Part = TypeVar("Part", WorkloadSpec, Physics, Online)
+_WORTH_A_NOTE = (
+    "nodes",
+    "gpus_per_node",
+    "gpu_type",
+    "inside_node_gbps",
+    "nic_gbps",
+    "uplink_gbps",
+)
+_MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
+_GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
+    "model",
+    "profiles",
+    "block",
+    "history",
+}
+
+
+def make_scenario(
+    name: str = "pollux",
+    *,
+    trace: str | os.PathLike[str] | pd.DataFrame | None = None,
+    read: Mapping[str, Any] | None = None,
+    load: float | None = None,
+    cluster: Mapping[str, Any] | None = None,
+    workload: Mapping[str, Any] | None = None,
+    physics: str | Mapping[str, Any] | None = None,
+    knowledge: str | None = None,
+    estimator: Mapping[str, Any] | None = None,
+    resample: bool = True,
+) -> Scenario:
+    """Makes a scenario from a preset, with some of its settings changed.
+
+    The keys are those of the command line. Any number may be a NumPy or JAX scalar and any list an
+    array, provided that JAX is not tracing it.
+
+    Args:
+        name: The preset.
+        trace: A file of jobs, or a data frame with the columns of one, in place of generated jobs.
+        read: How to read the trace, and which of its jobs to keep.
+        load: The GPU time that the jobs ask for, as a share of the cluster's. Arrivals are spaced
+            to give it. Without it, a trace or your own generator keeps its submit times.
+        cluster: Sizes and bandwidths, or a `file` that has them. `bandwidth_gbps` gives the Gb/s
+            between each two nodes as an array, nested list or data frame.
+        workload: How jobs are generated. `generator` is your own function from a random key to
+            the columns of a table of jobs.
+        physics: `full` or `ideal`, or keys such as `{"preset": "ideal", "round": 60}`.
+        knowledge: `oracle` shows policies the truth, and `online` only estimates.
+        estimator: How those estimates are made.
+        resample: Whether a trace's replicas after the first are resampled from it, or are copies.
+
+    Returns:
+        A `Scenario`, for `compare`, `make_sim`, `make_env` or `train`.
+    """
+    check_choice("scenario", name, SCENARIOS)
+    preset = SCENARIOS[name]
+    physics = {"preset": physics} if isinstance(physics, str) else _section("physics", physics)
+    base = preset.physics
+    if (physics_name := physics.pop("preset", None)) is not None:
+        check_choice("physics", physics_name, PHYSICS)
+        base = PHYSICS[physics_name]
+    knowledge = preset.knowledge if knowledge is None else knowledge
+    check_choice("knowledge", knowledge, ("oracle", "online"))
+    if estimator and knowledge == "oracle":
+        raise InputError("the estimator keys apply only with knowledge=online")
+    if load is not None:
+        load = check_number("load", load, *LOAD_RANGE)
+    read = _section("read", read)
+    if read and trace is None:
+        raise InputError("the read keys apply only with trace=")
+    if trace is not None:
+        for key in _section("workload", workload).keys() & _GENERATOR_KEYS:
+            raise InputError(f"workload.{key} shapes generated jobs, so it cannot go with trace=")
+    spec = _changed("workload", preset.workload, workload)
+    if spec.generator is not None:
+        for key in _section("workload", workload).keys() - {"generator", "model", "profiles"}:
+            raise InputError(
+                f"workload.{key} cannot go with workload.generator, which makes the jobs"
+            )
+        spec = dataclasses.replace(spec, sizes=OWN_SIZES, jobs=outline(spec.generator)[0])
+    scenario = dataclasses.replace(
+        preset,
+        cluster=_cluster(preset.cluster, cluster),
+        workload=spec,
+        physics=_changed("physics", base, physics).checked(),
+        knowledge=knowledge,
+        estimator=_changed("estimator", preset.estimator, estimator).checked(),
+        load=preset.load if load is None and trace is None and spec.generator is None else load,
+        resample=check_flag("resample", resample),
+        trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
+        read=read,
+    )
+    scenario.workload.check()
+    if not _has_users(scenario) and "predictor" not in (estimator or {}):
+        scenario = dataclasses.replace(
+            scenario, estimator=scenario.estimator.replace(predictor=None)
+        )
+    _check_together(scenario)
+    if load is None and trace is None and scenario.workload.sizes == "interference":
+        return dataclasses.replace(scenario, load=task(scenario.workload.task).load)
+    return scenario
+
+
+def _has_users(scenario: Scenario) -> bool:
+    if scenario.trace is None:
+        return scenario.workload.sizes == "pipeline"
+    return bool((scenario.trace.jobs["user"] != "").any())
+
+
+def _check_together(scenario: Scenario) -> None:
+    estimator, is_generated = scenario.estimator, scenario.trace is None
+    if estimator.predictor is not None and not _has_users(scenario):
+        raise InputError(
+            "estimator.predictor needs scenario=pipeline, or a trace with a user column"
+        )
+    if estimator.refit_every is not None and (is_generated or estimator.predictor is None):
+        raise InputError("estimator.refit_every needs a trace, and an estimator.predictor")
+    has_pipelines = is_generated and scenario.workload.sizes == "pipeline"
+    if scenario.physics.fixed_nic_share and not has_pipelines:
+        raise InputError("physics.fixed_nic_share applies only to the jobs of scenario=pipeline")
+    if scenario.workload.history is not None and is_generated and not has_pipelines:
+        raise InputError("workload.history needs scenario=pipeline, or a trace")
+
+
+def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterSpec:
+    """The user's keys go before the files', and those before the preset's."""
+    given = _section("cluster", changes)
+    for key in given:
+        check_choice("cluster key", key, (*CLUSTER_KEYS, MATRIX_KEY))
+    matrix, files, source = given.pop(MATRIX_KEY, None), [], "cluster.file"
+    if given.get("file") is not None:
+        given["file"] = tuple(str(path) for path in as_tuple(given["file"]))
+        files = [clusters.describe(Path(path).expanduser()) for path in given["file"]]
+    if matrix is not None:
+        source = f"cluster.{MATRIX_KEY}"
+        files.append(bandwidths_from_array(source, matrix))
+    if not files:
+        return dataclasses.replace(preset, **given)
+    # The preset's lists are for its own nodes.
+    plain: dict[str, Any] = {key: as_tuple(getattr(preset, key))[0] for key in CLUSTER_KEYS}
+    known = {kind for model in catalog.shipped_models().values() for kind in model.gpu_speed}
+    firsts = {key: value for key in given for value in as_tuple(given[key])[:1]}
+    keys = clusters.cluster_keys(files, sorted(known), plain | firsts)
+    for file in files:
+        if file.lacks_gpus and "gpus_per_node" not in keys | given:
+            raise InputError(f"{file.path}: {file.lacks_gpus}. Or set cluster.gpus_per_node")
+    named = any(file.nodes is not None or file.measured_gbps is not None for file in files)
+    if named and given.get("nodes", keys["nodes"]) != keys["nodes"]:
+        raise InputError(f"cluster.nodes cannot change the {keys['nodes']:,} nodes of {source}")
+    if "nodes_per_rack" in given and keys["layout"].switches is not None:
+        raise InputError("cluster.nodes_per_rack cannot change the racks of cluster.file")
+    defaults = [key for key in _WORTH_A_NOTE if key not in keys | given]
+    if defaults:
+        values = ", ".join(f"cluster.{key}={plain[key]}" for key in defaults)
+        where = "the cluster's file" if given.get("file") else source
+        keys["layout"].notes += (f"Not in {where}, so from the scenario: {values}.",)
+    return ClusterSpec(**plain | keys | given)
+
+
+def _section(section: str, changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A section's keys, with Python's own numbers in place of NumPy's and JAX's."""
+    if not isinstance(changes, Mapping | None):
+        raise InputError(f"{section} takes keys, such as {section}.KEY=VALUE, not {changes!r}")
+    return {
+        key: value if key == MATRIX_KEY else to_python(f"{section}.{key}", value)
+        for key, value in (changes or {}).items()
+    }
+
+
+def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Part:
+    given = _section(section, changes)
+    for key in given:
+        check_choice(f"{section} key", key, [known.name for known in dataclasses.fields(part)])
+    return dataclasses.replace(part, **given)
+
+
+def build(scenario: Scenario) -> tuple[World, Workload]:
+    cluster, models = scenario.cluster.build(), catalog.shipped_models()
+    if scenario.workload.profiles is not None:
+        path = Path(str(scenario.workload.profiles)).expanduser()
+        content = read_versioned(path, "profiles", catalog.FORMAT_VERSION, "models")
+        models |= catalog.checked_models(content, str(path))
+    is_online, spec = scenario.knowledge == "online", scenario.workload
+    knowledge, predictor = scenario.estimator.split() if is_online else (Knowledge(), None)
+    if scenario.trace is not None:
+        workload = replayed(
+            scenario.trace, spec, models, cluster, scenario.load, scenario.resample, predictor
+        )
+    elif spec.generator is not None:
+        workload = custom(spec, models, cluster, scenario.load)
+    else:
+        assert scenario.load is not None
+        workload = generated(
+            spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
+        )
+    if scenario.cluster.layout is not None:
+        workload.notes.extend(scenario.cluster.layout.notes)
+    world = World(
+        cluster,
+        workload.profiles,
+        scenario.physics,
+        workload.num_sizes,
+        knowledge,
+        workload.seats,
+        workload.models,
+        _excess(workload, cluster),
+    )
+    return world, workload
+
+
+def _excess(workload: Workload, cluster: Cluster) -> Float[Array, "models models"] | None:
+    """None where no job is of a type that interferes, so that the effect then costs nothing."""
+    if not workload.models:
+        return None
+    excess = catalog.excess_slowdowns(workload.models)
+    if not np.asarray(excess)[np.unique(workload.table.request.model)].any():
+        return None
+    if (bays := cluster.has_gpu.shape[1]) > _MAX_SHARED_NODE:
+        raise InputError(
+            f"jobs that interfere need cluster.gpus_per_node of at most {_MAX_SHARED_NODE}, "
+            f"not {bays:,}"
+        )
+    return excess

@@ -1,0 +1,77 @@
+"""The scenarios, read from `conf/scenario`. docs/scenarios.md says where their numbers are from."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..cluster.spec import ClusterSpec
+from ..estimate.online import Online
+from ..sim.physics import Physics
+from ..workload.spec import WorkloadSpec
+from ..workload.trace import Trace
+from .conf_files import names_in, read_conf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """A cluster, its jobs, the physics and what schedulers may know. Made by `make_scenario`."""
+
+    name: str
+    preset: str = "pollux"  # the shipped scenario whose tuned knobs and networks apply
+    cluster: ClusterSpec = field(default_factory=ClusterSpec)
+    workload: WorkloadSpec = field(default_factory=WorkloadSpec)
+    physics: Physics = field(default_factory=Physics)
+    knowledge: str = "oracle"
+    estimator: Online = field(default_factory=Online)
+    load: float | None = None  # None: a trace as it is
+    trace: Trace | None = None
+    read: Mapping[str, Any] = field(default_factory=dict)  # the keys that the trace was read with
+    resample: bool = True
+    conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
+
+    @property
+    def has_own_jobs(self) -> bool:
+        """Whether the jobs are of the kind that the policies were tuned on."""
+        mix = self.workload.sizes if self.trace is None else self.trace.format
+        return mix == SCENARIOS[self.preset].workload.sizes
+
+
+def _shipped(name: str) -> Scenario:
+    values, plain = dict(read_conf(f"scenario/{name}")), Scenario(name=name)
+    values |= values.pop("scenario")
+    for key, value in values.items():
+        if dataclasses.is_dataclass(part := getattr(plain, key)) and not isinstance(part, type):
+            frozen = {k: tuple(v) if isinstance(v, list) else v for k, v in value.items()}
+            values[key] = dataclasses.replace(part, **frozen)
+    return Scenario(**values)
+
+
+_IN_FIGURES = ("pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline")
+SCENARIOS = {name: _shipped(name) for name in dict.fromkeys([*_IN_FIGURES, *names_in("scenario")])}
+
+
+def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Finds the first key on which a stored run differs, given the defaults of keys added since."""
+    defaults = json.loads(json.dumps(dataclasses.asdict(Scenario(name=""))))
+
+    def completed(key: str, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if key == "policies":
+            return {label: _LATER_KNOBS | knobs for label, knobs in value.items()}
+        return defaults[key] | value if isinstance(defaults.get(key), dict) else value
+
+    def differs(key: str) -> bool:
+        if key == "batching" or (key == "profiles_digest" and key not in stored):
+            return False  # no result depends on the first, and older runs did not record the second
+        old, new = (completed(key, settings.get(key)) for settings in (stored, config))
+        # As text, because a knob that is NaN would otherwise differ from itself.
+        same = old == new or json.dumps(old) == json.dumps(new)
+        return not (same or (old in (None, {}) and new in (None, {})))
+
+    return next(filter(differs, dict.fromkeys([*config, *stored])), None)
+
+
+_LATER_KNOBS = {"mapper": "heavy_edge", "by_arrival": False}

@@ -1,0 +1,24 @@
+import re
+
+import pytest
+from paths import ROOT
+
+from sched_jax.registry.records import POLICIES, knobs_of
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.stem
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_each_policy_is_documented(name):
+    page = (ROOT / "docs/policies.md").read_text()
+    assert all(f"`{word}" in page for word in (name, *knobs_of(POLICIES[name])))

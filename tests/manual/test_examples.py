@@ -1,0 +1,114 @@
+"""The examples in the README and the docs, at small sizes."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from paths import ROOT
+from test_cluster_files import TREE
+from test_formats import SACCT
+
+import sched_jax as sj
+from sched_jax.bench import suite
+from sched_jax.learn.episodes import Episodes
+from sched_jax.papers import gallery
+from sched_jax.registry.checkpoints import TUNED, trained_file
+from sched_jax.run import comparison
+from sched_jax.scenario import building as scenario
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]
+FILES = {
+    "jobs.txt": SACCT,
+    "topology.conf": TREE,
+    "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",
+    "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
+    "mine.csv": "\n".join(["gpus,nodes,local_batch,step_time", *STEPS]),
+    "mine.py": "def small_and_old(jobs):\n    return jobs.remaining - jobs.age\n",
+    "mine/policy/quick_las.yaml": "{name: tiresias, thresholds: [600]}",
+}
+
+
+class Begun(BaseException):
+    """A long command has checked its keys and files, and would now start its work."""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    text = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    if keys := re.search(r"^keys='(.*?)'", text, re.DOTALL | re.MULTILINE):
+        text = text.replace("$keys", keys[1].replace("\n", " "))
+    return [shlex.split(line, comments=True) for line in re.findall("^sched-jax (.*)", text, re.M)]
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    """At most 32 generated jobs and 4 replicas; compiling is what takes the time."""
+    changed, count = scenario._changed, comparison.check_count
+
+    def with_few_jobs(section, part, changes):
+        return changed(
+            section, part, {**(changes or {}), "jobs": 32} if section == "workload" else changes
+        )
+
+    def with_few_replicas(key, *values):
+        return min(count(key, *values), 4) if key == "replicas" else count(key, *values)
+
+    monkeypatch.setattr(scenario, "_changed", with_few_jobs)
+    monkeypatch.setattr(comparison, "check_count", with_few_replicas)
+
+
+@pytest.mark.slow
+def test_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for page in PAGES:
+        exec("\n".join(blocks(page, "python")), {"__name__": __name__})
+    assert capsys.readouterr().out.count("mean JCT") == 4
+    assert len(sj.load_results("results/first").replicas) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
+def test_commands(page, command, tmp_path, monkeypatch):
+    """Training, figures and benchmarks have tests of their own, and here only get started."""
+
+    def begin(*_, **__):
+        raise Begun
+
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(Episodes, "_in_chunks", begin)
+    monkeypatch.setattr("sched_jax.experiments.train.tune", begin)
+    monkeypatch.setattr(gallery, "computed", begin)
+    monkeypatch.setattr(suite, "one_core", begin)
+    for words in commands(page):
+        keys = dict(word.split("=", 1) for word in words if "=" in word)
+        if words[0] == "compare" and "trace" in keys:
+            words.append("policies=[srtf]")
+        if words[0] in ("compare", "simulate"):
+            words = [word for word in words if word != "cluster.nodes=250"]
+            words.append("report=false")
+        try:
+            status, _, err = command(*words)
+        except Begun:
+            as_if_trained(keys, tmp_path / keys.get("out", "unused"))
+        else:
+            assert status == 0, (words, err)
+        for unnamed in tmp_path.glob("results/2*"):  # two may begin within a second
+            shutil.rmtree(unnamed)
+
+
+def as_if_trained(keys, folder):
+    shipped = {
+        "checkpoint.safetensors": trained_file(keys.get("policy"), keys.get("scenario")),
+        "checkpoint.json": TUNED / f"{keys.get('scenario')}.json",
+    }
+    for name, path in shipped.items():
+        if path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder / name)

@@ -1,0 +1,232 @@
+"""Learning a placer from samples of a real cluster, on small replicas."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from paths import STORED
+from test_interference import FRAIL, HARDY, HEAVY, TYPES, beside
+
+import sched_jax as sj
+from sched_jax.learn import maml as meta
+from sched_jax.methods.meta import samples as fitting
+from sched_jax.methods.meta.clusters import RealCluster
+from sched_jax.methods.meta.exploring import Explorer
+from sched_jax.methods.meta.loop import Loop
+from sched_jax.methods.meta.prospects import Surroundings
+from sched_jax.methods.meta.recipe import Recipe
+from sched_jax.methods.meta.samples import Samples
+from sched_jax.papers import meta_runs, networks
+from sched_jax.papers.experiment import Setup
+from sched_jax.papers.meta import study
+from sched_jax.placement.placers import Need
+from sched_jax.registry.checkpoints import part_of, read_network_file, read_placer, trained_file
+from sched_jax.scenario import building as scenario_module
+
+SMALL = {"workload": {"jobs": 32}}
+KEYS = ["scenario=interference", "workload.jobs=32", "replicas=8", "train.samples=24"]
+KEYS += ["train.tasks=2", "train.episodes=192", "train.validations=3", "train.steps=1"]
+
+
+def made_up(pairs, truth, repeats=12):
+    """Jobs of the first type of each pair beside random shares of the second."""
+    own, other = np.repeat(np.array(pairs), repeats, axis=0).T
+    share = np.random.default_rng(0).uniform(0.2, 0.8, len(own))
+    samples = jax.tree.map(np.array, Samples.empty(len(own), ("a", "b", "c")))
+    samples.neighbours[np.arange(len(own)), 0, other] = share
+    slowdown = np.float32(1 + share * truth[own, other])
+    return samples.replace(type=np.int32(own), slowdown=slowdown, taken=own >= 0)
+
+
+def test_the_ensemble_disagrees_more_on_combinations_that_it_has_not_seen():
+    types, key = ("a", "b", "c"), jax.random.key(0)
+    truth = np.array([[0.3, 2, 1], [0.5, 0.1, 1], [1, 0.6, 1.5]])
+    seen = [(0, 0), (0, 1), (1, 0), (1, 2), (2, 1), (2, 2)]
+    unseen = [(0, 2), (1, 1), (2, 0)]  # of types that have each been seen with others
+    samples = made_up(seen, truth)
+    params = fitting.refit(fitting.draw_prior(key, types), samples, key, types)
+    model = fitting.ensemble_of(params, types)
+    doubts = [fitting.predict(model, made_up(p, truth)).std(axis=0) for p in (seen, unseen)]
+    assert doubts[1].min() > doubts[0].max()
+    for table in (model.typical_excess, fitting.fit_linear(samples, types).excess[0]):
+        at = tuple(np.transpose(seen))
+        np.testing.assert_allclose(np.asarray(table)[at], truth[at], atol=0.08)
+
+
+def test_many_samples_are_predicted_as_a_few_are():
+    """From 256 on, a plain `jax.jit` gets these wrong on a CPU under JAX 0.10.2."""
+    path = trained_file("meta", "interference")
+    model, arrays = read_placer(path).model, read_network_file(path, "meta")[1]
+    samples = part_of(arrays, "samples", Samples.empty(Recipe.samples, model.types), path)
+    many = jax.tree.map(lambda array: np.concatenate([array] * 4), samples)
+    errors = fitting.predict(model, many).mean(axis=0) - np.log(many.slowdown)
+    assert np.sqrt(np.mean(errors**2)) < 0.04
+
+
+def small_loop(**recipe):
+    scenario = sj.make_scenario("interference", **SMALL)
+    return Loop.of(scenario, sj.make_policy("harmony").replace(placer="pack"), Recipe(**recipe), 0)
+
+
+@pytest.mark.slow
+def test_the_learner_never_reads_the_true_table(monkeypatch):
+    """With the same samples replayed and the table made NaN, it learns the very same."""
+    taken, measure = [], RealCluster.measure
+
+    def recorded(*arguments):
+        taken.append(measure(*arguments))
+        return taken[-1]
+
+    def learned():
+        scenario = sj.make_scenario("interference", **SMALL)
+        return str(sj.adapt(scenario, samples=24, steps=2).placer)
+
+    monkeypatch.setattr(RealCluster, "measure", recorded)
+    honest = learned()
+    assert sum(samples.count for samples in taken) == 24
+    table = scenario_module._excess
+    monkeypatch.setattr(scenario_module, "_excess", lambda *given: 3 * table(*given))
+    replay, taken = iter(taken), []
+    assert learned() != honest  # through the samples
+    monkeypatch.setattr(scenario_module, "_excess", lambda *given: np.nan * table(*given))
+    monkeypatch.setattr(RealCluster, "measure", lambda *_: next(replay))
+    assert learned() == honest
+    assert next(replay, None) is None
+
+
+def test_samples_are_the_true_slowdowns_and_exploration_seeks_doubt():
+    loop, key = small_loop(samples=24), jax.random.key(0)
+    shipped = sj.make_policy("meta", "interference").placer
+    placer = loop.placer(shipped.params, loop.nothing_found(key))
+    truth = sj.make_policy("oracle_greedy").placer.model
+    doubt = {}
+    for name, bonuses in {"directed": (5.0, 0.0), "random": (0.0, 10.0)}.items():
+        explorer = Explorer(loop.allocator.replace(placer=placer), *bonuses)
+        samples = loop.real.measure(explorer, loop.own_task.demands[0], 64, key)
+        doubt[name] = fitting.predict(placer.model, samples).std(axis=0).mean()
+        excess = np.ones_like(placer.model.excess[:1])
+        rows = np.asarray(truth.rows_of(loop.types, np.arange(len(loop.types))))
+        excess[0, :-1, :-1] = np.asarray(truth.excess[0])[np.ix_(rows, rows)]
+        errors = fitting.predict(truth.replace(excess=excess), samples)[0] - np.log(
+            samples.slowdown
+        )
+        assert 0.015 < errors.std() < 0.06  # the measurement's 3%
+    assert doubt["directed"] > 1.3 * doubt["random"]
+
+
+def test_the_true_table_as_a_stand_in_gives_the_true_schedule(trace_file):
+    rows = [
+        (1, 0, 4, 900, HEAVY),
+        (2, 5, 2, 300, FRAIL),
+        (3, 9, 12, 500, HARDY),
+        (4, 2000, 1, 5, HARDY),
+    ]
+    trace = trace_file(rows, "job_id,submit_time,num_gpus,duration,model")
+    scenario, policy = sj.make_scenario("interference", trace=trace), sj.make_policy("bin_pack")
+    member = jax.tree.map(lambda array: array[0], sj.make_policy("oracle_greedy").placer.model)
+    sim = sj.make_sim(scenario, window=4)
+    imagined = sim.replace(world=sim.world.replace(excess=None, stand_in=member))
+    found = jax.jit(lambda sim: sim.rollout(policy, sj.replica_key(0, 0)))(imagined)
+    real = sj.compare(scenario, {"it": policy}).replicas.iloc[0]
+    for metric in ("mean_jct", "p99_jct", "makespan"):
+        assert found[metric] == pytest.approx(real[metric], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path, monkeypatch):
+    def placer(out):
+        return str(read_placer(tmp_path / out / "checkpoint.safetensors"))
+
+    status, _, err = command("train", "policy=meta", *KEYS, "out=whole")
+    assert status == 0 and "192 of 192 episodes, 48 real samples" in err
+
+    def killed(self, state, key, done, iterate=meta.MetaLearning.iterate):
+        if done > 0.2:
+            raise KeyboardInterrupt
+        return iterate(self, state, key, done)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(meta.MetaLearning, "iterate", killed)
+        assert command("train", "policy=meta", *KEYS, "out=cut")[0] == 130
+    assert "Going on" in command("train", "policy=meta", *KEYS, "out=cut")[2]
+    assert placer("cut") == placer("whole")
+
+    start = "policy.checkpoint=whole/checkpoint.safetensors"
+    status, _, err = command("train", "policy=meta", start, *KEYS, "workload.task=5", "out=shifted")
+    assert status == 0 and "episodes" not in err and placer("shifted") != placer("whole")
+    assert "exists" in command("train", "policy=meta", start, *KEYS, "out=shifted")[2]
+    assert "24 real" in command("train", "policy=least_interference", start, *KEYS, "out=lin")[2]
+    assert "24 real" in command("train", "policy=harmony", *KEYS, "out=harmony")[2]
+    own = sj.make_policy("srtf", placer=tmp_path / "lin/checkpoint.safetensors")
+    assert str(own.placer) == placer("lin")
+    with pytest.raises(sj.InputError, match="holds harmony, but not meta"):
+        sj.make_policy("meta", checkpoint=tmp_path / "harmony/checkpoint.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train policy=meta train.method=ppo", "unknown train.method of meta"),
+        ("train policy=harmony train.method=maml", "choose from: pooled"),
+        ("train policy=meta train.samples=0", "train.samples must be between"),
+        ("train policy=meta objective=utility", "only for objective=jct"),
+        ("train policy=meta scenario=parameter_server", "parameter servers"),
+        ("train policy=bin_pack", "nothing to tune"),
+        ("simulate policy=meta policy.placer=pack", "unknown knob of meta"),
+        ("simulate policy.placer=metta", "did you mean 'meta'"),
+        ("simulate policy.placer=none.safetensors", "no such file"),
+        ("simulate workload.task=2", "only to the jobs of scenario=interference"),
+        ("leaderboard study=meta", "needs scenario=interference"),
+        ("leaderboard study=meta scenario=interference controls=.", "needs checkpoints of meta"),
+    ],
+)
+def test_bad_input(command, tmp_path, arguments, message):
+    status, _, err = command(*arguments.split())
+    assert status == 1 and message in err and err.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def stored_scores():
+    seen = beside(FRAIL, HEAVY, HARDY, held=[(5, 0), (0, 3)], gpus=4)
+    need = Need(np.int32(2), np.int32(4), np.zeros(2, np.int32), seen.free_gpus, seen.gpu_job)
+    placer = read_placer(STORED / "meta_v1/checkpoint.safetensors")
+    score = jax.jit(lambda p: p.scores(seen, Surroundings.of(seen, need, p.model), need))
+    return score(placer).tolist()
+
+
+def test_placers_of_version_1_still_mean_the_same():
+    expected = json.loads((STORED / "meta_v1/scores.json").read_text())
+    np.testing.assert_allclose(stored_scores(), expected, rtol=1e-4)
+
+
+def test_what_ships_had_equal_samples_of_the_default_task():
+    for name in ("meta", "harmony", "least_interference"):
+        header, arrays = read_network_file(trained_file(name, "interference"), name)
+        assert arrays["samples/taken"].sum() == Recipe.samples
+        assert header["config"]["workload"]["task"] == 0 and set(TYPES) <= set(header["types"])
+
+
+def test_the_study_reads_its_runs_rightly(monkeypatch):
+    def rows(factor):
+        return pd.DataFrame({"replica": range(9), "mean_jct": factor * np.linspace(90, 110, 9)})
+
+    def made_up(self, make, tasks, seeds, strength=1.0):
+        """The baselines take 1, the oracle 0.9, and every learned placer 0.92."""
+        fixed = {"oracle_greedy": 0.9}.get(make(0, 0), 1) if seeds == [0] else None
+        return [rows(fixed or 0.92) for _ in seeds]
+
+    harmony = {(task, 0): "" for task in networks.STEADY}
+    controls = networks.Controls({"reptile": {0: "", 1: ""}}, harmony)
+    monkeypatch.setattr(networks.Controls, "under", lambda folder: controls)
+    monkeypatch.setattr(meta_runs, "make_policy", lambda name, scenario: name)
+    monkeypatch.setattr(meta_runs.Placers, "_run", made_up)
+    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
+    tables = study(Setup(8, 0), "interference", Path("controls"))[2::3]
+    steady, shifted, starts, strengths, exploration = tables
+    assert "| `tetris` | 100 ± 5.26 | -8.0% [-8.0%, -8.0%] | -8.0%, -8.0% | -10.0% |" in steady
+    assert strengths.count("| 80% [80%, 80%] |") == 12
+    assert "`random`" in starts and "not adapted again" in shifted
+    assert "| 64 | 10.0% | 10.0% | 92.0 ± 4.84 |" in exploration

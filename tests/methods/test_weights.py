@@ -1,0 +1,114 @@
+"""The files that hold networks."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from paths import STORED
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from test_dars import busy, look, sample
+
+import sched_jax as sj
+from sched_jax.io import tensors
+from sched_jax.learn.run import read_resume
+from sched_jax.learn.task import TrainState
+from sched_jax.nets.weights import Weights
+from sched_jax.registry.checkpoints import write_weights
+from sched_jax.run.comparison import Comparison
+
+RUN = STORED / "dars_v1"
+SHIPPED = Path(sj.__file__).parent / "methods/dars/trained"
+
+
+def test_weights_version_1_still_mean_the_same():
+    dars = sj.make_policy("dars", checkpoint=RUN / "checkpoint.safetensors", bandwidth_weight=0.5)
+    noise = np.float32(np.sin(np.arange(120))).reshape(1, 6, 20)
+    expected = json.loads((RUN / "sample.json").read_text())
+    np.testing.assert_allclose(sample(dars, look(dars, busy())[1], noise), expected, atol=5e-3)
+
+
+def test_resume_version_1_opens():
+    header, arrays = read_resume(RUN)
+    like = sj.make_policy("dars").params
+    learner, _ = tensors.shaped_like((TrainState.of(like), like), arrays, RUN)
+    assert learner.optimiser.count == header["progress"]["iterations"] == 1
+
+
+@pytest.mark.parametrize("scenario", ["pollux", "genai"])
+def test_what_ships_is_small_and_says_how_it_was_made(scenario):
+    path = SHIPPED / f"dars_{scenario}.safetensors"
+    header, _ = tensors.read_tensors(path, "weights", 1, "config")
+    assert path.stat().st_size < 1e6 and header["config"]["scenario"] == scenario
+    assert header["curve"][-1]["episodes"] == header["config"]["train"]["episodes"]
+    assert header["curve"][-1]["seconds"] < 3600
+    chosen = (sj.make_policy("dars", scenario), sj.make_policy("dars", checkpoint=path))
+    assert len({str(policy.weights) for policy in chosen}) == 1
+
+
+def test_results_tell_one_network_from_another():
+    policies = {name: sj.make_policy("dars", name) for name in ("pollux", "genai")}
+    described = Comparison("pollux", policies).config["policies"]
+    assert described["pollux"]["weights"] != described["genai"]["weights"]
+
+
+def with_header(path, **changes):
+    with safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["sched_jax"])
+        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    save_file(arrays, path, {"sched_jax": json.dumps(header | changes)})
+
+
+def with_params(path, change):
+    dars = sj.make_policy("dars")
+    write_weights(path, dars.replace(weights=Weights(jax.tree.map(change, dars.params))), {})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "no such file"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-2] + b"\0\0"), "damaged"),
+        (lambda path: path.write_bytes((STORED / "checkpoint_v1.json").read_bytes()), "not a weig"),
+        (lambda path: path.write_bytes((RUN / "resume.safetensors").read_bytes()), "not a weights"),
+        (lambda path: save_file({"w": np.ones(3)}, path), "not a weights file"),
+        (lambda path: with_header(path, knobs={"steps": 4}), "damaged"),
+        (lambda path: with_header(path, format_version=2), "needs a newer sched_jax"),
+        (lambda path: with_params(path, lambda array: array[1:]), "is for another network: layers"),
+        (lambda path: with_params(path, lambda array: array * np.nan), "holds NaN"),
+    ],
+)
+def test_bad_files(tmp_path, spoil, message):
+    path = tmp_path / "network.safetensors"
+    write_weights(path, sj.make_policy("dars"), {})
+    spoil(path)
+    with pytest.raises(sj.InputError, match=message):
+        sj.make_policy("dars", checkpoint=path)
+
+
+def test_a_heuristic_refuses_a_network():
+    with pytest.raises(sj.InputError, match="holds a network, but fifo"):
+        sj.make_policy("fifo", checkpoint=RUN / "checkpoint.safetensors")
+
+
+def test_a_transposed_array_comes_back_as_it_was(tmp_path):
+    array = np.arange(6.0).reshape(2, 3).T
+    tensors.write_tensors(tmp_path / "a", "test", {"format_version": 1}, {"a": array})
+    np.testing.assert_equal(tensors.read_tensors(tmp_path / "a", "test", 1)[1]["a"], array)
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("disk full")
+
+    path = tmp_path / "network.safetensors"
+    write_weights(path, sj.make_policy("dars", steps=5), {})
+    monkeypatch.setattr(Path, "replace", fail)
+    with pytest.raises(sj.InputError, match="disk full"):
+        write_weights(path, sj.make_policy("dars"), {})
+    assert sj.make_policy("dars", checkpoint=path).steps == 5
+    assert list(tmp_path.iterdir()) == [path]

@@ -1,0 +1,201 @@
+"""The figures' tables, drawings and verdicts. Made-up runs stand in for the long simulations."""
+
+import dataclasses
+import itertools
+import json
+import multiprocessing
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure as Picture
+from paths import ROOT
+
+from sched_jax import make_policy
+from sched_jax.papers import asrpt_mapping, claims, computing, dars, gallery, meta_runs, networks
+from sched_jax.papers.catalogue import FIGURES
+from sched_jax.papers.experiment import Setup
+from sched_jax.run.comparison import Comparison
+
+FACTORS = {"drf": 2.0, "asrpt": 0.8, "equal shares (`by_gain=false`)": 1.3}
+
+
+def rows(label, factor=1.0):
+    values = factor * np.linspace(90, 110, 8)
+    metrics = ("mean_jct", "makespan", "utility", "cross_rack_bytes")
+    return pd.DataFrame({"policy": label, "replica": range(8), **dict.fromkeys(metrics, values)})
+
+
+@pytest.fixture
+def made_up(monkeypatch):
+    def run(self, preset, policies, **changes):
+        runs = {label: rows(str(label), FACTORS.get(label, 1)) for label in policies}
+        if preset == "pipeline" and policies["asrpt"] != make_policy("asrpt"):  # so it is tuned
+            runs["asrpt"] = rows("asrpt", 1.1)
+        return runs
+
+    def timed(self):
+        results = {"replicas": pd.DataFrame({"decisions": [9]}), "run": {"run_seconds": 1}}
+        return type("Results", (), results)
+
+    step, job, node = np.indices((2, 2, 2)).reshape(3, -1)
+    steps = pd.DataFrame(
+        {"step": step, "job": job, "node": node, "rack": node, "affinity": job - 0.5, "gpus": job}
+    )
+    mapped = pd.DataFrame({"heavy_edge": [1.3, 1.31, 1.32], "random": [2, 3, 2.5]})
+    monkeypatch.setattr(computing, "usable_cores", lambda: 1)  # workers would not see the patches
+    monkeypatch.setattr(Setup, "run", run)
+    monkeypatch.setattr(
+        meta_runs.Placers, "_run", lambda _, make, tasks, seeds, *rest: [rows("it")]
+    )
+    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
+    monkeypatch.setattr(meta_runs.Placers, "steps_from", lambda *_: [rows("it")] * 6)
+    monkeypatch.setattr(Comparison, "run", timed)
+    monkeypatch.setattr(dars, "denoising_steps", lambda *_: steps)
+    monkeypatch.setattr(asrpt_mapping, "against_the_optimum", lambda *_, **__: mapped)
+
+
+def test_all_are_drawn_or_skipped_and_the_claims_are_judged(command, tmp_path, made_up):
+    status, out, err = command("figures", "replicas=2", "out=f")
+    assert status == 0, err
+    for name, figure in FIGURES.items():
+        written = {path.suffix for path in tmp_path.glob(f"f/{name}.*")}
+        assert written == (set() if figure.needs else {".csv", ".json", ".pdf", ".png"})
+        assert (f"Skipped {name}: it needs data=DIR" in out) == bool(figure.needs)
+    assert (
+        "shipped training log"
+        in json.loads((tmp_path / "f/dars_learning.json").read_text())["note"]
+    )
+    page = (tmp_path / "f/reproduction.md").read_text()
+    for row in (
+        "| +139% | +100.0% [+100.0%, +100.0%] | in direction only |",
+        "| +63% | +100.0% [+100.0%, +100.0%] | yes |",
+        "(asrpt_jobs.png) | not read | -20.0% [-20.0%, -20.0%] | yes |",
+        "(asrpt_jobs.png) | not read | +10.0% [+10.0%, +10.0%] | no |",
+        "without it | yes |",
+        "skipped: needs `data=`",
+    ):
+        assert row in page
+
+    assert "from its saved data" in command("figures", "figure=dars_load", "replicas=2", "out=f")[1]
+    assert "exists" in command("figures", "figure=dars_load", "replicas=3", "out=f")[2]
+
+
+def test_no_policy_is_simulated_twice_on_the_same_jobs(monkeypatch):
+    simulated = []
+
+    def run(self, **options):
+        simulated.extend(self.policies)
+        tables = [rows(label, len(simulated) + at) for at, label in enumerate(self.policies)]
+        return type("Results", (), {"replicas": pd.concat(tables)})
+
+    monkeypatch.setattr(Comparison, "run", run)
+    setup, srtf = Setup(8, 0), make_policy("srtf", "pollux")
+    first = setup.run("pollux", ["srtf", "sjf"])
+    again = setup.scaled(1).run("pollux", {"renamed": srtf}, workload={"jobs": 160})
+    assert simulated == ["srtf", "sjf"] and not first["srtf"].mean_jct.equals(first["sjf"].mean_jct)
+    assert again["renamed"].equals(first["srtf"].assign(policy="renamed"))
+    setup.run("pollux", {"knob": make_policy("srtf", "pollux", placer="emptiest")})
+    setup.run("pollux", {"load": srtf}, load=0.3)
+    setup.scaled(2).run("pollux", {"replicas": srtf})
+    dataclasses.replace(setup, seed=1).run("pollux", {"seed": srtf})
+    assert simulated[2:] == ["knob", "load", "replicas", "seed"]
+
+
+def test_those_of_outside_data(command, tmp_path, shared, made_up):
+    names = ",".join(
+        name for name, figure in FIGURES.items() if figure.needs and "pollux" not in name
+    )
+    assert command("figures", f"figure=[{names}]", f"data={shared}/data", "out=f")[0] == 0
+    errors = pd.read_csv(tmp_path / "f/asrpt_real_prediction.csv").set_index("x")
+    assert errors.loc["median", "y"] == pytest.approx(5894, abs=1)
+    fits = pd.read_csv(tmp_path / "f/optimus_real_loss.csv").query("panel != 'Fits'")
+    assert fits["y"].iloc[0] == pytest.approx(20, abs=1)
+
+
+def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkeypatch):
+    calls = []
+
+    def train(name, scenario, folder, **options):
+        calls.append((folder.name, options["knobs"].get("checkpoint")))
+        folder.mkdir()
+        shipped = networks.trained_file(name, scenario)
+        (folder / "checkpoint.safetensors").write_bytes(shipped.read_bytes())
+
+    monkeypatch.setattr(networks, "train", train)
+    for name in ("dars", "dars", "least_interference", "srtf"):
+        networks.Retrained(tmp_path).policy(name, "genai")
+    assert [(label, start and start.parent.name) for label, start in calls] == [
+        ("dars_genai_1", None),
+        ("dars_genai_2", "dars_genai_1"),
+        ("meta_interference_1", None),
+        ("least_interference_interference_1", "meta_interference_1"),
+    ]
+    calls.clear()
+    (tmp_path / "dars_genai_2/checkpoint.safetensors").write_bytes(b"cut")
+    networks.Retrained(tmp_path).policy("dars", "genai")
+    monkeypatch.setattr(networks, "versions", lambda: {"sched_jax_digest": "edited"})
+    networks.Retrained(tmp_path).policy("dars", "genai")
+    assert [label for label, _ in calls] == ["dars_genai_2", "dars_genai_1", "dars_genai_2"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [
+        (-0.2, -0.1, "yes"),
+        (-0.1, -0.05, "in direction only"),
+        (-0.2, 0.01, "not shown"),
+        (0.01, 0.1, "no"),
+    ],
+)
+def test_verdicts(low, high, expected):
+    assert claims.verdict(pd.Series({"change_low": low, "change_high": high}), -1, 0.15) == expected
+
+
+def test_help_lists_every_figure():
+    assert set(FIGURES) <= set((ROOT / "conf/figures.yaml").read_text().split())
+
+
+@pytest.mark.slow
+def test_workers_compute_what_one_process_does(monkeypatch):
+    names, setup = ["optimus_speed", "optimus_loss"], Setup(2, 0)
+    alone = {name: next(computing.computed([name], setup)).csv for name in names}
+    monkeypatch.setattr(computing, "usable_cores", lambda: 2)
+    monkeypatch.setattr(computing, "on_cpu", lambda: True)
+    monkeypatch.setattr(computing, "pd", None)  # so that this process cannot make a table
+    assert {table.name: table.csv for table in computing.computed(names, setup)} == alone
+    assert not multiprocessing.active_children()
+
+
+def test_a_stored_figure_is_redrawn_and_keeps_its_record(command, tmp_path):
+    stored = ROOT / "tests/stored/figure_v1"
+    shutil.copytree(stored, tmp_path / "f")
+    out = command("figures", "figure=optimus_speed", "out=f")[1]
+    assert "from its saved data, which an older sched_jax computed" in out
+    assert (tmp_path / "f/optimus_speed.png").exists()
+    for path in stored.iterdir():
+        assert (tmp_path / "f" / path.name).read_text() == path.read_text()
+
+
+def test_a_stale_or_damaged_figure_is_computed_again(tmp_path, monkeypatch):
+    name, text = "pollux_published", "panel,series,x,y\na,b,1,2.5\n"
+    tables = (computing.Table(name, text, 0) for _ in itertools.count())
+    monkeypatch.setattr(gallery, "computed", lambda names, _: (next(tables) for _ in names))
+    monkeypatch.setitem(FIGURES, name, dataclasses.replace(FIGURES[name], draw=lambda _: Picture()))
+    inputs = ["workloads/workload-1.csv", "workloads-2.0/workload-1.csv"]
+    inputs = [tmp_path / "pollux" / at for at in (*inputs, "results-jobload/a-1.0/summary.json")]
+    for path in inputs:
+        path.parent.mkdir(parents=True)
+        path.write_text("some numbers")
+
+    def is_kept():
+        (line,) = gallery.Gallery(out=tmp_path, figure=name, data=str(tmp_path)).draw()
+        return line.endswith("from its saved data")
+
+    assert not is_kept() and is_kept()
+    for path in (*inputs, tmp_path / f"{name}.csv", tmp_path / f"{name}.json"):
+        path.write_bytes(path.read_bytes()[:-10])
+        assert not is_kept() and is_kept()
+    monkeypatch.setattr(gallery, "versions", lambda: {"sched_jax_digest": "edited"})
+    assert not is_kept() and is_kept()

@@ -1,0 +1,238 @@
+"""What holds for every policy, on seeded random workloads and an uneven cluster.
+
+Each policy costs two programs here: one that runs replicas in turn, and one under `vmap`.
+"""
+
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from accelerators import check_for_accelerators
+from matrix import (
+    CASES,
+    IS_EXHAUSTIVE,
+    JOBS,
+    Recorded,
+    cases,
+    chunk_of,
+    first,
+    outcome,
+    runner,
+    scenario,
+    steps_of,
+)
+
+import sched_jax as sj
+from sched_jax.registry.records import POLICIES
+from sched_jax.runtime import native
+from sched_jax.sim import runner as runner_module
+
+# Policies that differ only in traced knobs are one program.
+PROGRAMS = list({(jax.tree.structure(POLICIES[n]), c): (n, c) for n, c in CASES[::-1]}.values())
+WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
+WINDOW = 24
+LOADS = (0.5, 4.0, 1000.0)  # the last fills the window
+REPLICAS = 2  # at each load
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_loop_is_one_cpu_kernel():
+    """A scatter or a sort in the loop would make a CPU several times slower, silently.
+
+    Only this file runs `Recorded` policies, so it traces each of them here, cached or not.
+    """
+
+    def must_fit(text, fits=native.fits_one_kernel):
+        assert fits(text), "the loop does not fit in one kernel"
+        return True
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "fits_one_kernel", must_fit)
+        yield
+
+
+class Sorting(sj.Policy):
+    def decide(self, memory, seen, key):
+        return memory, sj.Decision(seen.gpu_job, wake_after=seen.age.sort()[0])
+
+
+def test_a_policy_that_sorts_is_noticed():
+    if jax.default_backend() != "cpu" or native._kernel_marker() is None:
+        pytest.skip("loops are single kernels only on a CPU, with a JAX that was tried")
+    with pytest.raises(AssertionError, match="does not fit in one kernel"):
+        runner("pollux").run({"sorting": Sorting()}, 1)
+
+
+def link_traffic(cluster, gpu_job, node_bytes):
+    traffic, link_above = np.zeros(len(cluster.topology.capacity)), cluster.topology.link_above
+    for slot in np.unique(gpu_job[gpu_job >= 0]):
+        nodes = np.flatnonzero((gpu_job == slot).any(axis=1))
+        for links in map(np.unique, np.asarray(link_above)[:, nodes]):
+            traffic[links] += (len(links) > 1) * node_bytes[slot] / len(nodes)
+    return traffic
+
+
+@cases(CASES)
+@pytest.mark.parametrize(("seed", "load", "pause"), [(7, 0.5, 0.0), (2**32 - 1, 8.0, 30.0)])
+def test_invariants(name, case, seed, load, pause):
+    run, chunk = runner(case, seed, load, pause), chunk_of(3)
+    cluster, drawn = run.world.cluster, run.draw(chunk)
+    jobs, states = first(drawn), steps_of(run, Recorded(sj.make_policy(name)), drawn, chunk)
+    work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
+    bays = cluster.has_gpu.shape[1]
+    held = np.full((cluster.num_nodes, bays + run.world.seats), -1)
+    for before, state in itertools.pairwise(states):
+        began, ended = before.now.to_float64(), state.now.to_float64()
+        _, (gpu_job, server_job), ranks = state.memory
+        tasks = gpu_job if server_job is None else np.hstack([gpu_job, server_job])
+        was_held, held = held, np.where(tasks >= 0, ranks[tasks], -1)
+        assert ended >= began
+        assert (gpu_job[~np.asarray(cluster.has_gpu)] == -1).all()
+        if state.gpu_stage is not None:
+            for slot in np.unique(state.gpu_job[state.gpu_job >= 0]):
+                mapped = np.bincount(state.gpu_stage[state.gpu_job == slot], minlength=8)
+                assert (mapped == state.slots.facts.profile.replicas[slot]).all()
+        traffic = link_traffic(cluster, tasks, state.rates.node_bytes)
+        assert (traffic <= np.asarray(cluster.topology.capacity) * (1 + 1e-4)).all()
+        if (needs := jobs.request.servers) is not None:
+            used = sum(
+                (table[part] * (part >= 0)[:, :, None]).sum(axis=1)
+                for table, part in zip(
+                    (needs.worker_needs, needs.server_needs), np.hsplit(held, [bays]), strict=True
+                )
+            )
+            assert (used <= np.stack([cluster.cpus, cluster.memory_gb], axis=1)).all()
+        for slot in np.unique(gpu_job[gpu_job >= 0]):
+            job = ranks[slot]
+            assert job >= 0 and not ends[job] and jobs.submit.to_float64()[job] <= began + 1e-6
+            assert (
+                jobs.request.min_gpus[job] <= (gpu_job == slot).sum() <= jobs.request.max_gpus[job]
+            )
+            if ((held == job) != (was_held == job)).any():
+                resumes[job] = began + pause
+            work[job] += state.rates.speed[slot] * max(ended - max(began, resumes[job]), 0)
+        still_here = state.slots.facts.index[state.slots.present]
+        ends[np.setdiff1d(ranks[ranks >= 0], still_here)] += 1
+    assert (ends == 1).all()
+    np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
+
+
+@cases(CASES)
+def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
+    batch = outcome(name, case, 3)
+    np.testing.assert_equal(outcome(name, case, 1), {k: v[:1] for k, v in batch.items()})
+    run, chunk = runner(case), chunk_of(2)
+    states = steps_of(run, Recorded(sj.make_policy(name)), run.draw(chunk), chunk)
+    np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][2])
+    assert len(set(batch["mean_jct"])) == 3
+
+
+def test_no_result_depends_on_the_chunk_or_the_cores():
+    batch = outcome("optimus", "pollux", 70)
+    np.testing.assert_equal(outcome("optimus", "pollux", 70, cores=1), batch)
+    run, chunk = runner("pollux"), chunk_of(37)
+    states = steps_of(run, Recorded(sj.make_policy("optimus")), run.draw(chunk), chunk)
+    np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
+
+
+@cases([("tiresias", "pollux"), ("asrpt", "pipeline"), ("dars", "genai"), ("tetris", "servers")])
+def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeypatch):
+    sizes, overlay = set(), runner_module._overlay
+
+    def spy(old, fresh):
+        sizes.add((old.shape, fresh.shape))
+        return overlay(old, fresh)
+
+    monkeypatch.setattr(runner_module, "_overlay", spy)
+    run = functools.partial(outcome, name, case, 3, load=0.4)
+    for seed in range(4):
+        np.testing.assert_equal(run(seed=seed, first_window=8, max_budget=64), run(seed=seed))
+    assert ((32, 8), (32, 32)) in sizes
+    assert ((32, 32), (32, 8)) in sizes or case != "pollux"  # only there does the queue ebb again
+
+
+@functools.cache
+def lanes(case):
+    """Gives a batch of simulators and their keys. The last lane's cluster pads all the others."""
+    own = scenario(case).cluster
+    larger = {"nodes": 2 * own.nodes, "nodes_per_rack": 4}
+    scenarios = [*(scenario(case, load) for load in LOADS), scenario(case, 0.5, **larger)]
+    *sims, padding = (sj.make_sim(each, window=WINDOW) for each in scenarios)
+    replicas = [*range(REPLICAS)] * len(LOADS) + [0]
+    rows = [sim for sim in sims for _ in range(REPLICAS)]
+    return sj.stack([*rows, padding]), sj.replica_key(0, np.array(replicas))
+
+
+def batched(method):
+    """Gives a function that JAX has not traced yet."""
+    return jax.jit(jax.vmap(lambda *arguments: method(*arguments), (0, None, 0)))
+
+
+init, step = batched(sj.Sim.init), batched(sj.Sim.step)
+
+
+def run_lanes(name, case, step=step):
+    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    episodes = init(sims, policy, keys)
+    for _ in range(500):
+        before = episodes
+        for _ in range(20):
+            episodes = step(sims, policy, episodes)
+        if bits(before) == bits(episodes):
+            return jax.device_get(episodes)
+    raise AssertionError("steps keep changing the state")
+
+
+def bits(tree):
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
+
+@cases(CASES)
+def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_padding(name, case):
+    """It also shows that a lane which has finished or filled its window stays as it is."""
+    state = run_lanes(name, case).state
+    finished, is_full = state.ended == JOBS, state.arrived - state.ended == WINDOW
+    assert not state.fault.any() and (finished | is_full).all()
+    assert finished[0] and finished[-1] and is_full.any()
+    expected = np.vstack([outcome(name, case, REPLICAS, load=load)["end_time"] for load in LOADS])
+    # A full window stops its lane, which must be right up to then.
+    ends, now = state.end.to_float64()[:-1], state.now.to_float64()[:-1, None]
+    np.testing.assert_allclose(ends, np.where(expected <= now * (1 + 1e-5), expected, 0), rtol=1e-5)
+
+
+@cases(CASES if IS_EXHAUSTIVE else [("optimus", "servers")])
+def test_batching_by_vmap_gives_the_results_of_serial(name, case):
+    """Here the lanes share one cluster, as they do in `compare`."""
+    for load in LOADS:
+        together = outcome(name, case, 4, load=load, vectorised=True)
+        for key, in_turn in outcome(name, case, 4, load=load).items():
+            np.testing.assert_allclose(together[key], in_turn, rtol=1e-4, atol=1e-3, err_msg=key)
+
+
+def module_for(platforms, name, case, step):
+    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    traced = step.trace(sims, policy, init.eval_shape(sims, policy, keys))
+    return traced.lower(lowering_platforms=platforms).as_text()
+
+
+@cases(PROGRAMS)
+def test_lowers_for_cuda_and_tpu(name, case):
+    check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
+
+
+@cases(WITH_KERNELS, quick=WITH_KERNELS[:1])
+def test_the_pallas_kernels_give_the_plain_results_and_lower_for_cuda(name, case, monkeypatch):
+    plain = run_lanes(name, case).state
+    monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
+    (sims, keys), policy, interpreted = lanes(case), sj.make_policy(name), batched(sj.Sim.step)
+    traced = interpreted.trace(sims, policy, init.eval_shape(sims, policy, keys))
+    kernels = str(traced.jaxpr).count("pallas_call")
+    state = run_lanes(name, case, interpreted).state
+    np.testing.assert_allclose(state.end.to_float64(), plain.end.to_float64(), rtol=1e-5)
+    np.testing.assert_equal(state.decisions, plain.decisions)
+
+    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
+    module = module_for(("cuda",), name, case, batched(sj.Sim.step))
+    assert kernels >= 2 and "xla.gpu.triton" in module
