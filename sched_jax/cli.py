@@ -80,6 +80,8 @@ def main() -> None:
         return
     # Hydra then raises its errors, where it would print them with advice to ask for a traceback.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    # Recording the Python stack of every operation takes a tenth of tracing and compiling.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     command = arguments[0]
     with _errors_as_messages(command):
         check_choice("command", command, COMMANDS)
