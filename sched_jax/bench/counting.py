@@ -174,7 +174,8 @@ class _Replay:
         site = self._sites
         self._sites += len(params.get("branches", [name]))
         with jax.named_scope(f"site_{site}"):
-            return rule(params, site, values, tally)
+            results, tally = rule(params, site, values, tally)
+        return results, tally
 
     def _entered(self, site: int, primitive: str, code: ClosedJaxpr) -> Callable[..., Any]:
         first_inside: list[int] = []  # JAX may trace a body twice, which must not renumber it

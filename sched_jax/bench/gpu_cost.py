@@ -98,7 +98,8 @@ def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> str:
         jax.eval_shape(lambda *same: same, *arguments),
     )
     lowered = jax.jit(function).lower(*shapes)
-    return str(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+    return str(lowered.compile(options).as_text())
 
 
 def add_cost(total: Cost, hlo: str, runs_by_site: Mapping[int, int], batch: int) -> None:

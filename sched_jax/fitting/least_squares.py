@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from jax.typing import ArrayLike
 from scipy.optimize import least_squares
 
 from ..cluster.spec import BYTES_PER_GIGABIT
@@ -42,7 +43,7 @@ def rounded(values: Mapping[str, float]) -> dict[str, float]:
     return {key: float(f"{value:.4g}") for key, value in values.items()}
 
 
-def _log_errors(log_values: Array, rows: dict[str, Array]) -> Array:
+def _log_errors(log_values: ArrayLike, rows: dict[str, Array]) -> Array:
     """Gives the log errors of step times, by the engine's own formula so that the two agree."""
     one = jnp.float32(1)
     values = dict(zip(_RANGES, jnp.exp(log_values), strict=True)) | dict.fromkeys(_UNUSED, one)

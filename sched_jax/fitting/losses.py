@@ -38,7 +38,7 @@ def convergence_errors(path: Path) -> dict[str, dict[str, float]]:
     errors = {}
     for share in _SEEN_SHARES:
         points = max(round(share * converged), 3) + 1
-        curve = _fit_curve(losses, points)
+        curve = _fit_curve(jnp.asarray(losses, jnp.float32), jnp.int32(points))
         missed = np.asarray(curve.loss(jnp.arange(MAX_EPOCHS)))[points:] / losses[points:] - 1
         errors[f"{share:.0%}"] = {
             "epochs": round(float(curve.epochs) / converged - 1, 3),

@@ -150,5 +150,5 @@ def _launch(
 def _warps(traced: ClosedJaxpr) -> int:
     """A loop of small steps is quickest in one warp; a network's matrices need several."""
     products = [eqn for eqn in traced.eqns if eqn.primitive.name == "dot_general"]
-    largest = max((eqn.invars[1].aval.size for eqn in products), default=1)  # type: ignore[attr-defined]
+    largest = max((eqn.invars[1].aval.size for eqn in products), default=1)
     return min(1 << (largest // _ENTRIES_A_WARP // 2).bit_length(), _MOST_WARPS)

@@ -52,7 +52,7 @@ def _inside(positions: Sequence[Array], shape: Shape) -> Array:
 
 def _flat_index(positions: Sequence[Array], shape: Shape) -> Array:
     """Clips the positions, so that padding never reads outside an array."""
-    index = jnp.int32(0)
+    index: Array = jnp.int32(0)
     for at, side in zip(positions, shape, strict=True):
         index = index * side + jnp.clip(at, 0, side - 1)
     return index
@@ -153,7 +153,7 @@ def _slice(eqn: JaxprEqn, value: Value) -> Array:
 
 def _concatenate(eqn: JaxprEqn, *pieces: Value) -> Array:
     shape, *parts = _shapes(eqn)
-    axis = eqn.params.get("dimension", eqn.params.get("axis"))
+    axis = eqn.params["dimension" if "dimension" in eqn.params else "axis"]
     joined, starts = jnp.zeros(padded(shape), eqn.outvars[0].aval.dtype), [0] * len(shape)  # type: ignore[attr-defined]
     for piece, sizes in zip(pieces, parts, strict=True):
         if len(sizes) < len(shape):  # as in `stack`
@@ -182,17 +182,18 @@ def _reduce(eqn: JaxprEqn, value: Value) -> Array:
     tile, name, shape = loaded(value), eqn.primitive.name, _shapes(eqn)[1]
     numbers = tile.astype(jnp.int32) if tile.dtype == bool else tile
     is_float = jnp.issubdtype(numbers.dtype, jnp.floating)
-    limits = None if is_float else jnp.iinfo(numbers.dtype)
+    limits = None if is_float else np.iinfo(numbers.dtype)
     lowest, highest = (-np.inf, np.inf) if limits is None else (limits.min, limits.max)
     if name in ("reduce_or", "reduce_and") and tile.dtype != bool:
         raise Unsupported("a bitwise reduction")
-    reduce, neutral = {
+    reductions: dict[str, tuple[Callable[..., Array], float]] = {
         "reduce_sum": (jnp.sum, 0),
         "reduce_max": (jnp.max, lowest),
         "reduce_min": (jnp.min, highest),
         "reduce_or": (jnp.max, 0),
         "reduce_and": (jnp.min, 1),
-    }[name]
+    }
+    reduce, neutral = reductions[name]
     if shape != tile.shape:
         numbers = jnp.where(_inside(_grid(shape), shape), numbers, np.array(neutral, numbers.dtype))
     return reduce(numbers, eqn.params["axes"]).astype(tile.dtype)
@@ -272,7 +273,8 @@ def _evaluate(closed: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
     known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
 
     def read(var: Any) -> Value:
-        return jnp.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+        aval = var.aval
+        return jnp.asarray(var.val, aval.dtype) if isinstance(var, Literal) else known[var]
 
     for eqn in closed.jaxpr.eqns:
         results = _apply(eqn, [read(var) for var in eqn.invars])

@@ -29,15 +29,21 @@ _PANELS = _PAPERS, _TUNED = [f"With the {knobs} knobs" for knobs in _KNOBS]
 _LARGE = {"cluster": {"nodes": 250}, "workload": {"jobs": 7500}}
 _FEWER_WHEN_LARGE = 16
 _SWEEPS: dict[str, dict[str, dict[str, Any]]] = {
-    "Job count": {f"{jobs:,}": {"workload": {"jobs": jobs}} for jobs in (200, 800, 3200)}
-    | {"7,500, on 250 nodes": _LARGE},
+    "Job count": {
+        **{f"{jobs:,}": {"workload": {"jobs": jobs}} for jobs in (200, 800, 3200)},
+        "7,500, on 250 nodes": _LARGE,
+    },
     "Share of one-GPU jobs": {
         f"{x:.0%}": {"workload": {"one_gpu_share": x}} for x in (0, 0.4, 0.8)
     },
-    "NIC speed": {f"{speed} Gb/s": {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)}
-    | {"10 Gb/s, fixed shares": {"physics": {"fixed_nic_share": True}}},
-    "Predictor": {f"`{name}`": {"estimator": {"predictor": name}} for name in PREDICTORS}
-    | {"`forest`, `unseen=user`": {"estimator": {"unseen": "user"}}},
+    "NIC speed": {
+        **{f"{speed} Gb/s": {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)},
+        "10 Gb/s, fixed shares": {"physics": {"fixed_nic_share": True}},
+    },
+    "Predictor": {
+        **{f"`{name}`": {"estimator": {"predictor": name}} for name in PREDICTORS},
+        "`forest`, `unseen=user`": {"estimator": {"unseen": "user"}},
+    },
 }
 _PREDICTORS = ("forest", "mean", "median")
 _HISTORY_SHARE = 0.8  # as in the paper

@@ -49,6 +49,7 @@ class Gallery:
         configs = {name: self._config(name, setup) for name in names}
         stored = {name: self._stored(name, config) for name, config in configs.items()}
         missing = []
+        record: dict[str, Any]
         for name, config in configs.items():
             needs = FIGURES[name].needs
             if needs is not None and config["data"] is None:

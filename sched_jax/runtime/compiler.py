@@ -56,7 +56,7 @@ class Compiler:
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves)
         settings = (one_kernel, native.is_optimised(), kernels.setting())
-        key = (function, structure, types, settings, tuple(static.items()))
+        key: Any = (function, structure, types, settings, tuple(static.items()))
         if (compiled := self._traced.get(key)) is None:
             began = time.perf_counter()
             with self._lock(hash(key)), jax.enable_x64(False):
