@@ -105,7 +105,7 @@ def _check_same_nodes(first: object, names: pd.Index, second: object, others: pd
 
 
 def _in_network_order(nodes: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    """The nodes under each switch together, and the switches' numbers from the racks up."""
+    """Sorts the nodes by switch, and numbers the switches of each level from the racks up."""
     paths = nodes.pop("switches")
     depth = max(map(len, paths))
     # A switch is known by its whole path, and a short branch keeps its last switch.

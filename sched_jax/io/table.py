@@ -221,7 +221,7 @@ def _rows(
 
 
 def _swallows_a_row(row: list[str], reader: Any, width: int) -> bool:
-    """Two stray quotes make one valid cell of all the rows between them."""
+    """Whether two stray quotes have made one valid cell of the rows between them."""
     lines = (line for cell in row for line in cell.split("\n")[1:])
     split = (line.split(reader.dialect.delimiter) for line in lines)
     return any(len(row) == width and sum(c[:1].isdigit() for c in row) >= 3 for row in split)

@@ -55,7 +55,7 @@ def read_tensors(
 
 
 def shaped_like(like: Any, arrays: Arrays, path: Path) -> Any:
-    """The stored arrays in the structure of `like`, whose shapes they must have."""
+    """Puts stored arrays into the structure of `like`, whose shapes they must have."""
     wanted = {_name(at): leaf for at, leaf in jax.tree.leaves_with_path(like)}
     for name in sorted(wanted.keys() | arrays.keys()):
         found, needed = (

@@ -51,7 +51,7 @@ def write_file(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Whenever the process dies, `path` holds the old content or the new."""
+    """Writes a file atomically: after a crash, `path` holds the old content or the new."""
     if not hosts.is_first():
         return
     with staged(path.parent) as scratch, open(scratch / path.name, "wb") as file:

@@ -96,7 +96,7 @@ def fused_rows(
 
 
 def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, list[Array], Any]:
-    """Also gives the arrays that the function closes over, which become its first arguments."""
+    """Traces a function, and makes the arrays that it closes over its first arguments."""
     with _INSIDE(True):
         closed, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
     jaxpr = closed.jaxpr
@@ -148,7 +148,7 @@ def _launch(
 
 
 def _warps(traced: ClosedJaxpr) -> int:
-    """A loop of small steps is quickest in one warp; a network's matrices need several."""
+    """Chooses a kernel's warps: one for a loop of small steps, more for a network's matrices."""
     products = [eqn for eqn in traced.eqns if eqn.primitive.name == "dot_general"]
     largest = max((eqn.invars[1].aval.size for eqn in products), default=1)
     return min(1 << (largest // _ENTRIES_A_WARP // 2).bit_length(), _MOST_WARPS)

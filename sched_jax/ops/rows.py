@@ -51,12 +51,12 @@ def set_row(tree: Tree, index: Int[Array, ""], row: object, *, where: Flag = Tru
 
 
 def gather(tree: Tree, indices: Int[Array, "*shape"]) -> Tree:
-    """`array[indices]` for every array; indices out of range read the nearest row."""
+    """Gives `array[indices]` of every array. An index out of range reads the nearest row."""
     return cast(Tree, jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), tree))
 
 
 def gather_first(tree: Tree, indices: Int[Array, " n"], count: Int[Array, ""]) -> Tree:
-    """`gather` for at least the first `count` indices; a CPU saves the time of the others."""
+    """Gathers at least the first `count` indices, so that a CPU can skip the others."""
     size = min(_BLOCK, len(indices))
 
     def fill(block: Array, rows: Tree) -> Tree:
@@ -70,12 +70,12 @@ def gather_first(tree: Tree, indices: Int[Array, " n"], count: Int[Array, ""]) -
 
 
 def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
-    """The first index at which `mask` holds, or its length. Faster than `argmax` on a CPU."""
+    """Finds the first true index of `mask`, or its length. On a CPU it outruns `argmax`."""
     return jnp.min(jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), len(mask)))
 
 
 def greatest(values: Float[Array, "*shape"]) -> Float[Array, ""]:
-    """`values.max()` through integers: its care for NaN keeps a CPU from vectorising floats."""
+    """Gives `values.max()` by comparing integers, since a CPU cannot vectorise the NaN checks."""
 
     def in_order(bits: Array) -> Array:
         return bits ^ ((bits >> 31) & _MAGNITUDE)
@@ -122,12 +122,12 @@ def for_each(mask: Bool[Array, " n"], update: Callable[[Array, Tree], Tree], sta
 def update_rows(
     mask: Bool[Array, " n"], row_fn: Callable[[Array, Tree], tuple[Array, object]], tree: Tree
 ) -> Tree:
-    """Like `for_each`, but `row_fn` names one row and gives its values, so nothing is copied."""
+    """Loops as `for_each` does, but `row_fn` gives one row and its values, to avoid copies."""
     return _visit_each(mask, lambda i, rows, due: set_row(rows, *row_fn(i, rows), where=due), tree)
 
 
 def stable_mean(values: Float[Array, " n"], mask: Bool[Array, " n"]) -> Float[Array, ""]:
-    """Of non-negative values, to about four digits, whatever the order of addition."""
+    """Averages non-negative values to about four digits, whatever the order of addition."""
     values = jnp.where(mask, values, 0)
     unit = jnp.maximum(values.max(), 1e-30) / 2**12
     units = jnp.ceil(values / unit).astype(jnp.uint32)

@@ -87,7 +87,7 @@ def previous_by_pairs(ids: Array) -> Array:
 
 
 def ring_predecessor(ids: Int[Array, " entries"], size: int) -> Int[Array, " entries"]:
-    """For each entry the one before it with the same id, and for the first such, the last.
+    """Finds each entry's predecessor among those of the same id, wrapping round to the last.
 
     Entries with a negative id form a ring of their own.
     """

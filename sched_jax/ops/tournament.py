@@ -18,7 +18,7 @@ Tree = Int[Array, "entries 2"]
 
 
 def _bits(gains: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
-    """Positive floats have the order of their bits; the others count as zero."""
+    """Turns positive gains into integers of the same order, and the other gains into zero."""
     return lax.bitcast_convert_type(jnp.where(gains > 0, gains, 0).astype(jnp.float32), jnp.int32)
 
 
@@ -39,7 +39,7 @@ def play_path(tree: Tree, leaf: Array) -> Tree:
 
 
 class Tournament(struct.PyTreeNode):
-    """Entry 1 is the root; `2i` and `2i + 1` meet in `i`. Each holds a gain and its position."""
+    """A binary tree of gains and their positions. Entry `i` is the winner of `2i` and `2i + 1`."""
 
     tree: Tree
     first_leaf: Int[Array, ""]
@@ -56,7 +56,7 @@ class Tournament(struct.PyTreeNode):
 
     @property
     def leader(self) -> tuple[Int[Array, ""], Float[Array, ""]]:
-        """The first position with the highest gain, and that gain; zero if none is positive."""
+        """The position of the first highest gain, and that gain, or zero if none is positive."""
         return self.root[1], lax.bitcast_convert_type(self.root[0], jnp.float32)
 
     def with_gain(self, position: Int[Array, ""], gain: Float[Array, ""]) -> "Tournament":
@@ -66,7 +66,7 @@ class Tournament(struct.PyTreeNode):
 
 
 class Search(struct.PyTreeNode):
-    """Does what a `Tournament` does, by looking at every gain."""
+    """Finds the leader as a `Tournament` does, but by looking at every gain."""
 
     bits: Int[Array, " n"]
 

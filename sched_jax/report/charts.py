@@ -18,7 +18,7 @@ _INCHES_A_ROW = 0.17  # of dots
 
 @dataclass(frozen=True)
 class Panel:
-    """`dots` lists each `x` as a name down the side, with `y` across."""
+    """One plot of a chart. The kind `dots` lists each `x` down the side, with `y` across."""
 
     x: str
     y: str

@@ -64,7 +64,7 @@ def ranks_side_by_side(runs: Mapping[str, pd.DataFrame]) -> str:
 
 
 def ratios(replicas: pd.DataFrame) -> str:
-    """Of each policy's JCT and makespan to the first one's."""
+    """Tabulates each policy's JCT and makespan as ratios to the first policy's."""
     paired = pair_with_first(replicas).set_index(["policy", "metric"])
 
     def cell(policy: str, metric: str) -> str:

@@ -55,7 +55,7 @@ def styles() -> Iterator[dict[str, Any]]:
 
 
 def short(label: str) -> str:
-    """As plain text: matplotlib reads what is between dollar signs as a formula."""
+    """Shortens a label, and escapes the dollar signs that Matplotlib would read as a formula."""
     label = " ".join("".join(c if c.isprintable() else " " for c in label).split())
     if len(label) > _LONGEST_LABEL:
         label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
@@ -97,7 +97,7 @@ def jct(replicas: pd.DataFrame, quantiles: Mapping[str, np.ndarray], style: Styl
 
 
 def utility(settings: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
-    """A point for each policy in each setting."""
+    """Plots utility against cross-rack traffic, with a point for each policy in each setting."""
     figure, handles = new_figure(7.5, max(3.6, 0.22 * len(style) + 0.6)), {}
     axes = figure.subplots()
     for rows in settings.values():
@@ -113,7 +113,7 @@ def utility(settings: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
 
 
 def against_key(key: str, panels: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
-    """Each panel's rows have the key's value as `x`."""
+    """Plots results against a swept key, whose value is the column `x` of each panel's rows."""
     columns = min(len(panels), 3)
     figure, handles = new_figure(3.4 * columns + 2.6, 3.3 * -(-len(panels) // columns)), {}
     for position, (title, rows) in enumerate(panels.items(), 1):
@@ -166,7 +166,7 @@ def gantt(allocations: Mapping[str, pd.DataFrame]) -> "Figure":
 
 
 def link_loads(links: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
-    """Averaged over equal spans of time, since loads jump at every event."""
+    """Plots link loads, averaged over equal spans of time since they jump at every event."""
     figure = new_figure(10, 4.6)
     panels = figure.subplots(2, 1, sharex=True)
     edges = np.linspace(0, max(rows["time"].max() for rows in links.values()), _SPANS + 1)

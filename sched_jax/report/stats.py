@@ -6,7 +6,7 @@ from scipy.special import stdtrit
 
 
 def _half_width(samples: np.ndarray) -> np.ndarray:
-    """Of Student's interval for the mean of each column."""
+    """Gives half the width of Student's 95% interval for the mean of each column."""
     count = len(samples)
     if count < 2:
         return np.full(samples.shape[1], np.nan)
@@ -35,7 +35,7 @@ def summarise(replicas: pd.DataFrame) -> pd.DataFrame:
 
 
 def pair_with_first(replicas: pd.DataFrame) -> pd.DataFrame:
-    """Each policy against the first, replica by replica.
+    """Compares each policy with the first, replica by replica.
 
     `change` is the ratio of the means less one; its interval comes from the delta method.
     """
@@ -58,6 +58,6 @@ def pair_with_first(replicas: pd.DataFrame) -> pd.DataFrame:
 
 
 def against(baseline: pd.DataFrame, rows: pd.DataFrame, metric: str = "mean_jct") -> pd.Series:
-    """One policy's replicas, paired with another's."""
+    """Compares one policy's replicas with a baseline's, replica by replica."""
     both = pd.concat([baseline.assign(policy="baseline"), rows.assign(policy="it")])
     return pair_with_first(both).set_index("metric").loc[metric]

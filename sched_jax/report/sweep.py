@@ -28,7 +28,7 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _telling(
     table: pd.DataFrame, candidates: Sequence[str], given: Sequence[str] = ()
 ) -> list[str]:
-    """Those that tell rows apart further: a key that only follows from earlier ones is left out."""
+    """Picks the keys that tell rows apart, leaving out any that follows from earlier ones."""
     if len(table) == 1:
         return []
     text, keys = table.map(repr).mask(table.isna(), "").assign(all=""), ["all", *given]
@@ -79,7 +79,7 @@ class Sweep:
 
     @staticmethod
     def of(runs: Mapping[str, tuple[Mapping[str, Any], pd.DataFrame]]) -> "Sweep":
-        """From each run's name, `run.json` and replicas."""
+        """Builds a sweep from each run's name, `run.json` and replicas."""
         rows, is_trace_itself = [], []
         for name, (run, _) in runs.items():
             config = run["config"]
@@ -128,7 +128,7 @@ class Sweep:
         return Sweep(table, settings_kept, knobs, varied, metrics, chance.duplicated(), warning)
 
     def by_setting(self) -> dict[str, pd.DataFrame]:
-        """The replicas of each setting, numbered so that the same jobs have the same number.
+        """Groups the replicas by setting, numbered so that the same jobs have the same number.
 
         A policy's label gains the knobs that set it apart, and `base` keeps the plain one.
         """

@@ -25,7 +25,7 @@ _MAX_PROGRAMS = 256
 
 
 class Compiler:
-    """Traces each program once in its life, so a new one is made for each run."""
+    """Traces and compiles programs for one run. It traces each only once."""
 
     _by_content: ClassVar[dict[Hashable, Compiled]] = {}
     _shared: ClassVar[dict[Hashable, Compiled] | None] = None
@@ -118,7 +118,7 @@ def reusing_traces() -> Iterator[None]:
 def guarded_jit(
     function: Callable[Arguments, Result], **options: Any
 ) -> Callable[Arguments, Result]:
-    """Is `jax.jit`, in float32 and with the guard against miscompiled sums, as `Compiler` is."""
+    """Applies `jax.jit` in float32, with the guard against miscompiled sums that `Compiler` has."""
     plain = jax.jit(function, **options)
     guarded: list[Any] = []  # made at the first call, since it asks which device there is
 

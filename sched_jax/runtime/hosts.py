@@ -21,7 +21,7 @@ _BYTES_AT_A_TIME = 2**26  # from all processes together
 
 
 def join(hosts: object) -> None:
-    """`hosts` is `auto`, for Slurm, Open MPI and TPU pods, or has all of `_KEYS`."""
+    """Joins the other hosts. `hosts` is `auto` (Slurm, Open MPI, TPU pods) or has all `_KEYS`."""
     if not hosts or jax.distributed.is_initialized():
         return
     if hosts == "auto":
@@ -60,12 +60,12 @@ def rank() -> int:
 
 
 def is_first() -> bool:
-    """The first process alone writes files and prints."""
+    """Whether this is the first process, which alone writes files and prints."""
     return rank() == 0
 
 
 def gathered(work: Callable[[], Result]) -> list[Result]:
-    """What `work` gives in each process. An error in one is raised in all, so none waits for it."""
+    """Collects each process's result of `work`. An error in one is raised in all, so none hangs."""
     if count() == 1:
         return [work()]
     own: Result | Exception
@@ -89,7 +89,7 @@ def firsts(value: Result) -> Result:
 
 
 def shared(work: Callable[[list[Any]], list[Result]], items: list[Any]) -> list[Result]:
-    """The processes take the items in turn, and each gets the results of all, in order."""
+    """Deals the items out to the processes, and gives each process all the results in order."""
     parts = gathered(lambda: work(items[rank() :: count()]))
     return [parts[at % count()][at // count()] for at in range(len(items))]
 

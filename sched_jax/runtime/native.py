@@ -101,7 +101,7 @@ def fits_one_kernel(text: str) -> bool:
 
 
 def _kernel_marker() -> Callable[..., Any] | None:
-    """`SCHED_JAX_ONE_KERNEL=0` or `=1` overrides the choice by JAX's version."""
+    """Gives JAX's kernel marker, or None. `SCHED_JAX_ONE_KERNEL` overrides the version test."""
     choice = os.environ.get("SCHED_JAX_ONE_KERNEL")
     if choice and choice != "1":
         return None

@@ -21,7 +21,7 @@ _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's error
 
 
 def _grid(text: str) -> tuple[pd.DataFrame, str]:
-    """The widest run of rows, by line, without titles, comments and blank rows."""
+    """Finds the widest run of rows, indexed by line, without titles, comments and blank rows."""
     lines = {
         n: line.strip("\n") for n, line in enumerate(lines_of(text), 1) if line.strip(",; \t\n")
     }
@@ -101,7 +101,7 @@ def read_bandwidths(path: Path, text: str, *, needs_labels: bool) -> Description
 
 
 def _are_bandwidths(names: list[str], mark: str) -> bool:
-    """Whether what would name the nodes is rather a part of a matrix that has lost a line."""
+    """Whether supposed node names are really bandwidths, from a matrix that has lost a line."""
     numbers = cells.numbers(pd.Series(names, dtype=str), mark)
     return bool(np.isnan(numbers).mean() <= 0.5 and not (np.diff(numbers) == 1).all())
 
@@ -146,7 +146,7 @@ def bandwidths_from_array(key: str, matrix: Any) -> Description:
 
 
 def _labelled(key: str, frame: pd.DataFrame) -> tuple[list[str] | None, np.ndarray]:
-    """The nodes' names, if the frame has any, and its cells with the columns in that order."""
+    """Gives a frame's node names, if it has any, and its cells with the columns in that order."""
     axes = [list(map(str, axis)) for axis in frame.axes if not isinstance(axis, pd.RangeIndex)]
     values = frame.astype(object).where(frame.notna(), np.nan).to_numpy()
     if len(axes) == 2:
@@ -165,7 +165,7 @@ def _check_size(source: Path | str, num_nodes: int) -> None:
 def _bad_entries(
     values: Float[np.ndarray, "nodes nodes"], is_blank: Bool[np.ndarray, "nodes nodes"]
 ) -> Bool[np.ndarray, "nodes nodes"]:
-    """An entry may be left out on the diagonal, or where its mirror is given."""
+    """Marks the invalid entries. A blank is allowed on the diagonal, or if its mirror is given."""
     is_own = np.eye(len(values), dtype=bool)
     bad = ~((values >= 1e-3) & (values <= 1e9)) & ~(is_blank & (is_own | ~is_blank.T))
     bad &= ~(is_own & (values == 0))
@@ -185,7 +185,7 @@ def _described(
 
 
 def _are_names(top: list[str], side: list[str], corner: str) -> bool:
-    """A symmetric matrix's first row and column are alike too, so numbers must count up."""
+    """Whether the first row and column name the nodes. Names that are numbers must count up."""
     numbers = cells.numbers(pd.Series(top, dtype=str), ",")
     if np.isnan(numbers).all() and np.isnan(cells.numbers(pd.Series(top, dtype=str), ".")).all():
         return any(name.lower() not in _NO_ENTRY for name in top)

@@ -32,7 +32,7 @@ def is_nvidia_smi(text: str) -> bool:
 
 
 def read_nvidia_smi(path: Path, text: str) -> Description:
-    """The node's bandwidth is the narrowest link of the widest tree that joins its GPUs."""
+    """Reads a node's bandwidth, as the narrowest link of the widest tree that joins its GPUs."""
     rows = _gpu_rows(text)
     gbps, pairs = np.zeros((len(rows), len(rows))), Counter[str]()
     for own, (number, words) in enumerate(rows):

@@ -18,7 +18,7 @@ _MAX_INCLUDED = 64
 
 
 def expand_hosts(hosts: str, where: str) -> list[str]:
-    """`n[01-02,5],m` is n01, n02, n5 and m. The count is checked before any name is made."""
+    """Expands `n[01-02,5],m` to n01, n02, n5 and m. It checks the count before making any name."""
     if not re.fullmatch(r"(?:[^\[\]]|\[[0-9]{1,18}(?:[,-][0-9]{1,18})*\])*", hosts):
         raise InputError(f"{where}: cannot read the host list {hosts[:80]!r}")
     names: list[str] = []

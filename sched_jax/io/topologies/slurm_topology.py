@@ -164,7 +164,7 @@ def _block_sizes(words: Sequence[str], where: str) -> list[int]:
 
 
 def _described(path: Path, network: _Network) -> Description:
-    """A node or switch under several switches is taken to be under the first."""
+    """Describes the network. A node or switch under several switches goes under the first."""
     # scontrol lists under an upper switch all the nodes that are below it.
     under_leaves = {
         node for name, own in network.nodes.items() if not network.children[name] for node in own
