@@ -17,7 +17,6 @@ from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.run import Run, must_resume, read_resume
 from sched_jax.run.comparison import Comparison
 from sched_jax.runtime import hosts
-from sched_jax.scenario.building import build
 
 SCENARIO = {"physics": "ideal", "load": 3.0, "workload": {"jobs": 32, "sizes": "lognormal"}}
 KEYS = ["physics=ideal", "load=3", "workload.jobs=32", "workload.sizes=lognormal", "replicas=70"]
@@ -38,8 +37,7 @@ def plans_of(policies, replicas):
 
 
 def episodes(**options):
-    world, workload = build(sj.make_scenario(**SCENARIO))
-    return Episodes(world, workload.source, 32, **options)
+    return Episodes(sj.make_sim(sj.make_scenario(**SCENARIO), window=32), **options)
 
 
 class Task:

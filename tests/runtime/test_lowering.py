@@ -21,7 +21,6 @@ from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
 from sched_jax.methods.meta.recipe import Recipe as PlacerRecipe
 from sched_jax.registry.making import allocator_of
-from sched_jax.scenario.building import build
 
 KEY = jax.random.key(0)
 
@@ -32,11 +31,11 @@ def rollouts(monkeypatch):
     lowered_ones = []
 
     def in_chunks(self, program, plans):
-        def simulate(world, source, plans):
-            begun = episodes._begin(world, source, plans, window=self.window, devices=1)
-            return program(world, plans, *begun, vectorised=True, devices=1)
+        def simulate(sim, plans):
+            begun = episodes._begin(sim, plans, vectorised=True, devices=1)
+            return program(sim, plans, begun, vectorised=True, devices=1)
 
-        simulate, arguments = jax.jit(simulate), (self.world, self.source, plans)
+        simulate, arguments = jax.jit(simulate), (self.sim, plans)
         like = simulate.eval_shape(*arguments)
         check_for_accelerators(lowered(simulate, *arguments))
         lowered_ones.append(program.__name__)
@@ -48,9 +47,9 @@ def rollouts(monkeypatch):
 
 @pytest.mark.slow
 def test_training_dars(rollouts):
-    world, workload = build(sj.make_scenario(workload={"jobs": 16}, cluster={"nodes": 8}))
+    scenario = sj.make_scenario(workload={"jobs": 16}, cluster={"nodes": 8})
     dars, rule = (sj.make_policy(name, "pollux") for name in ("dars", "waterfill"))
-    played = episodes.Episodes(world, workload.source, 16)
+    played = episodes.Episodes(sj.make_sim(scenario, window=16))
     task = Scheduling(played, dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
     task.demonstrate(2)
     experience = task.collect(dars.params, KEY, 2)
