@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
 from sched_jax.errors import check_choice, check_flag
 from sched_jax.io.folders import check_new
-from sched_jax.registry.records import POLICIES
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 from sched_jax.run.results import check_out
 from sched_jax.runtime import hosts

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from sched_jax import InputError
 from sched_jax.errors import as_tuple
-from sched_jax.registry.records import POLICIES
+from sched_jax.registry import POLICIES
 from sched_jax.scenario.conf_files import merged
 
 from .common import check_knobs, preset_of, run_and_save

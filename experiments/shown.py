@@ -9,9 +9,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError, Scenario
-from sched_jax.registry.records import knobs_of
-from sched_jax.run.provenance import describe
 from sched_jax.scenario.conf_files import merged
+from sched_jax.scenario.knobs import knobs_of
+from sched_jax.scenario.provenance import describe
 
 from .common import policy_from, scenario_from, show
 from .compare import policy_configs

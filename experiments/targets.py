@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from sched_jax import InputError, Policy, Priority
-from sched_jax.registry.making import as_placer
-from sched_jax.registry.records import with_knobs
+from sched_jax.registry import as_placer
 from sched_jax.runtime.digests import file_digest
 from sched_jax.scenario.conf_files import flattened
+from sched_jax.scenario.knobs import with_knobs
 
 from . import user_files
 from .config import own_folders
@@ -155,7 +155,7 @@ def _policy(found: Any, knobs: dict[str, Any]) -> Any:
     if isinstance(found, Policy):
         return found.replace(**knobs)
     if callable(found) and _lacks_arguments(found, knobs):
-        return with_knobs("fifo_skip", knobs, Priority(found))
+        return with_knobs("fifo_skip", Priority(found), knobs)
     return _part(found, knobs)
 
 

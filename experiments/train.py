@@ -9,17 +9,20 @@ from omegaconf import DictConfig
 from sched_jax import InputError, Policy, Scenario, make_policy
 from sched_jax.errors import as_tuple, check_flag
 from sched_jax.io.versioned import write_file
-from sched_jax.learn.tune import OBJECTIVES, tune
-from sched_jax.registry.checkpoints import CHECKPOINT_FILE, CHECKPOINT_VERSION
-from sched_jax.registry.records import POLICIES, TRAINED_POLICIES, TUNED_POLICIES
+from sched_jax.learn.checkpoints import CHECKPOINT_FILE
+from sched_jax.registry import POLICIES, names_where
 from sched_jax.report.table import change, grid, with_interval
 from sched_jax.run.comparison import Comparison, runnable_policies
 from sched_jax.run.training import log, train
+from sched_jax.run.tuning import OBJECTIVES, tune
 from sched_jax.runtime import hosts
 from sched_jax.runtime.compiler import reusing_traces
+from sched_jax.scenario.knobs import CHECKPOINT_VERSION, knobs_of
 
 from .common import new_file, out_folder, policy_from, scenario_from, show
 from .config import keys_of, settings
+
+_TRAINED = names_where(lambda record: record.trainer)
 
 
 @reusing_traces()
@@ -32,10 +35,10 @@ def run(config: DictConfig) -> None:
         raise InputError("give either policy=NAME, with its knobs, or policies=[A,B] or all")
     if "_target_" in (values["policy"] or {}):
         raise InputError("train takes built-in policies; sweep the knobs of your own with Optuna")
-    if has_policy and values["policy"].get("name") in TRAINED_POLICIES:
+    if has_policy and values["policy"].get("name") in _TRAINED:
         _train(values, scenario)
     elif values["train"]:
-        raise InputError(f"the train keys apply only to {', '.join(TRAINED_POLICIES)}")
+        raise InputError(f"the train keys apply only to {', '.join(_TRAINED)}")
     else:
         _tune(values | {"objective": values["objective"] or "jct"}, scenario)
 
@@ -45,7 +48,7 @@ def _train(values: dict[str, Any], scenario: Scenario) -> None:
     name = knobs.pop("name")
     if values["trim"]:
         raise InputError(f"trim does not apply to training {name}")
-    if name == "dars" and values["objective"] is not None:
+    if "objective" in knobs_of(POLICIES[name].default) and values["objective"] is not None:
         knobs.setdefault("objective", values["objective"])
     elif values["objective"] not in (None, "jct"):
         raise InputError(f"{name} trains only for objective=jct")
@@ -90,9 +93,9 @@ def _tune(values: dict[str, Any], scenario: Scenario) -> None:
 
 
 def _check_tunable(name: object) -> None:
-    if name in TRAINED_POLICIES:
+    if name in _TRAINED:
         raise InputError(f"{name} has a model to train: give it alone, as policy={name}")
-    if name in tuple(POLICIES) and name not in TUNED_POLICIES:
+    if name in tuple(POLICIES) and not POLICIES[str(name)].tunable:
         raise InputError(f"{name} has nothing to tune")
 
 
@@ -107,7 +110,7 @@ def _starts(values: dict[str, Any], scenario: Scenario) -> dict[str, tuple[Polic
     for name in names:
         _check_tunable(name)
     if values["policies"] == "all":
-        names = tuple(name for name in runnable_policies(scenario) if name in TUNED_POLICIES)
+        names = tuple(name for name in runnable_policies(scenario) if POLICIES[name].tunable)
     # From the defaults, not from what ships, so that this reproduces what ships.
     return {
         str(name): (make_policy(str(name), **scenario.conventions.get(str(name), {})), set())

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .placement.own import Placer
     from .placement.place import place
     from .policies.priority import Priority
-    from .registry.making import make_policy
+    from .registry import make_policy
     from .run.asking import decide, make_observation
     from .run.comparison import OverloadWarning, compare
     from .run.contract import check_policy
@@ -71,7 +71,7 @@ _HOMES = {
     "run.results": ("Results", "load_results"),
     "run.runs": ("load_runs",),
     "scenario.building": ("make_scenario",),
-    "registry.making": ("make_policy",),
+    "registry": ("make_policy",),
     "sim.core": ("Sim", "replica_key"),
     "sim.stacking": ("stack",),
     "sim.interface": ("Decision", "Observation", "Policy", "Services"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
-from sched_jax.registry.records import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES
+from sched_jax.registry import POLICIES, at_home_in
 from sched_jax.scenario.building import build
 from sched_jax.sim.programs import opened
 from sched_jax.sim.runner import Runner
@@ -33,8 +33,8 @@ SCENARIOS = {
 _POLICIES = {
     "pollux": [name for name in POLICIES if name not in ("harmony", "oracle_greedy")],
     "genai": ["sia", "waterfill", "dars"],
-    "interference": [*PLACING_POLICIES, "tetris"],
-    "pipeline": PREDICTING_POLICIES,
+    "interference": [*at_home_in("interference"), "tetris"],
+    "pipeline": at_home_in("pipeline"),
     "servers": ["optimus", "drf", "tetris"],
     "rounds": ["tiresias", "optimus", "pollux"],
 }

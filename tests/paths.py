@@ -5,3 +5,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 STORED = ROOT / "tests" / "stored"
+
+
+def trained_file(name, scenario):
+    """Gives the file of a shipped network, or a path that does not exist."""
+    file = f"{name}_{scenario}.safetensors"
+    return next(ROOT.glob(f"sched_jax/methods/*/trained/{file}"), ROOT / file)

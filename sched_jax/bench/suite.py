@@ -9,11 +9,12 @@ import jax
 
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
 from ..io.folders import check_new, staged
-from ..registry.records import POLICIES
+from ..registry import POLICIES
 from ..report.scaling import plot_scaling
 from ..report.table import grid
-from ..run.comparison import MAX_REPLICAS, Comparison, versions
+from ..run.comparison import MAX_REPLICAS, Comparison
 from ..scenario.building import make_scenario
+from ..scenario.provenance import versions
 from . import accelerator, scale
 from .agreement import check_agreement
 from .peers import Case, find_cases, measure_peers

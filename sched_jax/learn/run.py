@@ -1,7 +1,8 @@
 """A training run: validation, checkpoints, and going on after a kill."""
 
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +12,24 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..errors import InputError, TrainingError
+from ..errors import InputError, TrainingError, check_count
 from ..io.folders import check_new, check_writable
 from ..io.tensors import read_tensors, shaped_like, write_tensors
 from ..io.versioned import DamagedError
 from ..nets.weights import Params
-from ..registry.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
-from ..run.provenance import versions
 from ..runtime import hosts
-from ..scenario.presets import differing_setting
+from ..scenario.presets import Scenario, differing_setting
+from ..scenario.provenance import describe, versions
+from ..sim.interface import Policy
+from .checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from .task import Trainer, TrainState
 
 RESUME_VERSION = 1
 RESUME_FILE = "resume.safetensors"
-MAX_VALIDATION_REPLICAS = 16_384
+_MAX_VALIDATION_REPLICAS = 16_384
 _SECONDS_BETWEEN_SAVES = 30
 
+Log = Callable[[str], None]
 Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
 
 
@@ -107,6 +110,21 @@ class Run:
             raise TrainingError(
                 f"training reached NaN in iteration {iteration}; {kept}. Try a lower train.rate"
             )
+
+
+def training_and_validation(seed: object) -> tuple[int, int]:
+    """Gives the seeds of training and of validation, both far above those of reports."""
+    seed = check_count("seed", seed, 0, 2**30 - 1)
+    return 2**31 + seed, 2**31 + 2**30 + seed
+
+
+def describe_run(
+    scenario: Scenario, policies: Mapping[str, Policy], replicas: int, seed: int, more: Any
+) -> dict[str, Any]:
+    """Builds the `config` of a training run: that of a comparison, with `more` laid over it."""
+    replicas = check_count("replicas", replicas, 1, _MAX_VALIDATION_REPLICAS)
+    config = describe(scenario, policies, {}, replicas=replicas, trim=0.0, job_replicas=None)
+    return dict(json.loads(json.dumps(config | {"seed": int(seed), **more})))
 
 
 def read_resume(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -16,8 +16,12 @@ def digest(tree: Any) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"
 
 
-class Weights(struct.PyTreeNode):
-    params: Params
+class Digested(struct.PyTreeNode):
+    """A pytree of learned arrays, which results record by its digest."""
 
     def __str__(self) -> str:
-        return digest(self.params)
+        return digest(self)
+
+
+class Weights(Digested):
+    params: Params

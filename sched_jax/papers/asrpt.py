@@ -9,8 +9,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..io.traces import read_trace
-from ..registry.making import make_policy
-from ..registry.records import PREDICTING_POLICIES
+from ..registry import at_home_in, make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import against
@@ -54,7 +53,7 @@ def _totals(setup: Setup, changes: dict[str, Any], knobs: str) -> tuple[list[Any
     """Gives the total JCTs, in hours, of `asrpt` and each baseline, and the best baseline's."""
     scenario = make_scenario("pipeline", **changes)
     tuned_for = scenario if knobs == "tuned" else None
-    policies = {name: make_policy(name, tuned_for) for name in PREDICTING_POLICIES}
+    policies = {name: make_policy(name, tuned_for) for name in at_home_in("pipeline")}
     runs = setup.run("pipeline", policies, **changes).values()
     each = [rows.assign(total=rows["mean_jct"] * scenario.workload.jobs / 3600) for rows in runs]
     return each, min(each[1:], key=lambda rows: rows["total"].mean())
@@ -81,7 +80,7 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
         each, best = _totals(own, changes, knobs)
         return [*(mean_of(rows, "total") for rows in each), change(against(best, each[0], "total"))]
 
-    header = [*(f"`{name}`" for name in PREDICTING_POLICIES), "`asrpt` against the best other"]
+    header = [*(f"`{name}`" for name in at_home_in("pipeline")), "`asrpt` against the best other"]
     parts = [
         "Total JCT in hours. Each setting is run with the paper's knobs, as we recall them, "
         "and with those tuned on the\ndefault scenario. Arrivals are spaced to keep the "
@@ -124,7 +123,7 @@ def _sweep(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[P
     for x, changes in settings.items():
         for panel, knobs in zip(_PANELS, _KNOBS, strict=True):
             each, best = _totals(setup.scaled(0.5), changes, knobs)
-            for name, rows in zip(PREDICTING_POLICIES, each, strict=True):
+            for name, rows in zip(at_home_in("pipeline"), each, strict=True):
                 yield mean((panel, name, x), rows, "total", versus=("the best baseline", best))
 
 

@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..errors import InputError
-from ..methods.dars.denoising_plot import draw_strip
+from ..methods.dars.denoising import denoising_steps, draw_strip
 from ..methods.dars.policy import Dars
-from ..methods.dars.strip import denoising_steps
 from ..policies.base import Elastic
-from ..registry.checkpoints import TUNED
-from ..registry.making import make_policy
-from ..registry.records import POLICIES
+from ..registry import POLICIES, make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import against
 from ..report.table import change, mean_of
 from ..scenario.building import make_scenario
+from ..scenario.knobs import TUNED
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from . import pollux
@@ -110,7 +108,7 @@ def _on_workloads(setup: Setup, workloads: list[Path]) -> dict[str, Runs]:
     if not workloads:
         return {}
     each = replace(setup, replicas=max(setup.replicas // len(workloads), 1))
-    names = ["dars", *(name for name, rule in POLICIES.items() if isinstance(rule, Elastic))]
+    names = ["dars", *(name for name in POLICIES if isinstance(POLICIES[name].default, Elastic))]
     runs = [each.run("pollux", names, trace=path) for path in workloads]
     joined = {name: pd.concat([run[name] for run in runs], ignore_index=True) for name in names}
     resampled = {name: rows.assign(replica=rows.index) for name, rows in joined.items()}

@@ -9,7 +9,7 @@ import jax
 import pandas as pd
 
 from ..nets.weights import digest
-from ..registry.making import make_policy
+from ..registry import make_policy
 from ..run.comparison import Comparison
 from ..scenario.building import make_scenario
 from ..sim.interface import Policy

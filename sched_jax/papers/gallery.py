@@ -15,8 +15,8 @@ from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
 from ..io.folders import check_new, check_writable, staged
 from ..io.versioned import DamagedError, read_versioned, write_file
 from ..report import plots
-from ..run.provenance import versions
 from ..runtime.digests import file_digest, value_digest
+from ..scenario.provenance import versions
 from .catalogue import FIGURES, GROUPS, PAPERS
 from .claims import page
 from .computing import computed

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ..methods.meta.checkpoints import allocator_of
 from ..methods.meta.exploring import Explorer
 from ..methods.meta.loop import Findings, Loop
 from ..methods.meta.placers import Greedy, initial_params
@@ -17,7 +18,7 @@ from ..methods.meta.recipe import HARMONY, Recipe
 from ..methods.meta.samples import fit_linear, predict
 from ..methods.meta.training import adapted, read_start
 from ..nets.weights import Params
-from ..registry.making import allocator_of, make_policy
+from ..registry import make_policy
 from ..scenario.building import make_scenario
 from ..sim.interface import Policy
 from .experiment import Setup

@@ -11,15 +11,15 @@ import pandas as pd
 
 from ..errors import InputError
 from ..io.tensors import read_tensors
+from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..learn.run import is_from_other_code, read_resume
+from ..methods.meta.checkpoints import shipped_file
 from ..methods.meta.recipe import Recipe
-from ..registry.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION, trained_file
-from ..registry.making import make_policy
-from ..registry.records import TRAINED_POLICIES
-from ..run.provenance import versions
+from ..registry import POLICIES, make_policy
 from ..run.training import log, train
 from ..runtime.digests import file_digest, value_digest
 from ..scenario.building import make_scenario
+from ..scenario.provenance import versions
 from ..sim.interface import Policy
 
 STEADY, SHIFTED = (0, 1, 2, 3), (4, 5, 6, 7)  # test tasks; each shifts to its match in SHIFTED
@@ -132,9 +132,9 @@ class Shipped:
         return pd.read_csv(SHIPPED / "dars_curves.csv")
 
     def controls(self) -> Controls:
-        starts = {"reptile": trained_file("meta", "interference")}
+        starts = {"reptile": shipped_file("meta", None)}
         starts["pooled"] = SHIPPED / "pooled_interference.safetensors"
-        harmony = {(0, 0): trained_file("harmony", "interference")}
+        harmony = {(0, 0): shipped_file("harmony", None)}
         return Controls({method: {0: path} for method, path in starts.items()}, harmony)
 
 
@@ -145,7 +145,7 @@ class Retrained(Shipped):
     folder: Path
 
     def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
-        if name in TRAINED_POLICIES:
+        if POLICIES[name].trainer:
             home = "pollux" if name == "dars" else "interference"
             knobs["checkpoint"] = self._network(
                 name, scenario if (name, scenario) in _STAGES else home

@@ -11,7 +11,7 @@ from jax import Array
 
 from ..estimate.convergence import MIN_POINTS, fit_curve
 from ..fitting.losses import convergence_errors, read_losses
-from ..registry.making import make_policy
+from ..registry import make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.table import change

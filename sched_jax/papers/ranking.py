@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from ..registry.making import make_policy
-from ..registry.records import PLACING_POLICIES, POLICIES, PREDICTING_POLICIES, knobs_of
+from ..registry import POLICIES, at_home_in, make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..run.comparison import Comparison, runnable_policies
 from ..scenario.building import make_scenario
+from ..scenario.knobs import knobs_of
 from ..scenario.presets import SCENARIOS
 from . import optimus, pollux
 from .experiment import Setup, figure
 from .points import Point, mean, relative, samples
 
 # These run anywhere, but a leaderboard ranks them only in the scenario that they were made for.
-_AT_HOME = {"interference": PLACING_POLICIES, "pipeline": PREDICTING_POLICIES}
+_AT_HOME = {name: at_home_in(name) for name in ("interference", "pipeline")}
 _TIMINGS = 3
 
 
@@ -44,7 +44,7 @@ def leaderboard(setup: Setup, scenario: str) -> list[str]:
 
 
 def _changed(name: str, scenario: str) -> str:
-    defaults, used = knobs_of(POLICIES[name]), knobs_of(make_policy(name, scenario))
+    defaults, used = knobs_of(POLICIES[name].default), knobs_of(make_policy(name, scenario))
     return " ".join(f"`{k}={markdown.knob(v)}`" for k, v in used.items() if v != defaults[k])
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Int, PRNGKeyArray
 from ..cluster.cluster import Cluster
 from ..errors import InputError, PolicyError, as_tuple, check_choice, check_count, check_number
 from ..io.traces import read_trace
-from ..registry.making import make_policy
+from ..registry import make_policy
 from ..runtime.compiler import Compiler
 from ..scenario.building import build, make_scenario
 from ..scenario.presets import Scenario

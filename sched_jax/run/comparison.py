@@ -11,19 +11,18 @@ import jax
 import numpy as np
 
 from ..errors import InputError, check_choice, check_count, check_number
-from ..placement.placers import ModelPlacer
-from ..registry.making import make_policy
-from ..registry.records import POLICIES
+from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
 from ..runtime import hosts
 from ..runtime.devices import on_cpu
 from ..runtime.digests import value_digest
 from ..runtime.memory import check_memory
 from ..scenario.building import build, make_scenario
+from ..scenario.matching import build_for, why_unfit
 from ..scenario.presets import Scenario
+from ..scenario.provenance import describe, versions
 from ..sim.interface import Policy
 from ..sim.runner import Runner
-from ..sim.state import World
 from ..sim.timeline import Timeline
 from ..sim.varying import BANDWIDTHS, checked_ranges, draw_settings
 from ..workload.catalog import shipped
@@ -31,8 +30,6 @@ from ..workload.generate import Generator
 from ..workload.replay import Replay
 from ..workload.sources import Workload, check_span
 from .own_metrics import MetricFn, OwnMetrics
-from .provenance import describe
-from .provenance import versions as versions
 from .results import FORMAT_VERSION, Results
 from .tables import JobNames, job_table, replica_table, timeline_tables
 
@@ -121,10 +118,7 @@ class Comparison:
         self.replicas = check_count("replicas", replicas, 1, MAX_REPLICAS)
         self.seed = check_count("seed", seed, 0, 2**32 - 1)
         self.trim = check_number("trim", trim, 0, 0.49)
-        self.world, self.workload = build(self.scenario)
-        for label, policy in self.policies.items():
-            if reason := why_unfit(policy, self.world, self.workload):
-                raise InputError(f"policy {label} cannot run this scenario: {reason}")
+        self.world, self.workload = build_for(self.scenario, self.policies)
         self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
         if "load" in self.vary:
             _check_least_load(self.workload, self.vary["load"][0])
@@ -172,12 +166,7 @@ class Comparison:
     def config(self) -> dict[str, Any]:
         """The settings and inputs that the results depend on, as plain JSON values."""
         metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
-        generator = self.scenario.workload.generator
-        optional = {
-            "vary": self.vary,
-            "metrics": metrics,
-            "generator_digest": None if generator is None else value_digest(generator),
-        }
+        optional = {"vary": self.vary, "metrics": metrics}
         return describe(
             self.scenario,
             self.policies,
@@ -257,26 +246,9 @@ def _check_least_load(workload: Workload, load: float) -> None:
         check_span(float(np.asarray(source.jobs.submit.high)[-1]) * factor, load)
 
 
-def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
-    services, cluster = policy.services(), world.cluster
-    if world.seats and not services.places_servers:
-        return "its jobs need parameter servers, which only optimus, drf and tetris place"
-    if world.seats and isinstance(getattr(policy, "placer", None), ModelPlacer):
-        return "its placer does not place parameter servers"
-    if services.max_nodes is not None and cluster.num_nodes > services.max_nodes:
-        return f"it takes at most {services.max_nodes:,} nodes, not {cluster.num_nodes:,}"
-    if services.one_gpu_type:
-        request = workload.table.request
-        needed = np.max(request.min_gpus if services.resizes else request.gpus)
-        pool = cluster.largest_pool
-        if needed > pool:
-            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool}"
-    return None
-
-
 def runnable_policies(scenario: Scenario) -> list[str]:
     world, workload = build(scenario)
-    return [name for name, policy in POLICIES.items() if not why_unfit(policy, world, workload)]
+    return names_where(lambda record: not why_unfit(record.default, world, workload))
 
 
 def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:

@@ -1,6 +1,7 @@
 """Training a learned policy, or adapting the meta-learned placer, in one call."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +10,11 @@ from typing import Any
 import jax
 
 from ..errors import InputError, check_choice, check_flag
-from ..methods.dars.recipe import Recipe
-from ..methods.dars.training import train_dars
+from ..learn.checkpoints import CHECKPOINT_FILE
+from ..methods.meta.checkpoints import allocator_of, shipped_file
 from ..methods.meta.loop import Loop
-from ..methods.meta.training import adapted, read_start, recipe_for_adapting, train_placer
-from ..registry.checkpoints import CHECKPOINT_FILE
-from ..registry.making import allocator_of, make_policy, shipped_placer_file
-from ..registry.records import TRAINED_POLICIES
+from ..methods.meta.training import adapted, read_start, recipe_for_adapting
+from ..registry import POLICIES, as_path, make_policy, names_where
 from ..runtime import hosts
 from ..runtime.compiler import reusing_traces
 from ..scenario.building import make_scenario
@@ -53,21 +52,18 @@ def train(
     Returns:
         The policy with the trained network.
     """
-    check_choice("learned policy", name, TRAINED_POLICIES)
+    check_choice("learned policy", name, names_where(lambda record: record.trainer))
     if not isinstance(recipe, Mapping | None):
         raise InputError(f"train takes keys, such as train.KEY=VALUE, not {recipe!r}")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    folder, knobs, recipe = Path(out).expanduser(), dict(knobs or {}), recipe or {}
+    folder, knobs = Path(out).expanduser(), dict(knobs or {})
+    start = as_path(knobs.pop("checkpoint", None))
     options: dict[str, Any] = {"replicas": replicas, "seed": seed}
-    options |= {
-        "overwrite": check_flag("overwrite", overwrite),
-        **({"log": log} if progress else {}),
-    }
+    options["overwrite"] = check_flag("overwrite", overwrite)
+    options["log"] = log if progress else lambda line: None
+    trainer = pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")
     with jax.enable_x64(False), reusing_traces():
-        if name == "dars":
-            train_dars(scenario, knobs, Recipe.of(recipe), folder, **options)
-        else:
-            train_placer(name, scenario, knobs, recipe, folder, **options)
+        trainer(name, scenario, start, knobs, recipe or {}, folder, **options)
     trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
     return hosts.by_first(lambda: make_policy(name, scenario, **trained))
 
@@ -98,11 +94,7 @@ def adapt(
         The policy `meta` with the adapted network.
     """
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    path = (
-        shipped_placer_file("meta", scenario)
-        if checkpoint is None
-        else Path(checkpoint).expanduser()
-    )
+    path = as_path(checkpoint) or shipped_file("meta", scenario)
     with jax.enable_x64(False), reusing_traces():
         start, _ = read_start(path, "meta")
         recipe = recipe_for_adapting(path, "meta", {"samples": samples, "steps": steps})

@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 import sched_jax as sj
-from sched_jax.registry.records import POLICIES, knobs_of
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 from sched_jax.scenario.conf_files import names_in, read_conf
+from sched_jax.scenario.knobs import knobs_of
 from sched_jax.scenario.presets import SCENARIOS
 
 GLOBAL = "# @package _global_\n"
@@ -58,7 +59,7 @@ def config_of(command, monkeypatch):
 
 def test_the_files_and_the_library_agree():
     assert set(names_in("policy")) == set(POLICIES) and set(names_in("scenario")) == set(SCENARIOS)
-    for name, policy in POLICIES.items():
+    for name, (policy, *_) in POLICIES.items():
         assert read_conf(f"policy/{name}") == {
             "name": name,
             **json.loads(json.dumps(knobs_of(policy))),

@@ -5,9 +5,9 @@ import pytest
 from paths import STORED
 
 import sched_jax as sj
-from sched_jax.registry.checkpoints import read_checkpoint
-from sched_jax.registry.records import TUNED_POLICIES, knobs_of
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import runnable_policies
+from sched_jax.scenario.knobs import knobs_of, read_checkpoint
 from sched_jax.scenario.presets import SCENARIOS
 
 
@@ -15,7 +15,7 @@ from sched_jax.scenario.presets import SCENARIOS
 def test_every_policy_ships_tuned_for_every_scenario_that_it_runs(scenario):
     tuned = read_checkpoint(Path(sj.__file__).parent / f"policies/tuned/{scenario}.json")
     runnable = runnable_policies(sj.make_scenario(scenario))
-    assert list(tuned) == [name for name in runnable if name in TUNED_POLICIES]
+    assert list(tuned) == [name for name in runnable if POLICIES[name].tunable]
     for name, knobs in tuned.items():
         assert (
             json.loads(json.dumps(knobs_of(sj.make_policy(name, scenario)))).items()

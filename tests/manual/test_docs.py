@@ -3,7 +3,8 @@ import re
 import pytest
 from paths import ROOT
 
-from sched_jax.registry.records import POLICIES, knobs_of
+from sched_jax.registry import POLICIES
+from sched_jax.scenario.knobs import knobs_of
 
 
 @pytest.mark.parametrize(
@@ -21,4 +22,4 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", POLICIES)
 def test_each_policy_is_documented(name):
     page = (ROOT / "docs/policies.md").read_text()
-    assert all(f"`{word}" in page for word in (name, *knobs_of(POLICIES[name])))
+    assert all(f"`{word}" in page for word in (name, *knobs_of(POLICIES[name].default)))

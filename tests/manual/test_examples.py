@@ -5,7 +5,7 @@ import shlex
 import shutil
 
 import pytest
-from paths import ROOT
+from paths import ROOT, trained_file
 from test_cluster_files import TREE
 from test_formats import SACCT
 
@@ -13,9 +13,9 @@ import sched_jax as sj
 from sched_jax.bench import suite
 from sched_jax.learn.episodes import Episodes
 from sched_jax.papers import gallery
-from sched_jax.registry.checkpoints import TUNED, trained_file
 from sched_jax.run import comparison
 from sched_jax.scenario import building as scenario
+from sched_jax.scenario.knobs import TUNED
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]

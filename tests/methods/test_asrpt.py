@@ -7,7 +7,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.io.traces import read_trace
 from sched_jax.papers import asrpt as study
-from sched_jax.registry.records import PREDICTING_POLICIES
+from sched_jax.registry import at_home_in
 from sched_jax.scenario.building import build
 from sched_jax.workload.prediction import Predictor, identify
 
@@ -61,7 +61,7 @@ def test_no_job_is_preempted_or_moved():
         results = sj.compare(scenario, names, replicas=16)
     assert (results.replicas["restarts"] == 0).all() and results.replicas["mean_wait"].mean() > 100
     assert not any(
-        getattr(sj.make_policy(n, scenario), "preemptive", 0) for n in PREDICTING_POLICIES
+        getattr(sj.make_policy(n, scenario), "preemptive", 0) for n in at_home_in("pipeline")
     )
 
 

@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from paths import STORED
+from paths import STORED, trained_file
 from test_interference import FRAIL, HARDY, HEAVY, TYPES, beside
 
 import sched_jax as sj
 from sched_jax.learn import maml as meta
+from sched_jax.learn.checkpoints import part_of, read_network_file
 from sched_jax.methods.meta import samples as fitting
+from sched_jax.methods.meta.checkpoints import read_placer
 from sched_jax.methods.meta.clusters import RealCluster
 from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
@@ -23,7 +25,6 @@ from sched_jax.papers import meta_runs, networks
 from sched_jax.papers.experiment import Setup
 from sched_jax.papers.meta import study
 from sched_jax.placement.placers import Need
-from sched_jax.registry.checkpoints import part_of, read_network_file, read_placer, trained_file
 from sched_jax.scenario import building as scenario_module
 
 SMALL = {"workload": {"jobs": 32}}

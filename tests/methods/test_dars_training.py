@@ -12,9 +12,7 @@ from sched_jax.learn import episodes
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.run import read_resume
 from sched_jax.methods.dars.projection import NUM_TERMS
-from sched_jax.methods.dars.recipe import Recipe
 from sched_jax.methods.dars.task import Mix, Scheduling
-from sched_jax.methods.dars.training import train_dars
 from sched_jax.papers.dars import study
 from sched_jax.papers.experiment import Setup
 from sched_jax.scenario.building import build
@@ -117,7 +115,7 @@ def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_pat
 
     monkeypatch.setattr(Scheduling, "collect", rewarding)
     keys = {"method": method, "episodes": 128, "clone_updates": 0, "rate": 2e-4, "validations": 1}
-    train_dars(sj.make_scenario(**SMALL), {}, Recipe.of(RECIPE | keys), tmp_path, replicas=4)
+    sj.train("dars", sj.make_scenario(**SMALL), tmp_path, recipe=RECIPE | keys, replicas=4)
     rewarded, *others = means[-1] - means[0]
     print(means[-1] - means[0])
     assert rewarded > 0.1 and rewarded > 2 * np.abs(others).mean()
@@ -127,7 +125,7 @@ def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_pat
 
 def test_a_window_that_most_episodes_overflow_is_refused(tmp_path):
     with pytest.raises(sj.InputError, match=r"more than train\.window=1 jobs"):
-        train_dars(sj.make_scenario(**SMALL), {}, Recipe.of({"window": 1}), tmp_path, replicas=4)
+        sj.train("dars", sj.make_scenario(**SMALL), tmp_path, recipe={"window": 1}, replicas=4)
     assert not list(tmp_path.iterdir())
 
 

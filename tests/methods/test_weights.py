@@ -15,8 +15,8 @@ import sched_jax as sj
 from sched_jax.io import tensors
 from sched_jax.learn.run import read_resume
 from sched_jax.learn.task import TrainState
+from sched_jax.methods.dars.checkpoints import write_weights
 from sched_jax.nets.weights import Weights
-from sched_jax.registry.checkpoints import write_weights
 from sched_jax.run.comparison import Comparison
 
 RUN = STORED / "dars_v1"

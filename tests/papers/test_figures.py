@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure as Picture
-from paths import ROOT
+from paths import ROOT, trained_file
 
 from sched_jax import make_policy
 from sched_jax.papers import asrpt_mapping, claims, computing, dars, gallery, meta_runs, networks
@@ -120,7 +120,7 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
     def train(name, scenario, folder, **options):
         calls.append((folder.name, options["knobs"].get("checkpoint")))
         folder.mkdir()
-        shipped = networks.trained_file(name, scenario)
+        shipped = trained_file(name, scenario)
         (folder / "checkpoint.safetensors").write_bytes(shipped.read_bytes())
 
     monkeypatch.setattr(networks, "train", train)

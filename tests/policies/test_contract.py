@@ -25,12 +25,14 @@ from matrix import (
 )
 
 import sched_jax as sj
-from sched_jax.registry.records import POLICIES
+from sched_jax.registry import POLICIES
 from sched_jax.runtime import native
 from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
-PROGRAMS = list({(jax.tree.structure(POLICIES[n]), c): (n, c) for n, c in CASES[::-1]}.values())
+PROGRAMS = list(
+    {(jax.tree.structure(POLICIES[n].default), c): (n, c) for n, c in CASES[::-1]}.values()
+)
 WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
 WINDOW = 24
 LOADS = (0.5, 4.0, 1000.0)  # the last fills the window

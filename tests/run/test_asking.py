@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import sched_jax as sj
-from sched_jax.registry.records import POLICIES
+from sched_jax.registry import POLICIES
 
 SMALL = sj.make_scenario(cluster={"nodes": 2, "gpus_per_node": 4})
 JOBS = [

@@ -10,8 +10,9 @@ import pytest
 from paths import ROOT
 
 import sched_jax as sj
-from sched_jax.registry.records import POLICIES, knobs_of
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
+from sched_jax.scenario.knobs import knobs_of
 from sched_jax.sim.core import draw_jobs
 from sched_jax.sim.metrics import METRIC_NAMES
 
@@ -213,7 +214,7 @@ def test_other_policies_use_the_placer_too(name):
 
 
 def test_only_the_policies_that_the_manual_names_take_no_placer():
-    without = {name for name, policy in POLICIES.items() if "placer" not in knobs_of(policy)}
+    without = {name for name in POLICIES if "placer" not in knobs_of(POLICIES[name].default)}
     named = re.search(r"take one\.(.*) do not,", PAGE.read_text(), re.DOTALL)[1]
     assert without == set(re.findall(r"`(\w+)`", named))
 

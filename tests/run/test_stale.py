@@ -20,9 +20,9 @@ from test_cluster_files import TREE
 
 import sched_jax as sj
 from sched_jax.learn import run as training
-from sched_jax.registry.checkpoints import write_weights
-from sched_jax.run import provenance
+from sched_jax.methods.dars.checkpoints import write_weights
 from sched_jax.run.comparison import Comparison
+from sched_jax.scenario import provenance
 from sched_jax.workload import catalog
 
 SWEEP = ["simulate", "-m", "seed=0", "report=false", "out=s"]
@@ -205,7 +205,7 @@ def test_this_packages_code_and_data_count(sweep, tmp_path, monkeypatch):
     copy = shutil.copytree(
         Path(sj.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__")
     )
-    monkeypatch.setattr(provenance, "__file__", str(copy / "run/provenance.py"))
+    monkeypatch.setattr(provenance, "__file__", str(copy / "scenario/provenance.py"))
     sweep(*SWEEP)
     monkeypatch.setattr(provenance, "_installed", provenance._installed.__wrapped__)
     assert sweep(*SWEEP).startswith("Skipped")

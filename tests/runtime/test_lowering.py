@@ -17,10 +17,10 @@ from sched_jax.learn.task import TrainState
 from sched_jax.methods.dars.recipe import Recipe
 from sched_jax.methods.dars.task import Mix, Scheduling
 from sched_jax.methods.meta import samples
+from sched_jax.methods.meta.checkpoints import allocator_of
 from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
 from sched_jax.methods.meta.recipe import Recipe as PlacerRecipe
-from sched_jax.registry.making import allocator_of
 
 KEY = jax.random.key(0)
 

@@ -1,7 +1,6 @@
 """Trains DARS on a scenario: it clones `waterfill`, and then improves on it."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,19 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ...errors import InputError
+from ...learn.checkpoints import CHECKPOINT_FILE
 from ...learn.clone import clone
 from ...learn.episodes import Episodes, Plan, Totals, stacked
-from ...learn.run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
-from ...learn.seeds import training_and_validation
+from ...learn.run import Curve, Log, Run, describe_run, must_resume, training_and_validation
 from ...nets.weights import Params, Weights
 from ...policies.waterfill import Waterfill
-from ...registry.checkpoints import CHECKPOINT_FILE, write_weights
-from ...registry.making import make_policy
-from ...registry.records import knobs_of
 from ...report.curves import write_curve
-from ...run.comparison import Comparison
-from ...run.provenance import versions
+from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_knobs
+from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
+from ...scenario.provenance import versions
 from ...sim.core import Sim
+from .checkpoints import make_dars, write_weights
 from .network import initial_params
 from .policy import Dars
 from .projection import NUM_TERMS
@@ -40,25 +38,29 @@ _AFFINITY_EMPHASIS = 4.0  # in cloning, all of a job's affinities count as this 
 
 
 def train_dars(
+    name: str,
     scenario: Scenario,
+    checkpoint: Path | None,
     knobs: Mapping[str, Any],
-    recipe: Recipe,
+    keys: Mapping[str, Any],
     folder: Path,
     *,
-    seed: int = 0,
-    replicas: int = 128,
-    overwrite: bool = False,
-    log: Callable[[str], None] = lambda line: None,
-) -> Curve:
-    """Trains DARS into `folder`, or goes on with the run there, and gives the learning curve.
+    seed: int,
+    replicas: int,
+    overwrite: bool,
+    log: Log,
+) -> None:
+    """Trains DARS into `folder`, or goes on with the run there. `keys` are the `train.` keys.
 
     An objective or a bandwidth weight in `knobs` is held fixed; otherwise each episode draws one.
     """
     training_seed, validation_seed = training_and_validation(seed)
-    dars, rule = _policies(scenario, knobs, recipe)
-    checked = Comparison(scenario, {"dars": dars, "teacher": rule}, replicas=replicas)
-    _check_size(checked)
-    adapts = knobs.get("checkpoint") is not None
+    recipe = Recipe.of(keys)
+    dars, rule = _policies(name, scenario, checkpoint, knobs, recipe)
+    policies = {name: dars, "teacher": rule}
+    world, workload = build_for(scenario, policies)
+    _check_size(workload.source.num_jobs, world.cluster.num_nodes)
+    adapts = checkpoint is not None
     if not adapts:
         dars = dars.replace(weights=Weights(initial_params(jax.random.key(training_seed))))
     mix = Mix(
@@ -66,17 +68,16 @@ def train_dars(
         dars.bandwidth_weight if "bandwidth_weight" in knobs else None,
         recipe.loads,
     )
-    config = checked.config | {
-        "policies": {"dars": knobs_of(dars), "teacher": knobs_of(rule)},
+    own = {
+        "policies": {label: knobs_of(policy) for label, policy in policies.items()},
         "start": str(dars.weights) if adapts else None,
         "train": dataclasses.asdict(recipe) | dataclasses.asdict(mix),
-        "seed": seed,
     }
-    config = json.loads(json.dumps(config))
+    config = describe_run(scenario, {}, replicas, seed, own)
     resume = must_resume(folder, config, overwrite=overwrite)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
-    episodes = Episodes(Sim(checked.world, checked.workload.source, recipe.window))
+    episodes = Episodes(Sim(world, workload.source, recipe.window))
     task = Scheduling(episodes, dars, rule, mix, training_seed)
     demonstrations = [task.demonstrate(_DEMONSTRATIONS)]
     trainer = recipe.trainer(task)
@@ -85,7 +86,7 @@ def train_dars(
     def first(key: PRNGKeyArray) -> Params:
         if adapts or not recipe.clone_updates:
             return dars.params
-        nodes = checked.world.cluster.num_nodes
+        nodes = world.cluster.num_nodes
         emphasis = jnp.append(jnp.ones(NUM_TERMS), jnp.full(nodes, _AFFINITY_EMPHASIS / nodes))
         return clone(
             task,
@@ -111,34 +112,28 @@ def train_dars(
     log(f"The best network is that at {best['episodes']:,} episodes")
     if task.overflows:
         log(f"{task.overflows:,} episodes or pairs overflowed train.window, and were left out")
-    return curve
 
 
 def _policies(
-    scenario: Scenario, knobs: Mapping[str, Any], recipe: Recipe
+    name: str, scenario: Scenario, checkpoint: Path | None, knobs: Mapping[str, Any], recipe: Recipe
 ) -> tuple[Dars, Waterfill]:
+    """Makes the network to start from, and its teacher."""
     is_gaussian = recipe.method in GAUSSIAN_METHODS
-    dars = make_policy(
-        "dars", scenario, **{"sampler": "gaussian", **knobs} if is_gaussian else knobs
-    )
-    assert isinstance(dars, Dars)
+    knobs = {"sampler": "gaussian", **knobs} if is_gaussian else knobs
+    dars = make_dars(name, scenario, checkpoint, knobs)
     if recipe.method != "evolve" and is_gaussian != (dars.sampler == "gaussian"):
         raise InputError(f"train.method={recipe.method} cannot train policy.sampler={dars.sampler}")
-    rule = make_policy("waterfill", scenario, adapt_batch=dars.adapt_batch)
-    assert isinstance(rule, Waterfill)
-    return dars, rule
+    tuned = default_knobs("waterfill") | scenario_knobs("waterfill", scenario)
+    return dars, with_knobs("waterfill", Waterfill(), tuned | {"adapt_batch": dars.adapt_batch})
 
 
-def _check_size(checked: Comparison) -> None:
-    jobs, nodes = checked.workload.source.num_jobs, checked.world.cluster.num_nodes
+def _check_size(jobs: int, nodes: int) -> None:
     per_step = 4 * (nodes**2 + RECORDED_JOBS * (2 * nodes + JOB_FEATURES + NUM_TERMS))
     if (gigabytes := _DEMONSTRATIONS * 2 * jobs * per_step / 1e9) > MAX_RECORDED_GB:
         raise InputError(
             f"episodes of {jobs:,} jobs on {nodes:,} nodes would take {gigabytes:,.1f} GB to "
             f"record, past the limit of {MAX_RECORDED_GB}; train on fewer of either"
         )
-    if checked.replicas > MAX_VALIDATION_REPLICAS:
-        raise InputError(f"replicas must be at most {MAX_VALIDATION_REPLICAS:,} in training")
 
 
 def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, float]]:

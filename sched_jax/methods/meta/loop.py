@@ -12,12 +12,12 @@ from jax import Array
 from jaxtyping import PRNGKeyArray, UInt32
 
 from ...errors import InputError, TrainingError
-from ...learn.seeds import training_and_validation
+from ...learn.run import training_and_validation
 from ...learn.task import Trainer, TrainState
 from ...nets.weights import Params
 from ...policies.base import Heuristic
-from ...run.comparison import Comparison
 from ...scenario.building import build
+from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
 from ...sim.core import Sim
 from ...workload.generate import Generator
@@ -55,8 +55,8 @@ class Loop:
 
     @staticmethod
     def of(scenario: Scenario, allocator: Heuristic, recipe: Recipe, seed: int) -> "Loop":
-        checked = Comparison(scenario, {"the placer": allocator}, replicas=1)
-        world, source = checked.world, checked.workload.source
+        world, workload = build_for(scenario, {"the placer": allocator})
+        source = workload.source
         size = 8 * source.num_jobs * world.cluster.num_nodes * (len(world.models) + 1) / 1e9
         if size > MAX_RECORDED_GB:
             raise InputError(

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ...nets.sets import Dense, Members
-from ...nets.weights import Params, digest
+from ...nets.weights import Digested, Params
 from ...ops.rows import first_true, get_row, narrow
 from ...placement.placers import ModelPlacer, Need, NextNode
 from ...sim.interface import Observation
@@ -19,7 +19,7 @@ FEATURES = 22
 _WIDTH = 8
 
 
-class Greedy(ModelPlacer):
+class Greedy(ModelPlacer, Digested):
     """As many workers as fit go to the node of least predicted cost."""
 
     model: SlowdownModel
@@ -49,9 +49,6 @@ class Greedy(ModelPlacer):
             return best_node(need, -self.cost(around, need, around.prospects(need))), need.gpus
 
         return next_node
-
-    def __str__(self) -> str:
-        return digest(self)
 
 
 def best_node(need: Need, scores: Float[Array, " nodes"]) -> Array:

@@ -1,31 +1,26 @@
 """Trains or adapts a learned placer on a scenario, and writes its checkpoint."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...errors import InputError, check_count
-from ...learn.run import MAX_VALIDATION_REPLICAS, Curve, Run, must_resume
-from ...learn.seeds import training_and_validation
+from ...errors import InputError
+from ...learn.checkpoints import CHECKPOINT_FILE, part_of, read_network_file
+from ...learn.run import Curve, Log, Run, describe_run, must_resume, training_and_validation
 from ...nets.weights import Params, digest
-from ...registry.checkpoints import CHECKPOINT_FILE, part_of, read_network_file, write_placer
-from ...registry.making import allocator_of, shipped_placer_file
 from ...report.curves import write_curve
-from ...run.comparison import Comparison
-from ...run.provenance import versions
 from ...scenario.presets import Scenario
+from ...scenario.provenance import versions
+from .checkpoints import allocator_of, shipped_file, write_placer
 from .clusters import Imagined
 from .loop import ClosedLoop, Findings, Loop
 from .placers import Greedy, initial_params
 from .recipe import MAX_SAMPLES, Recipe
 from .samples import Samples, fit_linear
-
-Log = Callable[[str], None]
 
 
 def read_start(path: Path, name: str) -> tuple[Params, dict[str, Any]]:
@@ -50,31 +45,28 @@ def adapted(loop: Loop, start: Params) -> tuple[Params, Findings]:
 def train_placer(
     name: str,
     scenario: Scenario,
+    path: Path | None,
     knobs: Mapping[str, Any],
     keys: Mapping[str, Any],
     folder: Path,
     *,
-    seed: int = 0,
-    replicas: int = 128,
-    overwrite: bool = False,
-    log: Log = lambda line: None,
+    seed: int,
+    replicas: int,
+    overwrite: bool,
+    log: Log,
 ) -> None:
     """Trains a placer into `folder`, or goes on with the run there.
 
-    A checkpoint in `knobs` is adapted to the scenario instead. `keys` are the `train.` keys.
+    A checkpoint at `path` is adapted to the scenario instead. `keys` are the `train.` keys.
     """
-    knobs = dict(knobs)
-    source = knobs.pop("checkpoint", None)
-    path = None if source is None else Path(str(source)).expanduser()
     recipe = Recipe.of(name, keys)
     if name != "least_interference" and (path is not None or recipe.adapt):
-        path = path or shipped_placer_file(name, scenario)
+        path = path or shipped_file(name, scenario)
         recipe = recipe_for_adapting(path, name, keys)
-    check_count("replicas", replicas, 1, MAX_VALIDATION_REPLICAS)
     allocator = allocator_of(name, scenario, knobs)
     loop = Loop.of(scenario, allocator, recipe, seed)
-    config = Comparison(scenario, {name: allocator}, replicas=replicas, seed=seed).config
-    config = json.loads(json.dumps(config | {"train": dataclasses.asdict(recipe)}))
+    keys = dataclasses.asdict(recipe)
+    config = describe_run(scenario, {name: allocator}, replicas, seed, {"train": keys})
     about = {"config": config, "versions": versions()}
     checkpoint = folder / CHECKPOINT_FILE
 

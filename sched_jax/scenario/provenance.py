@@ -18,14 +18,13 @@ import numpy as np
 import pandas as pd
 
 from ..cluster.layout import Layout
-from ..methods.meta.placers import Greedy
-from ..nets.weights import Weights
+from ..nets.weights import Digested
 from ..ops.option import Option
 from ..placement.own import Placer
 from ..runtime.digests import as_numpy, captured, file_digest, value_digest
-from ..scenario.conf_files import CONF
-from ..scenario.presets import Scenario
 from ..sim.interface import Policy
+from .conf_files import CONF
+from .presets import Scenario
 
 _MAX_LISTED = 64  # numbers of an array; a larger one is recorded by its digest
 _LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "optax", "pandas", "scikit-learn", "scipy")
@@ -71,6 +70,8 @@ def describe(
             for label, policy in policies.items()
         },
     }
+    if scenario.workload.generator is not None:
+        config["generator_digest"] = value_digest(scenario.workload.generator)
     return dict(_plain(config | options))
 
 
@@ -120,7 +121,7 @@ def _plain(value: Any) -> Any:
         return f"array{array.shape} {value_digest(array)}"
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, Option | Weights | Greedy | Layout | os.PathLike):
+    if isinstance(value, Option | Digested | Layout | os.PathLike):
         return str(value)
     if isinstance(value, Placer):  # its methods stand for both its code and its fields
         return f"{type(value).__name__} {value_digest((value.score, value.gpus_from))}"

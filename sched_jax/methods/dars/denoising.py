@@ -1,4 +1,4 @@
-"""One decision of DARS, with its reverse process laid out step by step."""
+"""Tabulates and draws the reverse process of one DARS decision, step by step."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -9,14 +9,17 @@ import numpy as np
 import pandas as pd
 from jax import Array
 from jaxtyping import PRNGKeyArray
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from ...errors import check_count
 from ...learn.episodes import start_with_key
 from ...nets import diffusion
 from ...ops.lanes import serial
 from ...ops.rows import gather
-from ...run.comparison import Comparison
 from ...runtime.compiler import guarded_jit
 from ...runtime.devices import on_cpu
+from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
 from ...sim.core import Episode, Sim
 from . import network
@@ -24,18 +27,22 @@ from .policy import Dars
 from .projection import NUM_TERMS
 
 _JOBS = 7  # present, for a decision that is busy and still legible
+_ROWS = {
+    "affinity": ("affinity in the sample", "RdBu_r"),
+    "gpus": ("GPUs, once projected", "Blues"),
+}
 
 
 def denoising_steps(scenario: Scenario, dars: Dars, seed: int) -> pd.DataFrame:
     """Tabulates one decision by step, job and node: the affinity, and the GPUs it would give."""
-    checked = Comparison(scenario, {"dars": dars}, seed=seed)
-    source = checked.workload.source
-    lay_out = guarded_jit(partial(_lay_out, Sim(checked.world, source, source.num_jobs)))
+    world, workload = build_for(scenario, {"dars": dars})
+    key = jax.random.key(check_count("seed", seed, 0, 2**32 - 1))
+    lay_out = guarded_jit(partial(_lay_out, Sim(world, workload.source, workload.source.num_jobs)))
     with serial() if on_cpu() else nullcontext():
-        count, affinity, gpus = jax.device_get(lay_out(dars, jax.random.key(checked.seed)))
+        count, affinity, gpus = jax.device_get(lay_out(dars, key))
     affinity, gpus = affinity[:, :count], gpus[:, :count]
     step, job, node = np.indices(gpus.shape).reshape(3, -1)
-    rack = np.asarray(checked.world.cluster.rack)[node]
+    rack = np.asarray(world.cluster.rack)[node]
     labels = {"step": step, "job": job, "node": node, "rack": rack}
     return pd.DataFrame(labels | {"affinity": affinity.ravel(), "gpus": gpus.ravel()})
 
@@ -67,3 +74,27 @@ def _lay_out(sim: Sim, dars: Dars, key: PRNGKeyArray) -> tuple[Array, ...]:
     later = jax.lax.scan(step_on, noise[0], jnp.arange(dars.steps))[1]
     samples = jnp.concatenate([noise[:1], later])
     return view.members.count, samples[:, :, NUM_TERMS:], jax.lax.map(allocation, samples)
+
+
+def draw_strip(steps: pd.DataFrame) -> Figure:
+    last = int(steps["step"].max())
+    figure = Figure(figsize=(2.9 * (last + 1) + 1, 4.6), layout="constrained")
+    panels = figure.subplots(2, last + 1, sharex=True, sharey=True)
+    borders = np.flatnonzero(np.diff(steps.groupby("node")["rack"].first())) + 0.5
+    for row, (column, (label, colours)) in zip(panels, _ROWS.items(), strict=True):
+        high = steps[column].abs().quantile(0.99 if column == "affinity" else 1)
+        for step, axes in enumerate(row):
+            cells = steps[steps["step"] == step].pivot(index="job", columns="node", values=column)
+            low = -high if column == "affinity" else 0
+            image = axes.imshow(cells, cmap=colours, vmin=low, vmax=high, aspect="auto")
+            for border in borders:
+                axes.axvline(border, color="0.2", linewidth=0.8)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=5))
+        row[0].set_ylabel("job, least work first")
+        figure.colorbar(image, ax=row, label=label, pad=0.01, ticks=MaxNLocator(5, integer=True))
+    for step, (above, below) in enumerate(panels.T):
+        above.set_title(
+            "noise" if step == 0 else f"step {step}" + ": the decision" * (step == last)
+        )
+        below.set_xlabel("node; lines part the racks")
+    return figure

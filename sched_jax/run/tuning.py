@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import PolicyError, check_choice
-from ..registry.records import knobs_of, with_knobs
-from ..run.comparison import Comparison
-from ..run.results import Results
+from ..learn.run import training_and_validation
 from ..runtime.compiler import reusing_traces
+from ..scenario.knobs import knobs_of, with_knobs
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
-from .seeds import training_and_validation
+from .comparison import Comparison
+from .results import Results
 
 OBJECTIVES = {"jct": ("mean_jct", 1), "utility": ("utility", -1)}  # the metric, and its sign
 _MAX_PASSES = 3
@@ -47,7 +47,7 @@ def tune(
 
     def loss(knobs: dict[str, Any]) -> float:
         if repr(knobs) not in losses:
-            policy = {name: with_knobs(name, knobs, start)}
+            policy = {name: with_knobs(name, start, knobs)}
             run = Comparison(scenario, policy, replicas=replicas, trim=trim, seed=training_seed)
             try:
                 losses[repr(knobs)] = sign * run.run().replicas[metric].mean()
@@ -71,6 +71,6 @@ def tune(
                 log(f"{name}: {metric} {sign * loss(best):,.4g} with {knob}={best[knob]}")
         if best is before:
             break
-    both = {"before": start, "after": with_knobs(name, best, start)}
+    both = {"before": start, "after": with_knobs(name, start, best)}
     validation = Comparison(scenario, both, replicas=replicas, trim=trim, seed=validation_seed)
     return Tuned(best, validation.run())

@@ -1,0 +1,43 @@
+"""The file format that all trained networks share."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..errors import InputError
+from ..io.tensors import Arrays, read_tensors, shaped_like, write_tensors
+from ..nets.weights import Params
+
+WEIGHTS_VERSION = 1
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+def write_network_file(path: Path, policy: str, header: Mapping[str, Any], tree: Any) -> None:
+    """Writes the arrays of a named policy. `header` must have its `knobs`."""
+    header = {"format_version": WEIGHTS_VERSION, "policy": policy, **header}
+    write_tensors(path, "weights", header, tree)
+
+
+def read_network_file(path: Path, *policies: str) -> tuple[dict[str, Any], Arrays]:
+    """Reads the header and the arrays of a file, which must be for one of the named policies."""
+    header, arrays = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs")
+    if header.get("policy") not in policies:
+        raise InputError(f"{path}: holds {header.get('policy')}, but not {' or '.join(policies)}")
+    return header, arrays
+
+
+def part_of(arrays: Arrays, name: str, like: Any, path: Path) -> Any:
+    """Gives the arrays that a file stores under `name`, in the structure of `like`."""
+    own = {key: array for key, array in arrays.items() if key.startswith(f"{name}/")}
+    return shaped_like({name: like}, own, path)[name]
+
+
+@functools.cache
+def shapes_of(initial_params: Callable[[PRNGKeyArray], Params]) -> Params:
+    """Gives the shapes of a network's parameters, without computing them."""
+    with jax.enable_x64(False):
+        return dict(jax.eval_shape(lambda: initial_params(jax.random.key(0))))

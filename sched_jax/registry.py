@@ -1,0 +1,161 @@
+"""The built-in policies, with one record for each: how it is made and how it is trained."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from .errors import InputError, check_choice
+from .methods.asrpt.policy import Asrpt
+from .methods.dars.checkpoints import make_dars
+from .methods.dars.policy import Dars
+from .methods.meta.checkpoints import IN_ORDER, META, make_learned, make_oracle, read_placer
+from .methods.optimus.policy import Optimus
+from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule
+from .policies.afs import Afs
+from .policies.base import Heuristic
+from .policies.drf import Drf
+from .policies.easy import Easy
+from .policies.gavel import Gavel
+from .policies.goodput import Pollux, Sia
+from .policies.priority import Priority, Rule
+from .policies.tetris import Tetris
+from .policies.themis import Themis
+from .policies.tiresias import Tiresias
+from .policies.waterfill import Waterfill
+from .scenario.building import make_scenario
+from .scenario.knobs import default_knobs, scenario_knobs, stored_knobs, with_knobs
+from .scenario.presets import Scenario
+from .sim.interface import Observation, Policy
+
+# Takes a policy's name, a scenario, a checkpoint and the user's knobs.
+MakeFn = Callable[[str, Scenario | None, Path | None, Mapping[str, Any]], Policy]
+
+
+def _make_heuristic(
+    name: str, scenario: Scenario | None, checkpoint: Path | None, knobs: Mapping[str, Any]
+) -> Policy:
+    stored = {} if checkpoint is None else stored_knobs(name, checkpoint)
+    knobs = {**default_knobs(name), **scenario_knobs(name, scenario), **stored, **knobs}
+    if "placer" in knobs:
+        knobs["placer"] = as_placer(knobs["placer"], scenario)
+    return with_knobs(name, POLICIES[name].default, knobs)
+
+
+class Record(NamedTuple):
+    """All that the commands and experiments need to know about a built-in policy."""
+
+    default: Policy  # with its default knobs, and no weights
+    make: MakeFn = _make_heuristic
+    # The function in `methods` that trains it. It is named, so that only training imports optax.
+    trainer: str | None = None
+    tunable: bool = True  # whether `train` searches its knobs
+    lends_placer: bool = False  # whether another policy's `placer` may be this one's name
+    home: str | None = None  # the scenario that it was designed for, if it is a specialist
+
+
+_arrival, _time, _service = map(Rule.named, Rule.NAMES)
+_PLACING: dict[str, Any] = {"tunable": False, "home": "interference"}
+_LEARNED = _PLACING | {"lends_placer": True, "trainer": "meta.training:train_placer"}
+
+POLICIES = {
+    "fifo": Record(Priority(_arrival, blocking=True)),
+    "fifo_skip": Record(Priority(_arrival)),
+    "sjf": Record(Priority(_time, blocking=True)),
+    "sjf_skip": Record(Priority(_time)),
+    "srtf": Record(Priority(_time, preemptive=True)),
+    "srsf": Record(Priority(_service, preemptive=True)),
+    "tiresias": Record(Tiresias()),
+    "easy": Record(Easy()),
+    "tetris": Record(Tetris(placer="pack")),
+    "gavel": Record(Gavel()),
+    "drf": Record(Drf(placer="spread")),
+    "optimus": Record(Optimus()),
+    "themis": Record(Themis()),
+    "afs": Record(Afs()),
+    "pollux": Record(Pollux()),
+    "sia": Record(Sia()),
+    "waterfill": Record(Waterfill()),
+    "dars": Record(Dars(), make_dars, "dars.training:train_dars", tunable=False),
+    "load_balance": Record(Priority(_arrival, placer="least_loaded"), **_PLACING),
+    "bin_pack": Record(Priority(_arrival, placer="pack"), **_PLACING),
+    "least_interference": Record(IN_ORDER, make_learned, **_LEARNED),
+    "harmony": Record(IN_ORDER, make_learned, **_LEARNED),
+    "meta": Record(META, make_learned, **_LEARNED),
+    "oracle_greedy": Record(IN_ORDER, make_oracle, lends_placer=True, **_PLACING),
+    "asrpt": Record(Asrpt(), home="pipeline"),
+    "spjf": Record(Priority(_time, blocking=True, placer="heavy_edge"), home="pipeline"),
+    "spwf": Record(Priority(_service, blocking=True, placer="heavy_edge"), home="pipeline"),
+    "wcs_duration": Record(Priority(_time, placer="heavy_edge"), home="pipeline"),
+    "wcs_workload": Record(Priority(_service, placer="heavy_edge"), home="pipeline"),
+    "wcs_submit": Record(Priority(_arrival, placer="heavy_edge"), home="pipeline"),
+}
+
+
+def names_where(test: Callable[[Record], object]) -> list[str]:
+    """Lists the policies whose record passes a test."""
+    return [name for name, record in POLICIES.items() if test(record)]
+
+
+def at_home_in(scenario: str) -> list[str]:
+    """Lists the specialists that were designed for a shipped scenario."""
+    return names_where(lambda record: record.home == scenario)
+
+
+def make_policy(name: str, scenario: Scenario | str | None = None, /, **knobs: Any) -> Policy:
+    """Makes a built-in policy, as in `make_policy("srtf", placer="pack")`.
+
+    Args:
+        name: The policy's name, as in docs/policies.md.
+        scenario: If given, the knobs start from those that `compare` would use in this scenario,
+            and otherwise from the policy's defaults.
+        **knobs: Settings of the policy. `checkpoint=FILE` takes the knobs, or the network, that
+            `sched-jax train` made. `placer` may also be a function of your own.
+
+    Returns:
+        The `Policy`.
+    """
+    check_choice("policy", name, POLICIES)
+    scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+    return POLICIES[name].make(name, scenario, as_path(knobs.pop("checkpoint", None)), knobs)
+
+
+def as_path(given: object) -> Path | None:
+    return None if given is None else Path(str(given)).expanduser()
+
+
+class RulePlacer(ModelPlacer):
+    """A user's function that chooses a job's next node, and the most GPUs to take there."""
+
+    rule: NodeRule = struct.field(pytree_node=False)
+
+    def for_job(self, observation: Observation, start: Need) -> NextNode:
+        def next_node(need: Need) -> tuple[Array, Array]:
+            choice = self.rule(observation, need)
+            if not isinstance(choice, tuple) or [jnp.shape(part) for part in choice] != [(), ()]:
+                raise InputError("a placer must return two whole numbers: a node and a GPU count")
+            node, most = (jnp.asarray(part, jnp.int32) for part in choice)
+            return node, jnp.minimum(most, need.gpus)
+
+        return next_node
+
+
+def as_placer(placer: object, scenario: Scenario | None) -> object:
+    """Finds the placer that a function, a checkpoint or a policy's name stands for."""
+    if callable(placer) and not isinstance(placer, ModelPlacer):
+        return RulePlacer(placer)
+    if isinstance(placer, os.PathLike) or str(placer).endswith(".safetensors"):
+        return read_placer(Path(str(placer)).expanduser())
+    if not isinstance(placer, str):
+        return placer
+    lenders = names_where(lambda record: record.lends_placer)
+    check_choice("placer", placer, [*PLACERS, *lenders])
+    if placer not in lenders:
+        return placer
+    lender = make_policy(placer, scenario)
+    assert isinstance(lender, Heuristic)
+    return lender.placer

@@ -1,1 +1,0 @@
-"""The built-in policies by name."""

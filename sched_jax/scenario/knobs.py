@@ -1,0 +1,96 @@
+"""Finds the knobs of a built-in policy, checks them, and sets them.
+
+A knob comes from the last of these that gives it: the policy's file in `conf/policy`, the knobs
+tuned for the scenario, the scenario's conventions, a checkpoint, and the user.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import InputError, as_tuple, check_choice, check_count, check_flag, check_number
+from ..io.versioned import damaged, read_versioned
+from ..nets.weights import Weights
+from ..ops.option import Option
+from ..placement.placers import ModelPlacer, Placer
+from ..sim.interface import Policy
+from .conf_files import read_conf
+from .presets import Scenario
+
+CHECKPOINT_VERSION = 1
+TUNED = Path(__file__).parents[1] / "policies" / "tuned"
+
+AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
+
+
+def default_knobs(name: str) -> dict[str, Any]:
+    return {knob: value for knob, value in read_conf(f"policy/{name}").items() if knob != "name"}
+
+
+def scenario_knobs(name: str, scenario: Scenario | None) -> dict[str, Any]:
+    """Gives the knobs that were tuned for a scenario, with its conventions laid over them."""
+    if scenario is None:
+        return {}
+    tuned = read_checkpoint(TUNED / f"{scenario.preset}.json") if scenario.has_own_jobs else {}
+    return {**tuned.get(name, {}), **scenario.conventions.get(name, {})}
+
+
+def read_checkpoint(path: Path) -> dict[str, dict[str, Any]]:
+    """Reads a file of tuned knobs, and gives them by policy."""
+    knobs = read_versioned(path, "checkpoint", CHECKPOINT_VERSION, "knobs")["knobs"]
+    if not all(isinstance(values, dict) for values in knobs.values()):
+        raise damaged(path, "checkpoint")
+    return dict(knobs)
+
+
+def stored_knobs(name: str, path: Path) -> dict[str, Any]:
+    """Reads one policy's knobs from a user's checkpoint."""
+    if path.suffix == ".safetensors":
+        raise InputError(f"{path}: holds a network, but {name} takes knobs from a checkpoint.json")
+    stored = read_checkpoint(path)
+    if name not in stored:
+        raise InputError(f"{path}: holds {', '.join(stored)}, but not {name}")
+    return stored[name]
+
+
+def knobs_of(policy: Policy) -> dict[str, Any]:
+    """Gives the fields of a policy that a config can set."""
+    values = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
+    return {
+        knob: str(value) if isinstance(value, Option) else value
+        for knob, value in values.items()
+        if not (callable(value) or value is None or isinstance(value, Weights | ModelPlacer))
+    }
+
+
+def with_knobs(name: str, policy: AnyPolicy, knobs: Mapping[str, Any]) -> AnyPolicy:
+    """Copies a policy with some knobs changed, after checking them. `name` is for messages."""
+    fields = {field.name: field for field in dataclasses.fields(policy)}
+    for knob in knobs:
+        check_choice(f"knob of {name}", knob, [*knobs_of(policy), "checkpoint"])
+    checked = {
+        knob: _checked(f"{name}.{knob}", value, getattr(policy, knob), fields[knob].metadata)
+        for knob, value in knobs.items()
+    }
+    return dataclasses.replace(policy, **checked)
+
+
+def _checked(key: str, value: Any, default: object, metadata: Mapping[str, Any]) -> object:
+    if isinstance(default, Placer) and isinstance(value, ModelPlacer):
+        return value
+    if isinstance(default, Option):
+        return default.named(value)
+    if isinstance(default, str):
+        check_choice(key, value, metadata["choices"])
+        return value
+    if isinstance(default, bool):
+        return check_flag(key, value)
+    if isinstance(default, int):
+        return check_count(key, value, *metadata["range"])
+    if isinstance(default, tuple):
+        numbers = tuple(check_number(key, number, *metadata["range"]) for number in as_tuple(value))
+        if list(numbers) != sorted(numbers):
+            raise InputError(f"{key} must be in ascending order, not {list(numbers)}")
+        return numbers
+    return check_number(key, value, *metadata["range"])

@@ -1,0 +1,39 @@
+"""Checks that a policy can run a scenario, before anything is compiled."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..errors import InputError
+from ..placement.placers import ModelPlacer
+from ..sim.interface import Policy
+from ..sim.state import World
+from ..workload.sources import Workload
+from .building import build
+from .presets import Scenario
+
+
+def build_for(scenario: Scenario, policies: Mapping[str, Policy]) -> tuple[World, Workload]:
+    """Builds a scenario, and refuses it if one of the policies cannot run it."""
+    world, workload = build(scenario)
+    for label, policy in policies.items():
+        if reason := why_unfit(policy, world, workload):
+            raise InputError(f"policy {label} cannot run this scenario: {reason}")
+    return world, workload
+
+
+def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
+    services, cluster = policy.services(), world.cluster
+    if world.seats and not services.places_servers:
+        return "its jobs need parameter servers, which only optimus, drf and tetris place"
+    if world.seats and isinstance(getattr(policy, "placer", None), ModelPlacer):
+        return "its placer does not place parameter servers"
+    if services.max_nodes is not None and cluster.num_nodes > services.max_nodes:
+        return f"it takes at most {services.max_nodes:,} nodes, not {cluster.num_nodes:,}"
+    if services.one_gpu_type:
+        request = workload.table.request
+        needed = np.max(request.min_gpus if services.resizes else request.gpus)
+        pool = cluster.largest_pool
+        if needed > pool:
+            return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool}"
+    return None
