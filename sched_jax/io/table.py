@@ -311,8 +311,9 @@ def parse_table(
 def _is_like_a_row(line: str, delimiter: str, width: int) -> bool:
     row = dict(_readings(line)).get(delimiter, line.split(delimiter))
     numbers = sum(cell[:1].isdigit() for cell in row)
-    is_full = delimiter != " " and len(row) >= width and 2 * sum(map(bool, row)) > width
-    return numbers >= (1 if is_full else min(width // 2, 3))
+    if delimiter != " " and 2 * sum(map(bool, row)) > width:  # it has most of a row's cells
+        return numbers >= (1 if len(row) >= width else 2)
+    return numbers >= min(width // 2, 3)
 
 
 def positional_table(

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from .lanes import Flag, select, while_any
 
@@ -50,7 +50,7 @@ def set_row(tree: Tree, index: Int[Array, ""], row: object, *, where: Flag = Tru
     return cast(Tree, jax.tree.map(put, tree, row))
 
 
-def gather(tree: Tree, indices: Int[Array, "*shape"]) -> Tree:
+def gather(tree: Tree, indices: Integer[Array, "*shape"]) -> Tree:
     """Gives `array[indices]` of every array. An index out of range reads the nearest row."""
     return cast(Tree, jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), tree))
 

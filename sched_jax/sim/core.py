@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, Integer, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
@@ -22,7 +22,7 @@ from .state import State, World
 _WORKLOAD_STREAM, _POLICY_STREAM = 0, 1
 
 
-def replica_key(seed: int | Int[Array, ""], replica: Int[ArrayLike, "*shape"]) -> PRNGKeyArray:
+def replica_key(seed: int | Integer[Array, ""], replica: Int[ArrayLike, "*shape"]) -> PRNGKeyArray:
     """Makes the key with which a rollout is replica number `replica` of `compare(seed=seed)`.
 
     Args:

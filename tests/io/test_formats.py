@@ -270,6 +270,11 @@ def test_damage_is_refused_or_every_row_is_accounted_for(folder, format, edits):
         assert len(trace.jobs) + sum(trace.skipped.values()) == 3
 
 
+def test_a_first_row_that_lost_two_delimiters_is_not_taken_for_a_title(folder):
+    with pytest.raises(sj.InputError, match="line 1: is not a row like those below it"):
+        read(folder, SAMPLES["gavel"].replace("1\t7446\t0.0", "174460.0"))
+
+
 XDMOD = (
     "JobID,JobIDRaw,Cluster,Partition,QOS,Account,Group,GID,User,UID,Submit,Eligible,Start,End,Elapsed,"
     "ExitCode,State,NNodes,NCPUS,ReqCPUS,ReqMem,ReqTRES,AllocTRES,Timelimit,NodeList,JobName"

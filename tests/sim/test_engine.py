@@ -132,7 +132,7 @@ def test_fifo_waits_as_long_as_an_mmc_queue():
 )
 def test_agrees_with_a_plain_loop_on_rigid_jobs(run, name, rank, options):
     rng, count = np.random.default_rng(0), 4000  # as many as above, to share that program
-    submit = np.append(0, np.cumsum(rng.integers(0, 80, count - 1)))
+    submit = np.append(0, np.cumsum(rng.integers(0, 76, count - 1)))
     jobs = np.stack([submit, rng.choice([1, 2, 3, 8], count), rng.integers(1, 100, count)], 1)
     ends = run([(i, *job) for i, job in enumerate(jobs)], name, "ideal").jobs.end_time
     assert list(ends) == rigid_end_times(jobs.tolist(), 8, rank, **options)
