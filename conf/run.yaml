@@ -12,6 +12,7 @@ cluster: {}
 workload: {}
 knowledge: null
 estimator: {}
+effects: {}
 replicas: null
 resample: null
 seed: 0
@@ -38,7 +39,8 @@ hydra:
       physics.KEY=        ${keys:physics}
       cluster.KEY=        ${keys:cluster}
       workload.KEY=       ${keys:workload}
-      KEY._target_=       a part of your own, as FILE.py:NAME, such as workload.generator._target_=
+      KEY._target_=       a part of your own, as FILE.py:NAME. KEY is workload.generator,
+                          workload.step_time, effects.NAME, metrics.NAME or policy.placer
 
       -m sweeps over values (load=0.5,0.7); --cfg job shows the values that a run would use.
       --config-dir DIR adds your own YAML files: DIR/cluster/big.yaml is cluster=big.

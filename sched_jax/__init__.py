@@ -20,11 +20,14 @@ if TYPE_CHECKING:
     from .scenario.building import make_scenario
     from .scenario.presets import Scenario
     from .sim.core import Sim, replica_key
+    from .sim.effects import Effect
     from .sim.interface import Decision, Observation, Policy, Services
     from .sim.stacking import stack
+    from .workload.step_time import StepTimeModel
 
 __all__ = [
     "Decision",
+    "Effect",
     "InputError",
     "Observation",
     "OverloadWarning",
@@ -36,6 +39,7 @@ __all__ = [
     "Scenario",
     "Services",
     "Sim",
+    "StepTimeModel",
     "adapt",
     "check_policy",
     "compare",
@@ -73,6 +77,8 @@ _HOMES = {
     "scenario.building": ("make_scenario",),
     "registry": ("make_policy",),
     "sim.core": ("Sim", "replica_key"),
+    "sim.effects": ("Effect",),
+    "workload.step_time": ("StepTimeModel",),
     "sim.stacking": ("stack",),
     "sim.interface": ("Decision", "Observation", "Policy", "Services"),
 }

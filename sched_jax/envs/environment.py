@@ -102,7 +102,7 @@ class Env(struct.PyTreeNode):
             raise InputError(f"an action has the shape ({self.window},), not {jnp.shape(action)}")
         sim, policy, jobs = self._sim, _Acting(action, self._services), episode.jobs
         after = sim.step(policy, episode)
-        if sim.world.physics.round is not None:
+        if after.state.may_decide is not None or after.state.available is not None:
             after = self._to_next_round(policy, after)
         seen, truncated = sim.observe(after), after.done & ~after.finished
         if self._reward is None:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from ..ops.lanes import select
 from ..ops.rows import gather, get_row, update_rows
 from ..sim.state import Facts, State, World
-from ..workload.servers import ServerProfile, speed_terms, weighted
+from ..workload.servers import speed_terms, weighted
 from .nnls import nnls
 
 _TERMS = 5
@@ -34,7 +34,7 @@ def _ideal_terms(world: World, gpus: Array) -> list[Array]:
 def _profiled(world: World, job: Facts) -> tuple[list[Array], Array]:
     """The terms, and the true time for a unit of work, at a few sizes."""
     request = job.request
-    if request.servers is not None and isinstance(job.profile, ServerProfile):
+    if request.servers is not None:
         workers, servers = jnp.asarray(_PROFILED)
         terms = speed_terms(workers, servers, request.servers.synchronous)
         return terms, weighted(job.profile.costs, terms) / job.ideal_run_time

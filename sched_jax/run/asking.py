@@ -179,6 +179,7 @@ def _with_jobs(scenario: Scenario, rows: list[Job]) -> Scenario:
         trace=read,
         load=None,
         resample=False,
+        effects={},
         knowledge="oracle",
         physics=scenario.physics.replace(round=None),
         workload=dataclasses.replace(scenario.workload, history=None),

@@ -21,6 +21,7 @@ from ..scenario.building import build, make_scenario
 from ..scenario.matching import build_for, why_unfit
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
+from ..sim.core import effect_metrics
 from ..sim.interface import Policy
 from ..sim.runner import Runner
 from ..sim.timeline import Timeline
@@ -128,7 +129,8 @@ class Comparison:
             None if trace is None else trace.jobs[self.workload.first_row :],
             self.scenario.resample,
         )
-        self.metrics = OwnMetrics(metrics, self._names)
+        of_effects = effect_metrics(self.world, self.workload.source)
+        self.metrics = OwnMetrics(metrics, self._names, of_effects)
         self.job_replicas = None
         if job_replicas is not None:
             check_count("job_replicas", job_replicas, 1, MAX_REPLICAS)
@@ -166,6 +168,7 @@ class Comparison:
     def config(self) -> dict[str, Any]:
         """The settings and inputs that the results depend on, as plain JSON values."""
         metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
+        metrics |= dict.fromkeys(self.metrics.of_effects, "an effect's")
         optional = {"vary": self.vary, "metrics": metrics}
         return describe(
             self.scenario,

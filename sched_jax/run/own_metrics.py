@@ -2,7 +2,7 @@
 
 import numbers
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,19 @@ _TAKEN = (
 class OwnMetrics:
     """Adds the metrics to each chunk of replicas, before any of its jobs are dropped."""
 
-    def __init__(self, functions: Mapping[str, MetricFn] | None, names: JobNames) -> None:
+    def __init__(
+        self, functions: Mapping[str, MetricFn] | None, names: JobNames, of_effects: Sequence[str]
+    ) -> None:
         if not isinstance(functions, Mapping | None):
             raise InputError(f"metrics must map names to functions, not {functions!r}")
         self.functions, self._names, self._lock = dict(functions or {}), names, threading.Lock()
-        for name, function in self.functions.items():
+        self.of_effects = of_effects
+        for name in (*of_effects, *self.functions):
             if not (isinstance(name, str) and name.strip() and name.isprintable()) or "." in name:
                 raise InputError(f"a metric's name must be text without a dot, not {name!r}")
-            if name in _TAKEN:
+            if name in _TAKEN or (name in of_effects and name in self.functions):
                 raise InputError(f"the results have a column {name} already; rename that metric")
+        for name, function in self.functions.items():
             if not callable(function):
                 raise InputError(f"metric {name} must be a function of jobs, not {function!r}")
 

@@ -20,6 +20,8 @@ from ..io.formats.records import ReadSpec
 from ..io.topologies.matrices import bandwidths_from_array
 from ..io.traces import read_trace
 from ..io.versioned import read_versioned
+from ..sim.effects import Effect
+from ..sim.job_models import job_model_of
 from ..sim.knowledge import Knowledge
 from ..sim.physics import PHYSICS, Physics
 from ..sim.state import World
@@ -40,9 +42,11 @@ _WORTH_A_NOTE = (
     "uplink_gbps",
 )
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
+_WITH_GENERATOR = {"generator", "model", "profiles", "step_time"}
 _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
     "model",
     "profiles",
+    "step_time",
     "block",
     "history",
 }
@@ -60,6 +64,7 @@ def make_scenario(
     knowledge: str | None = None,
     estimator: Mapping[str, Any] | None = None,
     resample: bool = True,
+    effects: Mapping[str, Effect] | None = None,
 ) -> Scenario:
     """Makes a scenario from a preset, with some of its settings changed.
 
@@ -75,11 +80,12 @@ def make_scenario(
         cluster: Sizes and bandwidths, or a `file` that has them. `bandwidth_gbps` gives the Gb/s
             between each two nodes as an array, nested list or data frame.
         workload: How jobs are generated. `generator` is your own function from a random key to
-            the columns of a table of jobs.
+            the columns of a table of jobs, and `step_time` your own `StepTimeModel`.
         physics: `full` or `ideal`, or keys such as `{"preset": "ideal", "round": 60}`.
         knowledge: `oracle` shows policies the truth, and `online` only estimates.
         estimator: How those estimates are made.
         resample: Whether a trace's replicas after the first are resampled from it, or are copies.
+        effects: Your own `Effect`s, by name.
 
     Returns:
         A `Scenario`, for `compare`, `make_sim`, `make_env` or `train`.
@@ -105,7 +111,7 @@ def make_scenario(
             raise InputError(f"workload.{key} shapes generated jobs, so it cannot go with trace=")
     spec = _changed("workload", preset.workload, workload)
     if spec.generator is not None:
-        for key in _section("workload", workload).keys() - {"generator", "model", "profiles"}:
+        for key in _section("workload", workload).keys() - _WITH_GENERATOR:
             raise InputError(
                 f"workload.{key} cannot go with workload.generator, which makes the jobs"
             )
@@ -121,6 +127,7 @@ def make_scenario(
         resample=check_flag("resample", resample),
         trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
         read=read,
+        effects=_effects(effects),
     )
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
@@ -131,6 +138,15 @@ def make_scenario(
     if load is None and trace is None and scenario.workload.sizes == "interference":
         return dataclasses.replace(scenario, load=task(scenario.workload.task).load)
     return scenario
+
+
+def _effects(effects: Mapping[str, Effect] | None) -> dict[str, Effect]:
+    for name, effect in (given := _section("effects", effects)).items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise InputError(f"an effect's name must be a word such as node_down, not {name!r}")
+        if not isinstance(effect, Effect):
+            raise InputError(f"effects.{name} must be an instance of Effect, not {effect!r}")
+    return given
 
 
 def _has_users(scenario: Scenario) -> bool:
@@ -150,6 +166,9 @@ def _check_together(scenario: Scenario) -> None:
     has_pipelines = is_generated and scenario.workload.sizes == "pipeline"
     if scenario.physics.fixed_nic_share and not has_pipelines:
         raise InputError("physics.fixed_nic_share applies only to the jobs of scenario=pipeline")
+    has_servers = is_generated and scenario.workload.sizes == "parameter_server"
+    if scenario.workload.step_time is not None and (has_pipelines or has_servers):
+        raise InputError("workload.step_time does not apply to pipelines or parameter servers")
     if scenario.workload.history is not None and is_generated and not has_pipelines:
         raise InputError("workload.history needs scenario=pipeline, or a trace")
 
@@ -229,6 +248,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload.notes.extend(scenario.cluster.layout.notes)
     world = World(
         cluster,
+        job_model_of(workload.profiles),
         workload.profiles,
         scenario.physics,
         workload.num_sizes,
@@ -236,6 +256,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload.seats,
         workload.models,
         _excess(workload, cluster),
+        own_effects=dict(scenario.effects),
     )
     return world, workload
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..cluster.spec import ClusterSpec
 from ..estimate.online import Online
+from ..sim.effects import Effect
 from ..sim.physics import Physics
 from ..workload.spec import WorkloadSpec
 from ..workload.trace import Trace
@@ -29,6 +30,7 @@ class Scenario:
     trace: Trace | None = None
     read: Mapping[str, Any] = field(default_factory=dict)  # the keys that the trace was read with
     resample: bool = True
+    effects: Mapping[str, Effect] = field(default_factory=dict)  # the user's, by name
     conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
 
     @property

@@ -16,13 +16,16 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from flax import struct
 
 from ..cluster.layout import Layout
 from ..nets.weights import Digested
 from ..ops.option import Option
 from ..placement.own import Placer
 from ..runtime.digests import as_numpy, captured, file_digest, value_digest
+from ..sim.effects import Effect
 from ..sim.interface import Policy
+from ..workload.step_time import StepTimeModel
 from .conf_files import CONF
 from .presets import Scenario
 
@@ -72,6 +75,8 @@ def describe(
     }
     if scenario.workload.generator is not None:
         config["generator_digest"] = value_digest(scenario.workload.generator)
+    if scenario.effects:
+        config["effects"] = scenario.effects
     return dict(_plain(config | options))
 
 
@@ -112,6 +117,18 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
+def _code_digest(part: object) -> str:
+    """Hashes the methods and constants of a user's class and of its bases."""
+    classes = [kind for kind in type(part).__mro__ if issubclass(kind, struct.PyTreeNode)]
+    members = [
+        (name, getattr(member, "fget", getattr(member, "__func__", member)))
+        for kind in classes
+        for name, member in vars(kind).items()
+        if not name.startswith("__") and name != "replace"
+    ]
+    return value_digest(members)
+
+
 def _plain(value: Any) -> Any:
     """Converts a setting to JSON values. What is too large or has no such form gets a digest."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -123,8 +140,10 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Option | Digested | Layout | os.PathLike):
         return str(value)
-    if isinstance(value, Placer):  # its methods stand for both its code and its fields
-        return f"{type(value).__name__} {value_digest((value.score, value.gpus_from))}"
+    if isinstance(value, Effect | StepTimeModel):
+        return _plain({"class": type(value).__name__, "code": _code_digest(value)} | _fields(value))
+    if isinstance(value, Placer):
+        return f"{type(value).__name__} {value_digest((_code_digest(value), value))}"
     if isinstance(value, Mapping):
         return {str(key): _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

@@ -8,7 +8,6 @@ from ..cluster.cluster import Cluster
 from ..errors import PolicyError
 from ..ops.rows import gather, get_row
 from ..workload.mapping import MAPPERS
-from ..workload.profile import Profile
 from ..workload.servers import MAX_SERVERS, ServerRequest
 from .interface import IDLE, Decision
 from .stages import wrongly_staged
@@ -53,7 +52,7 @@ def spare_resources(
 
 
 def find_fault(
-    world: World, slots: Slots, decision: Decision
+    world: World, cluster: Cluster, slots: Slots, decision: Decision
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """What is wrong with the decision that led to `slots`, and the job that it concerns."""
     request, profile, gpus = slots.facts.request, slots.facts.profile, slots.gpus
@@ -61,23 +60,20 @@ def find_fault(
     by_slot = jnp.where((gpus < request.min_gpus) | (gpus > request.max_gpus), Fault.GPU_COUNT, 0)
     if decision.batch_size is not None:
         allowed = slots.batch_size == request.batch_size
-        if isinstance(profile, Profile):
-            allowed |= (slots.batch_size >= profile.min_batch) & (
-                slots.batch_size <= profile.max_batch
-            )
+        allowed |= world.job_model.takes_batch(profile, slots.batch_size)
         by_slot = jnp.where(allowed, by_slot, Fault.BATCH_SIZE)
     if decision.gpu_stage is not None:
         wrong = wrongly_staged(slots, gpu_job, decision.gpu_stage)
         by_slot = jnp.where((by_slot == 0) & wrong, Fault.STAGE_COUNT, by_slot)
     by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
     by_gpu = jnp.where((gpu_job < IDLE) | (gpu_job >= len(gpus)), Fault.ABSENT_JOB, 0)
-    by_gpu = jnp.where(~world.cluster.has_gpu & (gpu_job != IDLE), Fault.ABSENT_GPU, by_gpu)
+    by_gpu = jnp.where(~cluster.has_gpu & (gpu_job != IDLE), Fault.ABSENT_GPU, by_gpu)
     overall = jnp.where(gpu_job == OVERCOMMITTED, Fault.OVERCOMMITTED, by_gpu).max()
     if server_job is not None:
         assert slots.servers is not None and request.servers is not None
         wrong = ((slots.servers > 0) != (gpus > 0)) | (slots.servers > MAX_SERVERS)
         by_slot = jnp.where(wrong, Fault.SERVER_COUNT, by_slot)
-        spare = spare_resources(world.cluster, request.servers, gpu_job, server_job)
+        spare = spare_resources(cluster, request.servers, gpu_job, server_job)
         overall = jnp.where(spare.min() < -1e-3, Fault.NODE_FULL, overall)
         stray = jnp.any((server_job < IDLE) | (server_job >= len(gpus)))
         overall = jnp.where(stray, Fault.ABSENT_JOB, overall)

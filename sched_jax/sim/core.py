@@ -14,7 +14,7 @@ from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from . import engine, metrics, varying
+from . import applying, engine, metrics, varying
 from .decisions import observe
 from .interface import Observation, Policy
 from .state import State, World
@@ -165,6 +165,7 @@ class Sim(struct.PyTreeNode):
         """
         with jax.enable_x64(False):
             found = metrics.on_device(state.jobs, state.state, self.cluster.num_gpus)
+            found |= applying.metrics(self.world, state.state.effects)
             shown = {name: jnp.where(state.finished, found[name], jnp.nan) for name in found}
             return shown | {"decisions": found["decisions"], "finished": state.finished}
 
@@ -175,3 +176,13 @@ def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
         raise InputError(f"a Sim takes a Policy, such as make_policy gives, not {policy!r}")
     policy_key, _ = replica_stream(key, _POLICY_STREAM)
     return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
+
+
+def effect_metrics(world: World, source: Source) -> list[str]:
+    """Names the metrics that the user's effects give, without running them."""
+
+    def at_start() -> dict[str, Array]:
+        begun = Sim(world, source, 32).init(Policy(), jax.random.key(0))
+        return applying.metrics(world, begun.state.effects)
+
+    return list(jax.eval_shape(at_start)) if world.own_effects else []

@@ -7,30 +7,23 @@ from jaxtyping import Bool, Int
 
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
-from ..workload.pipeline import Pipeline, Wiring
-from ..workload.servers import ServerProfile
 from .checks import check_form, find_fault
-from .interface import Decision, Observation, Servers, Stages
+from .interface import Decision, Observation
 from .stages import map_stages
-from .state import State, World
+from .state import State, World, usable_cluster
 
 _GAINED = 2**16
 
 
 def observe(world: World, state: State) -> Observation:
-    slots = state.slots
-    age = state.now.since(slots.facts.submit)
-    servers, profile = None, slots.facts.profile
-    if isinstance(profile, ServerProfile):
-        assert state.server_job is not None and slots.servers is not None
-        costs = profile.costs / slots.facts.ideal_run_time[:, None]
-        servers = Servers(state.server_job, slots.servers, costs)
-    stages = None
-    if isinstance(profile, Pipeline):
-        assert state.gpu_stage is not None
-        wiring = Wiring.of(world.cluster, world.physics.fixed_nic_share)
-        stages = Stages(state.gpu_stage, profile, wiring)
-    truth = Observation(
+    """Gives what a policy sees: the usable GPUs, and what the run's knowledge lets it know."""
+    truth = true_observation(world, state).replace(cluster=usable_cluster(world, state))
+    return world.knowledge.show(state, truth)
+
+
+def true_observation(world: World, state: State) -> Observation:
+    slots, profile = state.slots, state.slots.facts.profile
+    return Observation(
         cluster=world.cluster,
         now=state.now.high,
         gpu_job=state.gpu_job,
@@ -39,7 +32,7 @@ def observe(world: World, state: State) -> Observation:
         is_new=slots.is_new,
         arrival_rank=slots.facts.index,
         request=slots.facts.request,
-        age=age,
+        age=state.now.since(slots.facts.submit),
         gpus=slots.gpus,
         batch_size=slots.batch_size,
         speed=jnp.where(slots.gpus > 0, state.rates.speed, 0),
@@ -52,11 +45,9 @@ def observe(world: World, state: State) -> Observation:
         remaining=slots.remaining.high,
         scaling=slots.facts.scaling,
         gpu_speed=profile.gpu_speed,
-        servers=servers,
-        stages=stages,
         models=world.models,
+        **{"servers": None, "stages": None} | world.job_model.roles(world, state, profile),
     )
-    return world.knowledge.show(state, truth)
 
 
 def _tally(
@@ -116,7 +107,7 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     )
     if gpu_stage is not None and decision.gpu_stage is None:
         gpu_stage = map_stages(world, decided, gpu_job, gpu_stage, starts, mapper)
-    fault, culprit = find_fault(world, decided, decision)
+    fault, culprit = find_fault(world, usable_cluster(world, state), decided, decision)
     return state.replace(
         slots=decided,
         gpu_job=gpu_job,

@@ -8,19 +8,16 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..ops.lanes import Flag, highest_of_lanes, is_serial, select, when, while_any
-from ..ops.rows import get_row, least
+from ..ops.rows import first_true, get_row, least
 from ..ops.split import Split
 from ..workload.jobs import Jobs
-from ..workload.pipeline import Pipeline
+from . import applying
 from .decisions import apply, observe
 from .interface import IDLE, Policy
-from .interference import crowding
 from .network import ideal_rates, placed_rates
-from .state import Fault, Rates, State, World, empty_account
+from .state import INSTANT, Fault, Rates, State, World, empty_account, usable_cluster
 from .timeline import Tape
 from .window import admit, empty_slots, retire, time_to_arrival
-
-INSTANT = 1e-3  # events closer than this, in seconds, happen together
 
 # A policy is stalled after this many steps without an arrival or a completion; a step in which
 # no job makes progress counts a hundredfold.
@@ -29,16 +26,15 @@ _IDLE_STEP = 100
 
 
 def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots: int) -> State:
-    """An empty cluster, just before the first arrival."""
+    """Gives an empty cluster, just before the first arrival."""
     zero, count = Split.of(0.0), jnp.int32(0)
     per_slot = jnp.zeros(num_slots, jnp.float32)
     keys = jax.random.key_data(jax.random.split(key, 4))
     no_load = jnp.zeros_like(world.cluster.topology.capacity)
     seats = (world.cluster.num_nodes, world.seats)
-    has_stages = isinstance(world.profiles, Pipeline)
+    has_stages = world.job_model.has_stages
     state = State(
         now=zero,
-        next_round=zero,
         wake_after=jnp.float32(jnp.inf),
         arrived=count,
         ended=count,
@@ -62,6 +58,7 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         end=Split.of(jnp.zeros_like(jobs.duration)),
         accounts=empty_account(jobs.duration.shape),
     )
+    state = applying.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
     return state.replace(memory=policy.init(observe(world, state)))
 
@@ -115,14 +112,16 @@ def is_over(jobs: Jobs, state: State) -> Bool[Array, ""]:
 
 def awaits_decision(world: World, jobs: Jobs, state: State) -> Bool[Array, ""]:
     """Says whether the next step will ask the policy."""
-    is_ready = ~_is_admitting(jobs, state)
-    if world.physics.round is None:
-        return is_ready
-    return is_ready & (_next_round(state, world.physics.round).since(state.now) <= INSTANT)
+    awaits = ~_is_admitting(jobs, state)
+    if state.may_decide is not None:
+        awaits &= state.may_decide
+    if state.available is not None:  # a policy never has to divide by a count of no GPUs
+        awaits &= usable_cluster(world, state).has_gpu.any()
+    return awaits
 
 
 def is_full(jobs: Jobs, state: State) -> Bool[Array, ""]:
-    """Whether a job is due and has no slot to go to."""
+    """Says whether a job is due and has no slot to go to."""
     return _is_admitting(jobs, state) & (state.arrived - state.ended >= len(state.slots.present))
 
 
@@ -134,14 +133,13 @@ def _is_admitting(jobs: Jobs, state: State) -> Bool[Array, ""]:
 def _step(
     world: World, policy: Policy, jobs: Jobs, state: State, active: Flag, tape: Any = None
 ) -> tuple[State, Any]:
-    """One event: the decision, then the time until the next, its completions and its arrivals."""
+    """Decides, lets time pass, and then handles completions, arrivals and the effects' events."""
     before, ready = state, active & ~_is_admitting(jobs, state)
-    if world.physics.round is None:
-        state = _decide_if(ready, world, policy, state)
-    else:
-        state = _decide_if_round(ready, active, world, policy, state, world.physics.round)
+    state = _decide_if(active & awaits_decision(world, jobs, state), world, policy, state)
     rates = when(state.rates_stale & ready, lambda: _rates(world, policy, state), state.rates)
     decided = state.replace(rates=rates, rates_stale=state.rates_stale & ~ready)
+    if world.has_own_parts:
+        decided = _with_speeds_checked(decided, ready)
     state, done = _advance(world, jobs, decided)
     stalled = (state.fault == Fault.NONE) & (state.impatience > _PATIENCE)
     state = state.replace(fault=jnp.where(stalled, Fault.STALLED, state.fault))
@@ -149,7 +147,10 @@ def _step(
     if tape is not None:
         is_last = before.ended + done.sum(dtype=jnp.int32) == len(jobs.duration)
         tape = tape.record(state, active, is_last)
-    return admit(world, policy.services(), jobs, retire(state, done)), tape
+    state = admit(world, policy.services(), jobs, retire(state, done))
+    # Effects wait for the jobs that a full window holds back, so that its size changes nothing.
+    is_settled = active & ~_is_admitting(jobs, state) & (state.fault == Fault.NONE)
+    return applying.act(world, state, is_settled), tape
 
 
 def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State) -> State:
@@ -160,29 +161,6 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
         return apply(world, informed.replace(memory=memory), decision, policy.services().mapper)
 
     return when(due, decide, state)
-
-
-def _next_round(state: State, length: float) -> Split:
-    """Skips the rounds that passed while the cluster was empty."""
-
-    def catch_up(next_round: Split) -> Split:
-        return next_round.plus(jnp.maximum(state.now.since(next_round) // length, 1) * length)
-
-    return lax.while_loop(
-        lambda next_round: state.now.since(next_round) > INSTANT, catch_up, state.next_round
-    )
-
-
-def _decide_if_round(
-    ready: Bool[Array, ""], active: Flag, world: World, policy: Policy, state: State, length: float
-) -> State:
-    next_round = _next_round(state, length)
-    is_due = ready & (next_round.since(state.now) <= INSTANT)
-    state = _decide_if(is_due, world, policy, state)
-    next_round = next_round.plus(jnp.where(is_due, length, 0))
-    occupied = state.arrived > state.ended
-    wake_after = jnp.where(occupied, next_round.since(state.now), jnp.inf)
-    return select(active, state.replace(next_round=next_round, wake_after=wake_after), state)
 
 
 def _rates(world: World, policy: Policy, state: State) -> Rates:
@@ -196,14 +174,18 @@ def _rates(world: World, policy: Policy, state: State) -> Rates:
         )
     else:
         rates = ideal_rates(world, slots, state.rates)
-    if world.excess is None:
-        return rates
-    crowded = crowding(world.excess, world.cluster, state.gpu_job, slots.facts.request.model)
-    pace = 1 / (1 + world.physics.interference * crowded)
-    return rates.replace(
-        speed=rates.speed * pace,
-        node_bytes=rates.node_bytes * pace,
-        rack_bytes=rates.rack_bytes * pace,
+    return applying.scaled(world, state, rates)
+
+
+def _with_speeds_checked(state: State, ready: Bool[Array, ""]) -> State:
+    speed = state.rates.speed
+    is_wrong = (state.slots.gpus > 0) & ~((speed >= 0) & (speed < jnp.inf))
+    at_fault = ready & is_wrong.any() & (state.fault == Fault.NONE)
+    return state.replace(
+        fault=jnp.where(at_fault, Fault.SPEED, state.fault),
+        culprit=jnp.where(
+            at_fault, get_row(state.slots.facts.index, first_true(is_wrong)), state.culprit
+        ),
     )
 
 
@@ -213,7 +195,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     to_end = jnp.where(running, slots.pause_left + slots.remaining.high / rates.speed, jnp.inf)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
     soonest = least(to_end)
-    to_other = jnp.minimum(soonest, jnp.maximum(state.wake_after, INSTANT))
+    to_other = jnp.minimum(soonest, jnp.maximum(applying.time_to_wake(world, state), INSTANT))
     # A fault stops the clock, so that the error can say when it happened.
     nothing_ahead = jnp.isinf(jnp.minimum(to_arrival, to_other)) | (state.fault != Fault.NONE)
     arrival_next = ~nothing_ahead & (to_arrival <= jnp.maximum(to_other, 0) + INSTANT)
@@ -242,9 +224,12 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     any_trained = lax.bitcast_convert_type(trained, jnp.int32).max() > 0
     impatience = state.impatience + jnp.where(any_trained, 1, _IDLE_STEP)
     impatience = jnp.where(arrival_next | (soonest <= until), 0, impatience)
+    if world.own_effects:  # their events may be many while no job is present
+        impatience = jnp.where(state.arrived == state.ended, 0, impatience)
     return state.replace(
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),
         slots=slots,
+        effects=applying.accrued(world, state, elapsed),
         impatience=jnp.where(nothing_ahead, _PATIENCE + 1, impatience),
         stranded_gpu_time=state.stranded_gpu_time.plus(_stranded_gpus(world, state) * elapsed),
     ), done
@@ -257,4 +242,4 @@ def _settled(value: Float[Array, ""]) -> Float[Array, ""]:
 
 def _stranded_gpus(world: World, state: State) -> Int[Array, ""]:
     used = state.gpu_job != IDLE
-    return jnp.sum(world.cluster.has_gpu & ~used & used.any(axis=1, keepdims=True))
+    return jnp.sum(usable_cluster(world, state).has_gpu & ~used & used.any(axis=1, keepdims=True))

@@ -12,8 +12,7 @@ from jaxtyping import Float, Int
 from ..ops.rows import gather
 from ..ops.split import Split
 from ..workload.jobs import Jobs
-from .engine import INSTANT
-from .state import State
+from .state import INSTANT, State
 
 METRIC_NAMES = (
     *("mean_jct", "median_jct", "p95_jct", "p99_jct", "mean_wait", "mean_slowdown", "makespan"),

@@ -5,6 +5,9 @@ rack that the job uses once, so one pass over the GPUs finds every link that eve
 Parameter servers join the ring for that purpose: their job loads the same links.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -14,10 +17,6 @@ from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..ops.lanes import when
 from ..ops.rows import gather
 from ..ops.segments import ring_predecessor, segment_reduce
-from ..workload.pipeline import Pipeline
-from ..workload.profile import Profile, Step
-from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
-from .stages import PipelineStep, pipeline_step
 from .state import Rates, Slots, World
 
 # Loads are summed in fixed point, so that the order of addition cannot matter.
@@ -72,39 +71,31 @@ def trace_rings(cluster: Cluster, gpu_job: Int[Array, "nodes bays"], num_slots: 
     return Rings(job, link, capacity, crosses, ceiling, num_slots, len(topology.capacity))
 
 
-def _ring_step(
-    world: World, slots: Slots, profile: Profile, rings: Rings, nodes: Int[Array, " slots"]
-) -> tuple[Step, Float[Array, " slots"]]:
-    cluster = world.cluster
-    slowest = profile.gpu_speed[:, 0]
-    if len(cluster.gpu_types) > 1:
-        kind = jnp.repeat(cluster.gpu_type, cluster.has_gpu.shape[1])
-        cell = rings.job * len(cluster.gpu_types) + kind
-        slowest = rings.least(gather(profile.gpu_speed.ravel(), cell))
-    step = profile.step(slots.batch_size, slots.gpus, nodes, slowest)
-    return step, profile.gpu_speed.max(axis=1) / slowest
+class Placement(NamedTuple):
+    """Where the jobs' tasks are."""
+
+    gpu_job: Int[Array, "nodes bays"]
+    server_job: Int[Array, "nodes seats"] | None
+    gpu_stage: Int[Array, "nodes bays"] | None
+    balanced: bool  # whether a job's parameters are spread evenly over its servers
+    rings: Rings
 
 
-def server_terms(slots: Slots) -> list[Array]:
-    request = slots.facts.request.servers
-    assert request is not None and slots.servers is not None
-    return speed_terms(slots.gpus, slots.servers, request.synchronous)
+class StepTime(Protocol):
+    @property
+    def edge_bytes(self) -> Float[Array, " slots"]: ...
+
+    def seconds(self, bandwidth: Float[Array, " slots"]) -> Float[Array, " slots"]: ...
 
 
-def _server_step(
-    slots: Slots, profile: ServerProfile, gpu_job: Array, server_job: Array, balanced: bool
-) -> Step:
-    assert slots.servers is not None
-    beside = jnp.sum(server_job[:, :, None] == gpu_job[:, None, :], axis=2, dtype=jnp.int32)
-    fewest_beside = segment_reduce(
-        "min", beside.ravel(), server_job.ravel(), len(slots.gpus), 2**20
-    )
-    remote_share = jnp.clip(1 - fewest_beside / jnp.maximum(slots.gpus, 1), 0, 1)
-    cell = jnp.arange(len(slots.gpus)) * MAX_SERVERS + jnp.maximum(slots.servers - 1, 0)
-    even, default = gather(
-        (profile.balanced_imbalance.ravel(), profile.default_imbalance.ravel()), cell
-    )
-    return profile.step(server_terms(slots), jnp.where(balanced, even, default), remote_share)
+class PlacedSteps(NamedTuple):
+    """What a job model tells the network about each placed job."""
+
+    step: StepTime
+    num_steps: Float[Array, " slots"] | float = 1.0  # in the job's ideal run time
+    slowness: Float[Array, " slots"] | float = 1.0  # as in `Rates`
+    node_bytes: Float[Array, " slots"] | None = None  # in a step; None: the same over each NIC
+    on_fixed_shares: Callable[[], Float[Array, " slots"]] | None = None  # the step's seconds
 
 
 def placed_rates(
@@ -115,21 +106,14 @@ def placed_rates(
     balanced: bool = False,
     gpu_stage: Int[Array, "nodes bays"] | None = None,
 ) -> Rates:
+    """Gives the speeds and traffic of jobs that share the network."""
     profile, contention = slots.facts.profile, world.physics.contention
     tasks = gpu_job if server_job is None else jnp.concatenate([gpu_job, server_job], axis=1)
     rings = trace_rings(world.cluster, tasks, len(slots.present))
     node_edges, rack_edges = rings.count(NIC_LEVEL), rings.count(RACK_LEVEL)
-    slowness = steps = jnp.ones_like(slots.batch_size)
-    step: Step | PipelineStep
-    if isinstance(profile, Pipeline):
-        assert gpu_stage is not None
-        step = pipeline_step(world, slots, gpu_job, gpu_stage)
-    elif isinstance(profile, ServerProfile):
-        assert server_job is not None
-        step = _server_step(slots, profile, gpu_job, server_job, balanced)
-    else:
-        step, slowness = _ring_step(world, slots, profile, rings, node_edges)
-        steps = profile.steps(slots.batch_size)
+    placement = Placement(gpu_job, server_job, gpu_stage, balanced, rings)
+    placed = world.job_model.steps(world, slots, profile, placement)
+    step = placed.step
 
     def bottleneck(share: Float[Array, "levels gpus"]) -> Float[Array, " slots"]:
         return rings.least(jnp.minimum(rings.ceiling, rings.least_on_links(share)))
@@ -145,33 +129,30 @@ def placed_rates(
     overload = -rings.least(rings.least_on_links(-gather(usage, rings.link)))
     seconds *= 1 + jnp.minimum(contention, 1) * jnp.maximum(overload - 1, 0)
 
-    running, node_bytes = slots.gpus > 0, None
-    if isinstance(step, PipelineStep):
-        seconds = when(world.physics.fixed_nic_share, step.seconds_with_fixed_shares, seconds)
-        node_bytes = jnp.where(running, step.node_bytes / seconds, 0)
-    speed = slots.facts.ideal_run_time / (steps * seconds)
+    if placed.on_fixed_shares is not None:
+        seconds = when(world.physics.fixed_nic_share, placed.on_fixed_shares, seconds)
+    running = slots.gpus > 0
+    speed = slots.facts.ideal_run_time / (placed.num_steps * seconds)
     edge_rate = jnp.where(running, step.edge_bytes / seconds, 0)
+    node_rate = edge_rate * node_edges
+    if placed.node_bytes is not None:
+        node_rate = jnp.where(running, placed.node_bytes / seconds, 0)
     return Rates(
         speed=jnp.where(running, snap_to_one(speed), 0),
-        node_bytes=edge_rate * node_edges if node_bytes is None else node_bytes,
+        node_bytes=node_rate,
         rack_bytes=edge_rate * rack_edges,
         nodes=node_edges,
-        slowness=slowness,
+        slowness=placed.slowness * jnp.ones_like(speed),
         link_load=link_load,
     )
 
 
 def ideal_rates(world: World, slots: Slots, before: Rates) -> Rates:
-    """Without a network: every job runs as if ideally placed, and sends nothing."""
+    """Gives the speeds without a network: every job runs as if ideally placed."""
     facts, profile, running = slots.facts, slots.facts.profile, slots.gpus > 0
 
     def by_profile() -> Float[Array, " slots"]:
-        if isinstance(profile, Pipeline):
-            run_time = profile.best_seconds
-        elif isinstance(profile, ServerProfile):
-            run_time = weighted(profile.costs, server_terms(slots))
-        else:
-            run_time = profile.ideal_run_time(world.cluster, slots.batch_size, slots.gpus)
+        run_time = world.job_model.ideal_run_time(world, slots, profile)
         return snap_to_one(facts.ideal_run_time / run_time)
 
     as_requested = (slots.gpus == facts.request.gpus) & (

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..errors import PolicyError
+from ..errors import InputError, PolicyError
 from ..runtime import hosts
 from ..runtime.compiler import Compiler
 from ..runtime.devices import bytes_of_a_device, on_cpu, usable_cores
@@ -20,7 +20,7 @@ from ..workload.custom import Custom
 from ..workload.jobs import Jobs
 from ..workload.pacing import exact
 from ..workload.sources import Source
-from . import programs
+from . import applying, programs
 from .core import Sim
 from .interface import Policy
 from .metrics import Outcome, measure
@@ -44,8 +44,14 @@ _FAULTS = {
     Fault.NOT_A_NUMBER: "computed NaN as a priority or wake-up time",
     Fault.SERVER_COUNT: "gave job number {job} servers without workers, the reverse, or too many",
     Fault.NODE_FULL: "used more CPUs or memory than a node has",
-    Fault.STAGE_COUNT: "gave a stage of job number {job} the wrong number of replicas",
+    Fault.STAGE_COUNT: "gave a stage of job number {job} the wrong number of GPUs",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
+}
+_FAULTS_OF_PARTS = {
+    Fault.EVENT_TIME: "an effect's next_event is NaN, or is still due after "
+    f"{applying.MAX_EVENTS_AT_ONCE:,} calls of its on_event",
+    Fault.SPEED: "an effect or the step-time model made the speed of job number {job} negative, "
+    "infinite or NaN",
 }
 
 Stepper = Callable[[States, Tape, int], tuple[States, programs.Progress, Tape]]
@@ -194,6 +200,10 @@ class Runner:
         wanted = (jobs, state.replace(slots=None, rates=None, memory=None, beliefs=None))
         jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
         outcome = measure(jobs, state, self.world.cluster.num_gpus, self.trim)
+        if self.world.own_effects:
+            with jax.enable_x64(False):
+                found = jax.vmap(lambda own: applying.metrics(self.world, own))(state.effects)
+            outcome.metrics.update({key: np.asarray(found[key], np.float64) for key in found})
         outcome = self.add_metrics(name, replicas[:count], outcome)
         if self.job_replicas is None:
             return outcome
@@ -276,5 +286,7 @@ def _raise_fault(state: State, replicas: np.ndarray) -> None:
     faults = np.asarray(state.fault)
     for i in np.flatnonzero(faults):
         present = np.asarray(state.arrived)[i] - np.asarray(state.ended)[i]
-        what = _FAULTS[Fault(faults[i])].format(job=np.asarray(state.culprit)[i], present=present)
-        raise PolicyError(f"{what} (replica {replicas[i]}, at {state.now.to_float64()[i]:,.0f} s)")
+        fault, job = Fault(faults[i]), np.asarray(state.culprit)[i]
+        what = (_FAULTS | _FAULTS_OF_PARTS)[fault].format(job=job, present=present)
+        error = PolicyError if fault in _FAULTS else InputError
+        raise error(f"{what} (replica {replicas[i]}, at {state.now.to_float64()[i]:,.0f} s)")

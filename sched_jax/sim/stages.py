@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from ..ops.rows import for_each, gather, get_row
 from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
-from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring
+from ..workload.pipeline import MAX_STAGES, Wiring
 from .state import Slots, World
 
 ByGpu = Int[Array, "nodes bays"]
@@ -25,7 +25,6 @@ def map_stages(
 ) -> ByGpu:
     """Maps the jobs that start; the others keep their stages."""
     wiring, profile = Wiring.of(world.cluster, world.physics.fixed_nic_share), slots.facts.profile
-    assert isinstance(profile, Pipeline)
 
     def map_job(slot: Array, gpu_stage: Array) -> Array:
         is_own = gpu_job == slot
@@ -41,7 +40,6 @@ def map_stages(
 
 def wrongly_staged(slots: Slots, gpu_job: ByGpu, gpu_stage: ByGpu) -> Bool[Array, " slots"]:
     profile = slots.facts.profile
-    assert isinstance(profile, Pipeline)
     is_known = (gpu_job >= 0) & (gpu_stage >= 0) & (gpu_stage < MAX_STAGES)
     cell = jnp.where(is_known, gpu_job * MAX_STAGES + gpu_stage, -1).ravel()
     counts = segment_reduce("add", jnp.ones_like(cell), cell, profile.replicas.size)
@@ -70,7 +68,6 @@ class PipelineStep(struct.PyTreeNode):
 
 
 def pipeline_step(world: World, slots: Slots, gpu_job: ByGpu, gpu_stage: ByGpu) -> PipelineStep:
-    assert isinstance(world.profiles, Pipeline)
     wiring = jax.tree.map(lambda by_node: by_node[:, None], Wiring.of(world.cluster, False))
     cell = gather(slots.facts.request.model, gpu_job) * MAX_STAGES + gpu_stage
     stage = gather(jax.tree.map(jnp.ravel, world.profiles.stages), cell)

@@ -1,7 +1,8 @@
 """The state of one simulated cluster."""
 
 import enum
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax.numpy as jnp
 from flax import struct
@@ -12,18 +13,22 @@ from ..cluster.cluster import Cluster
 from ..ops.split import Split
 from ..workload.curves import Curve
 from ..workload.jobs import Request
-from ..workload.pipeline import Pipeline
-from ..workload.profile import Profile
-from ..workload.servers import ServerProfile
+from .effects import Effect, Interference, Rounds
 from .knowledge import Knowledge
 from .physics import Physics
 
+if TYPE_CHECKING:
+    from .job_models import JobModel
+
+INSTANT = 1e-3  # events closer than this, in seconds, happen together
+
 
 class World(struct.PyTreeNode):
-    """What all replicas share."""
+    """Holds the cluster and its rules, which all replicas share."""
 
     cluster: Cluster
-    profiles: Profile | ServerProfile | Pipeline  # by model
+    job_model: "JobModel[Any]" = struct.field(pytree_node=False)
+    profiles: Any  # by model, of the kind that the job model reads
     physics: Physics
     num_sizes: int = struct.field(pytree_node=False)  # GPU counts in the widest elastic range
     knowledge: Knowledge = Knowledge()
@@ -31,7 +36,23 @@ class World(struct.PyTreeNode):
     models: tuple[str, ...] = struct.field(pytree_node=False, default=())  # their names
     # Speed alone over speed beside another model, less 1. No policy is shown it.
     excess: Float[Array, "models models"] | None = None
-    stand_in: "StandIn | None" = None  # gives the speeds in place of the network and of `excess`
+    stand_in: "StandIn | None" = None  # gives the speeds in place of the network and the effects
+    own_effects: Mapping[str, Effect] = struct.field(default_factory=dict)  # the user's
+
+    @property
+    def effects(self) -> dict[str, Effect]:
+        """The effects that the physics call for, and then the user's, by name."""
+        built_in: dict[str, Effect] = {}
+        if self.physics.round is not None:
+            built_in["physics.round"] = Rounds(self.physics.round)
+        if self.excess is not None:
+            built_in["physics.interference"] = Interference(self.excess, self.physics.interference)
+        return built_in | dict(sorted(self.own_effects.items()))
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether a user's code has a say in the jobs' speeds."""
+        return bool(self.own_effects) or hasattr(self.profiles, "formula")
 
     @property
     def is_elastic(self) -> bool:
@@ -50,6 +71,9 @@ class Fault(enum.IntEnum):
     SERVER_COUNT = 8
     NODE_FULL = 9
     STAGE_COUNT = 10
+    # These two are the faults of a user's effect or step-time model, not of the policy.
+    EVENT_TIME = 11
+    SPEED = 12
 
 
 class Rates(struct.PyTreeNode):
@@ -85,7 +109,7 @@ class Facts(struct.PyTreeNode):
     predicted: Float[Array, "*slots"] | None
     curve: Curve | None
     epoch: Float[Array, "*slots"] | None
-    profile: Profile | ServerProfile | Pipeline
+    profile: Any  # its row of the world's profiles
     ideal_run_time: Float[Array, "*slots"]  # by the profile; speeds are relative to it
     scaling: Float[Array, "*slots sizes"]
     best_batch: Float[Array, "*slots sizes"] | None  # None unless the policy lets jobs adapt
@@ -114,9 +138,14 @@ class StandIn(Protocol):
     def rates(self, world: World, state: "State") -> Rates: ...
 
 
+class EffectState(struct.PyTreeNode):
+    memory: Any
+    events: Int[Array, ""]  # so far
+    key_data: UInt32[Array, " words"]
+
+
 class State(struct.PyTreeNode):
     now: Split
-    next_round: Split
     wake_after: Float[Array, ""]
     arrived: Int[Array, ""]
     ended: Int[Array, ""]
@@ -137,6 +166,25 @@ class State(struct.PyTreeNode):
     stranded_gpu_time: Split  # integral of the GPUs that are free on partly used nodes
     end: Split  # by job
     accounts: Account  # by job
+    effects: dict[str, EffectState] = struct.field(default_factory=dict)
+    # Each is None unless an effect needs it.
+    available: Bool[Array, "nodes bays"] | None = None
+    may_decide: Bool[Array, ""] | None = None
+
+
+def usable_cluster(world: World, state: State) -> Cluster:
+    """Gives the cluster without the GPUs, CPUs and memory that effects have taken away."""
+    cluster = world.cluster
+    if state.available is None:
+        return cluster
+    is_up = state.available.any(axis=1)
+    return cluster.replace(
+        has_gpu=cluster.has_gpu & state.available,
+        cpus=cluster.cpus * is_up,
+        memory_gb=cluster.memory_gb * is_up,
+        # With this mask, the cluster counts its GPUs rather than reading an array's length.
+        is_real=jnp.ones_like(is_up) if cluster.is_real is None else cluster.is_real,
+    )
 
 
 def empty_account(shape: tuple[int, ...]) -> Account:

@@ -17,9 +17,7 @@ from ..cluster.spec import BYTES_PER_GIGABIT
 from ..errors import InputError, as_tuple, check_choice, check_number
 from ..ops.split import Split
 from ..workload.generate import Generator
-from ..workload.mapping import with_best_seconds
-from ..workload.pacing import exact
-from ..workload.pipeline import Pipeline, Wiring
+from ..workload.pacing import exact, with_durations
 from ..workload.replay import Replay
 from ..workload.sources import Source, table_of
 from ..workload.spec import LOAD_RANGE, WorkloadSpec
@@ -109,12 +107,9 @@ def with_settings(
     )
     source, table = source.replace(**section("workload.")), table_of(source)
     if bandwidths := section("cluster."):
-        cluster, profiles = _with_bandwidths(world.cluster, bandwidths), world.profiles
-        if isinstance(profiles, Pipeline):
-            wiring = Wiring.of(cluster, world.physics.fixed_nic_share)
-            profiles = with_best_seconds(profiles, wiring)
-        world = world.replace(cluster=cluster, profiles=profiles)
-        table = source.pacing.retimed(table, profiles, cluster)
+        world = world.replace(cluster=_with_bandwidths(world.cluster, bandwidths))
+        profiles, duration = world.job_model.retimed(world, source.pacing, table)
+        world, table = world.replace(profiles=profiles), with_durations(table, duration)
     if bandwidths or "load" in values:
         source = source.paced(table, values.get("load", source.pacing.load), world.cluster.num_gpus)
     return world, source

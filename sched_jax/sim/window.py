@@ -7,13 +7,10 @@ from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import Flag, is_serial, while_any
 from ..ops.rows import first_true, for_each, gather, get_row, set_row, update_rows
+from ..ops.segments import segment_reduce
 from ..ops.split import Split
 from ..workload.jobs import Jobs
-from ..workload.pipeline import Pipeline
-from ..workload.profile import Profile
-from ..workload.servers import ServerProfile, speed_terms, weighted
 from .interface import IDLE, Services
-from .network import snap_to_one
 from .state import Facts, Slots, State, World, empty_account
 
 
@@ -35,34 +32,7 @@ def _facts(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) 
         best_batch=None,
         traffic=jnp.float32(0),
     )
-    if isinstance(profile, Pipeline):
-        traffic = profile.parameter_bytes.max() / profile.best_seconds
-        return facts.replace(ideal_run_time=profile.best_seconds, traffic=traffic)
-    if isinstance(profile, ServerProfile):
-        assert request.servers is not None
-        terms = speed_terms(request.gpus, request.servers.count, request.servers.synchronous)
-        return facts.replace(ideal_run_time=weighted(profile.costs, terms))
-    run_time = profile.ideal_run_time(world.cluster, request.batch_size, request.gpus)
-    traffic = profile.gradient_bytes * profile.steps(request.batch_size) / run_time
-    facts = facts.replace(ideal_run_time=run_time, traffic=traffic)
-    return _with_scaling(world, services, facts, profile) if world.num_sizes > 1 else facts
-
-
-def _with_scaling(world: World, services: Services, facts: Facts, profile: Profile) -> Facts:
-    request = facts.request
-    if not services.adapt_batch:
-        # The GPUs that only a larger batch could feed are out of reach.
-        fed = jnp.maximum(request.batch_size // profile.min_local_batch, request.gpus)
-        most = jnp.where(request.adaptive, jnp.minimum(request.max_gpus, fed), request.max_gpus)
-        request = request.replace(max_gpus=most.astype(jnp.int32))
-    sizes = jnp.minimum(request.min_gpus + jnp.arange(world.num_sizes), request.max_gpus)
-    run_times = profile.ideal_run_time(world.cluster, request.batch_size, sizes)
-    if services.adapt_batch:
-        batches, soonest = profile.best_batches(world.cluster, sizes)
-        adapts = request.adaptive & (soonest < run_times)
-        run_times = jnp.where(adapts, soonest, run_times)
-        facts = facts.replace(best_batch=jnp.where(adapts, batches, request.batch_size))
-    return facts.replace(request=request, scaling=snap_to_one(facts.ideal_run_time / run_times))
+    return world.job_model.on_arrival(world, services, facts, profile)
 
 
 def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Slots:
@@ -127,21 +97,43 @@ def retire(state: State, done: Bool[Array, " slots"]) -> State:
     def entry(slot: Array, _: object) -> tuple[Array, object]:
         return get_row(slots.facts.index, slot), (state.now, get_row(slots.account, slot))
 
-    def vacate(holder: Array) -> Array:
-        if not is_serial():
-            return jnp.where(gather(done, holder), IDLE, holder)
-        return for_each(done, lambda slot, held: jnp.where(held == slot, IDLE, held), holder)
-
     end, accounts = update_rows(done, entry, (state.end, state.accounts))
-    gpu_job, server_job = jax.tree.map(vacate, (state.gpu_job, state.server_job))
-    gpus, servers = jax.tree.map(lambda held: jnp.where(done, 0, held), (slots.gpus, slots.servers))
-    count = jnp.sum(done, dtype=jnp.int32)
+    state, count = _vacate(state, done), jnp.sum(done, dtype=jnp.int32)
     return state.replace(
         ended=state.ended + count,
-        slots=slots.replace(present=slots.present & ~done, gpus=gpus, servers=servers),
-        gpu_job=gpu_job,
-        server_job=server_job,
+        slots=state.slots.replace(present=slots.present & ~done),
         rates_stale=state.rates_stale | (count > 0),
         end=end,
         accounts=accounts,
     )
+
+
+def evict(state: State) -> State:
+    """Preempts the jobs that hold a GPU, or have a server on a node, that is not available."""
+    assert state.available is not None
+
+    def loses(holder: Array, is_up: Array) -> Bool[Array, " slots"]:
+        lost = jnp.where(is_up, IDLE, holder).ravel()
+        return segment_reduce("max", jnp.ones_like(lost), lost, len(state.slots.gpus)) > 0
+
+    evicted = loses(state.gpu_job, state.available)
+    if state.server_job is not None:
+        evicted |= loses(state.server_job, state.available.any(axis=1, keepdims=True))
+    state = _vacate(state, evicted)
+    slots = state.slots.replace(pause_left=jnp.where(evicted, 0, state.slots.pause_left))
+    return state.replace(slots=slots, rates_stale=state.rates_stale | evicted.any())
+
+
+def _vacate(state: State, leaving: Bool[Array, " slots"]) -> State:
+    """Frees the GPUs and the servers' seats of some jobs."""
+
+    def vacate(holder: Array) -> Array:
+        if not is_serial():
+            return jnp.where(gather(leaving, holder), IDLE, holder)
+        return for_each(leaving, lambda slot, held: jnp.where(held == slot, IDLE, held), holder)
+
+    gpu_job, server_job = jax.tree.map(vacate, (state.gpu_job, state.server_job))
+    counts = (state.slots.gpus, state.slots.servers)
+    gpus, servers = jax.tree.map(lambda held: jnp.where(leaving, 0, held), counts)
+    slots = state.slots.replace(gpus=gpus, servers=servers)
+    return state.replace(slots=slots, gpu_job=gpu_job, server_job=server_job)

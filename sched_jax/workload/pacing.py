@@ -10,12 +10,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from ..cluster.cluster import Cluster
-from ..ops.rows import gather
 from ..ops.split import Split
 from .jobs import TARGET_PER_DURATION, Jobs
-from .pipeline import Pipeline
-from .profile import Profile
 
 
 class Pacing(struct.PyTreeNode):
@@ -26,18 +22,11 @@ class Pacing(struct.PyTreeNode):
     shares: Split | None = None  # of each row, among generated jobs
     iterations: Split | None = None  # of each row, if the jobs are pipelines
 
-    def retimed(self, jobs: Jobs, profiles: object, cluster: Cluster) -> Jobs:
-        """Gives the jobs whose duration depends on the network the one they have on this one."""
-        request, duration = jobs.request, jobs.duration
-        if isinstance(profiles, Pipeline) and self.iterations is not None:
-            seconds = gather(profiles.best_seconds, request.model)
-            duration = product(self.iterations, Split.of(seconds)).high
-        elif isinstance(profiles, Profile):
-            profile = gather(profiles, request.model)
-            ideal = profile.ideal_run_time(cluster, request.batch_size, request.gpus)
-            duration = jnp.where(self.timed_by_model, ideal, duration)
-        target = jnp.where(jobs.has_target, request.target, TARGET_PER_DURATION * duration)
-        return jobs.replace(duration=duration, request=request.replace(target=target))
+
+def with_durations(jobs: Jobs, duration: Float[Array, " jobs"]) -> Jobs:
+    """Gives the jobs other durations, and moves the targets that follow from those."""
+    target = jnp.where(jobs.has_target, jobs.request.target, TARGET_PER_DURATION * duration)
+    return jobs.replace(duration=duration, request=jobs.request.replace(target=target))
 
 
 def exact(value: float | Float[np.ndarray, "*shape"]) -> Split:

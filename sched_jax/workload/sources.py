@@ -168,7 +168,7 @@ def generated(
     else:
         kinds = _kinds(spec, cluster, notes)
         models = _with_default_on_all_types(models, spec.model, kinds, cluster, notes)
-        jobs, profiles, names = ring_jobs(kinds, models, spec.model, cluster)
+        jobs, profiles, names = ring_jobs(kinds, models, spec, cluster)
     shares = (kinds["share"] / kinds["share"].sum()).to_numpy()
     mean_gap = float(shares @ _gpu_seconds(jobs)) / (load * cluster.num_gpus)
     check_span(mean_gap * spec.jobs, load)
@@ -218,7 +218,7 @@ def custom(
     notes: list[str] = []
     kinds = pd.DataFrame({"model": list(names or [""]), "num_gpus": 1, "duration": 1.0})
     models = _with_default_on_all_types(models, spec.model, kinds, cluster, notes)
-    table, profiles, names = ring_jobs(kinds, models, spec.model, cluster)
+    table, profiles, names = ring_jobs(kinds, models, spec, cluster)
     pacing = Pacing(exact(load or math.nan), jax.device_put(timed_by_model(kinds)))
     source = Custom(table, pacing, cluster.num_gpus, spec.generator, count)
     sample = jax.device_get(Compiler().call(_sample, source))
@@ -290,7 +290,7 @@ def replayed(
     models = _with_default_on_all_types(models, spec.model, rows[first:], cluster, notes)
     if first:
         notes.append(f"The first {first:,} jobs are history, and not simulated (workload.history).")
-    jobs, profiles, names = ring_jobs(rows[first:], models, spec.model, cluster)
+    jobs, profiles, names = ring_jobs(rows[first:], models, spec, cluster)
 
     clock = rows["submit_time"].to_numpy() - rows["submit_time"].iloc[first]
     submit = clock[first:]

@@ -8,6 +8,7 @@ from .custom import JobsFn
 from .generate import ARRIVALS, DURATIONS
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS
 from .mixes import MIXES
+from .step_time import StepTimeModel
 from .tasks import MAX_TASK
 
 LOAD_RANGE = (1e-4, 1e4)
@@ -16,7 +17,7 @@ OWN_SIZES = "generator"  # stands in `sizes` when a user's function makes the jo
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadSpec:
-    """How jobs are generated; with a trace, only the last four keys apply."""
+    """How jobs are generated; with a trace, only the last five keys apply."""
 
     jobs: int = 160
     arrivals: str = "poisson"
@@ -33,6 +34,7 @@ class WorkloadSpec:
     generator: JobsFn | None = None  # a user's function, in place of all the keys above
     model: str = "imagenet"  # how a job known only by its duration communicates
     profiles: str | None = None  # a file of further models, from `sched-jax fit`
+    step_time: StepTimeModel | None = None  # a user's formula, in place of the ring's
     block: int | None = None  # consecutive jobs resampled together; None: the root of their count
     history: int | None = None  # earlier jobs, for a predictor; None: 4,000, or half of a trace
 
@@ -54,6 +56,10 @@ class WorkloadSpec:
         check_number("workload.sigma", self.sigma, 0, 4)
         check_number("workload.pareto_shape", self.pareto_shape, 1.05, 100)
         self.shares_by_gpus()
+        if not isinstance(self.step_time, StepTimeModel | None):
+            raise InputError(
+                f"workload.step_time must be an instance of StepTimeModel, not {self.step_time!r}"
+            )
         if self.block is not None:
             check_count("workload.block", self.block, 1, MAX_JOBS)
 

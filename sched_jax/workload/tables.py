@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool
 
 from ..cluster.cluster import Cluster
-from ..errors import check_choice
+from ..errors import InputError, check_choice
 from ..ops.rows import gather
 from ..ops.split import Split
 from ..runtime.compiler import guarded_jit
@@ -18,6 +18,8 @@ from .catalog import Model, shipped, to_profiles
 from .jobs import TARGET_PER_DURATION, Jobs, Request
 from .profile import Profile
 from .servers import ServerProfile, ServerRequest
+from .spec import WorkloadSpec
+from .step_time import OwnProfile
 
 _TASK_MEMORY_GB = 8  # assumed, for a worker and for a parameter server
 _MAX_WORKERS = 12  # as far as the parameter-server measurements go for every model
@@ -75,12 +77,15 @@ def _run_times(
 
 
 def ring_jobs(
-    rows: pd.DataFrame, models: Mapping[str, Model], default_model: str, cluster: Cluster
+    rows: pd.DataFrame, models: Mapping[str, Model], spec: WorkloadSpec, cluster: Cluster
 ) -> tuple[Jobs, Profile, tuple[str, ...]]:
-    """A job without a duration takes its model's, and is as elastic as its model allows; a job
-    with one is rigid unless it says otherwise. Also gives the names of the profiles."""
-    check_choice("workload.model", default_model, models)
-    names = rows["model"].replace("", default_model)
+    """Makes the table of data-parallel jobs, and gives it with the profiles and their names.
+
+    A job without a duration takes its model's, and is as elastic as its model allows. A job with
+    one is rigid unless it says otherwise.
+    """
+    check_choice("workload.model", spec.model, models)
+    names = rows["model"].replace("", spec.model)
     used = set(names.unique())
     models = {
         name: model
@@ -91,6 +96,8 @@ def ring_jobs(
         to_profiles(models, cluster.gpu_types),
         pd.Index(list(models)).get_indexer(names),
     )
+    if spec.step_time is not None:
+        profiles = OwnProfile.of(profiles, spec.step_time, tuple(models))
 
     def of_model(key: str) -> np.ndarray:
         return np.asarray(np.take([getattr(values, key) for values in models.values()], model))
@@ -98,8 +105,13 @@ def ring_jobs(
     gpus, by_model = rows["num_gpus"].to_numpy(), timed_by_model(rows)
     adaptive = by_model | (_given_or(rows, "adaptive", 0) > 0)
     batch = _given_or(rows, "batch_size", gpus * of_model("typical_local_batch"))
-    if by_model.any():
+    if by_model.any() or spec.step_time is not None:
         times = _run_times(profiles, cluster, _ints(model), _floats(batch), _ints(gpus))
+        for row in np.flatnonzero(~(np.isfinite(times) & (np.asarray(times) > 0)))[:1]:
+            raise InputError(
+                f"the step time of {names.iloc[row]} on {gpus[row]} GPUs is not a number above 0; "
+                "check workload.step_time or workload.profiles"
+            )
         rows = rows.assign(duration=_given_or(rows, "duration", np.asarray(times)))
     fed = np.maximum(batch, of_model("max_batch")) // of_model("min_local_batch")
     most = np.where(adaptive, np.maximum(np.minimum(fed, of_model("max_gpus")), gpus), gpus)

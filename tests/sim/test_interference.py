@@ -12,7 +12,7 @@ from sched_jax.fitting.gavel import fit_types
 from sched_jax.methods.meta.placers import Greedy, Network, initial_params
 from sched_jax.methods.meta.slowdown import SlowdownModel
 from sched_jax.scenario.building import build
-from sched_jax.sim.interference import crowding
+from sched_jax.sim.effects import crowding
 from sched_jax.workload import catalog, tasks
 
 TABLE = catalog.shipped()["slowdowns"]

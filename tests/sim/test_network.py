@@ -15,6 +15,7 @@ from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.errors import InputError
 from sched_jax.scenario.building import build, make_scenario
 from sched_jax.sim.interface import Services
+from sched_jax.sim.job_models import Ring
 from sched_jax.sim.network import placed_rates
 from sched_jax.sim.physics import Physics
 from sched_jax.sim.state import World
@@ -44,7 +45,7 @@ def rates_of(*placements, cluster=None, contention=1.0, batch=64.0, **model):
     """Each placement lists one job's GPUs by node. Work is one step, so speed is steps a second."""
     cluster = cluster or SPEC.build()
     profiles = to_profiles({"toy": dataclasses.replace(TOY, **model)}, cluster.gpu_types)
-    world = World(cluster, profiles, Physics(contention=contention), 1)
+    world = World(cluster, Ring(), profiles, Physics(contention=contention), 1)
     slots = empty_slots(world, Services(), build(make_scenario())[1].source.kinds, 4)
     gpu_job = np.full((4, 4), -1, np.int32)
     for node in range(4):

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from ...ops.rows import first_true, get_row, narrow, set_row
 from ...placement.place import take_idle
 from ...policies.base import knob, mapper_knob
-from ...sim.engine import INSTANT
 from ...sim.interface import Decision, Observation, Policy, Services
+from ...sim.state import INSTANT
 from ...workload.mapping import best_seconds, draw_gpus, iteration_seconds
 from ...workload.pipeline import MAX_STAGES, Pipeline, Wiring
 

@@ -12,8 +12,8 @@ from ...ops.rows import first_true, gather, get_row, narrow
 from ...ops.segments import segment_reduce
 from ...placement.placers import ModelPlacer, Need, NextNode
 from ...policies.base import Heuristic
+from ...sim.effects import crowding
 from ...sim.interface import Decision, Observation, Policy, Services
-from ...sim.interference import crowding
 from .placers import Network, one_worker
 from .prospects import Surroundings
 from .samples import Samples

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ...ops.rows import gather
-from ...sim.interference import crowding
+from ...sim.effects import crowding
 from ...sim.network import ideal_rates
 from ...sim.state import Rates, State, World
 from .spread import SPREAD_FEATURES, SPREAD_TERMS, Tenants, spread_of

@@ -1,0 +1,189 @@
+"""Job models: all that the engine knows of how a kind of job runs.
+
+A job synchronises over a ring, through parameter servers, or as a pipeline. Its profile holds the
+numbers, and its job model turns them into run times, speeds at other sizes and steps.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ..cluster.cluster import NIC_LEVEL
+from ..ops.rows import gather
+from ..ops.segments import segment_reduce
+from ..ops.split import Split
+from ..workload.jobs import Jobs
+from ..workload.mapping import with_best_seconds
+from ..workload.pacing import Pacing, product
+from ..workload.pipeline import Pipeline, Wiring
+from ..workload.profile import Profile
+from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
+from .interface import Servers, Services, Stages
+from .network import PlacedSteps, Placement, snap_to_one
+from .stages import pipeline_step
+from .state import Facts, Slots, State, World
+
+P = TypeVar("P")
+
+
+@dataclass(frozen=True)
+class JobModel(Generic[P]):
+    """The questions that the engine asks about jobs whose profile is a `P`."""
+
+    has_stages: ClassVar[bool] = False
+
+    def on_arrival(self, world: World, services: Services, facts: Facts, profile: P) -> Facts:
+        """Fills in one job's ideal run time, its traffic and its speeds at other sizes."""
+        raise NotImplementedError
+
+    def ideal_run_time(self, world: World, slots: Slots, profile: P) -> Float[Array, " slots"]:
+        """Gives each job's run time at its present size, if it were alone and ideally placed."""
+        raise NotImplementedError
+
+    def steps(self, world: World, slots: Slots, profile: P, placement: Placement) -> PlacedSteps:
+        """Describes each job's training step where it is placed, for the network to time."""
+        raise NotImplementedError
+
+    def roles(self, world: World, state: State, profile: P) -> dict[str, Any]:
+        """Gives the fields of an observation that only this kind of job has."""
+        return {}
+
+    def takes_batch(self, profile: P, batch: Float[Array, " slots"]) -> Bool[Array, "*slots"]:
+        """Says whether a policy may give each job this batch size in place of its request."""
+        return jnp.array(False)
+
+    def retimed(self, world: World, pacing: Pacing, jobs: Jobs) -> tuple[P, Float[Array, " jobs"]]:
+        """Gives the profiles and the jobs' durations after the world's bandwidths have changed."""
+        return world.profiles, jobs.duration
+
+
+class Ring(JobModel[Profile]):
+    """Data-parallel workers that all-reduce their gradients over a ring."""
+
+    def on_arrival(self, world: World, services: Services, facts: Facts, profile: Profile) -> Facts:
+        request = facts.request
+        run_time = profile.ideal_run_time(world.cluster, request.batch_size, request.gpus)
+        traffic = profile.gradient_bytes * profile.steps(request.batch_size) / run_time
+        facts = facts.replace(ideal_run_time=run_time, traffic=traffic)
+        if world.num_sizes == 1:
+            return facts
+        if not services.adapt_batch:
+            # The GPUs that only a larger batch could feed are out of reach.
+            fed = jnp.maximum(request.batch_size // profile.min_local_batch, request.gpus)
+            most = jnp.where(request.adaptive, jnp.minimum(request.max_gpus, fed), request.max_gpus)
+            request = request.replace(max_gpus=most.astype(jnp.int32))
+        sizes = jnp.minimum(request.min_gpus + jnp.arange(world.num_sizes), request.max_gpus)
+        run_times = profile.ideal_run_time(world.cluster, request.batch_size, sizes)
+        if services.adapt_batch:
+            batches, soonest = profile.best_batches(world.cluster, sizes)
+            adapts = request.adaptive & (soonest < run_times)
+            run_times = jnp.where(adapts, soonest, run_times)
+            facts = facts.replace(best_batch=jnp.where(adapts, batches, request.batch_size))
+        return facts.replace(request=request, scaling=snap_to_one(run_time / run_times))
+
+    def ideal_run_time(self, world: World, slots: Slots, profile: Profile) -> Array:
+        return profile.ideal_run_time(world.cluster, slots.batch_size, slots.gpus)
+
+    def steps(
+        self, world: World, slots: Slots, profile: Profile, placement: Placement
+    ) -> PlacedSteps:
+        cluster, rings, slowest = world.cluster, placement.rings, profile.gpu_speed[:, 0]
+        if len(cluster.gpu_types) > 1:
+            kind = jnp.repeat(cluster.gpu_type, cluster.has_gpu.shape[1])
+            cell = rings.job * len(cluster.gpu_types) + kind
+            slowest = rings.least(gather(profile.gpu_speed.ravel(), cell))
+        step = profile.step(slots.batch_size, slots.gpus, rings.count(NIC_LEVEL), slowest)
+        slowness = profile.gpu_speed.max(axis=1) / slowest
+        return PlacedSteps(step, profile.steps(slots.batch_size), slowness)
+
+    def takes_batch(self, profile: Profile, batch: Array) -> Array:
+        return (batch >= profile.min_batch) & (batch <= profile.max_batch)
+
+    def retimed(self, world: World, pacing: Pacing, jobs: Jobs) -> tuple[Profile, Array]:
+        profile, request = gather(world.profiles, jobs.request.model), jobs.request
+        ideal = profile.ideal_run_time(world.cluster, request.batch_size, request.gpus)
+        return world.profiles, jnp.where(pacing.timed_by_model, ideal, jobs.duration)
+
+
+class ParameterServers(JobModel[ServerProfile]):
+    """Workers that exchange their gradients with parameter servers."""
+
+    def on_arrival(
+        self, world: World, services: Services, facts: Facts, profile: ServerProfile
+    ) -> Facts:
+        servers = facts.request.servers
+        assert servers is not None
+        terms = speed_terms(facts.request.gpus, servers.count, servers.synchronous)
+        return facts.replace(ideal_run_time=weighted(profile.costs, terms))
+
+    def ideal_run_time(self, world: World, slots: Slots, profile: ServerProfile) -> Array:
+        return weighted(profile.costs, self._terms(slots))
+
+    def steps(
+        self, world: World, slots: Slots, profile: ServerProfile, placement: Placement
+    ) -> PlacedSteps:
+        gpu_job, server_job, num_slots = placement.gpu_job, placement.server_job, len(slots.gpus)
+        assert slots.servers is not None and server_job is not None
+        beside = jnp.sum(server_job[:, :, None] == gpu_job[:, None, :], axis=2, dtype=jnp.int32)
+        fewest_beside = segment_reduce("min", beside.ravel(), server_job.ravel(), num_slots, 2**20)
+        remote_share = jnp.clip(1 - fewest_beside / jnp.maximum(slots.gpus, 1), 0, 1)
+        cell = jnp.arange(num_slots) * MAX_SERVERS + jnp.maximum(slots.servers - 1, 0)
+        even, default = gather(
+            (profile.balanced_imbalance.ravel(), profile.default_imbalance.ravel()), cell
+        )
+        imbalance = jnp.where(placement.balanced, even, default)
+        return PlacedSteps(profile.step(self._terms(slots), imbalance, remote_share))
+
+    def roles(self, world: World, state: State, profile: ServerProfile) -> dict[str, Any]:
+        assert state.server_job is not None and state.slots.servers is not None
+        costs = profile.costs / state.slots.facts.ideal_run_time[:, None]
+        return {"servers": Servers(state.server_job, state.slots.servers, costs)}
+
+    def _terms(self, slots: Slots) -> list[Array]:
+        request = slots.facts.request.servers
+        assert request is not None and slots.servers is not None
+        return speed_terms(slots.gpus, slots.servers, request.synchronous)
+
+
+class Pipelines(JobModel[Pipeline]):
+    """A pipeline of stages, each of which is copied over some GPUs."""
+
+    has_stages: ClassVar[bool] = True
+
+    def on_arrival(
+        self, world: World, services: Services, facts: Facts, profile: Pipeline
+    ) -> Facts:
+        traffic = profile.parameter_bytes.max() / profile.best_seconds
+        return facts.replace(ideal_run_time=profile.best_seconds, traffic=traffic)
+
+    def ideal_run_time(self, world: World, slots: Slots, profile: Pipeline) -> Array:
+        return profile.best_seconds
+
+    def steps(
+        self, world: World, slots: Slots, profile: Pipeline, placement: Placement
+    ) -> PlacedSteps:
+        assert placement.gpu_stage is not None
+        step = pipeline_step(world, slots, placement.gpu_job, placement.gpu_stage)
+        return PlacedSteps(
+            step, on_fixed_shares=step.seconds_with_fixed_shares, node_bytes=step.node_bytes
+        )
+
+    def roles(self, world: World, state: State, profile: Pipeline) -> dict[str, Any]:
+        assert state.gpu_stage is not None
+        wiring = Wiring.of(world.cluster, world.physics.fixed_nic_share)
+        return {"stages": Stages(state.gpu_stage, profile, wiring)}
+
+    def retimed(self, world: World, pacing: Pacing, jobs: Jobs) -> tuple[Pipeline, Array]:
+        assert pacing.iterations is not None
+        wiring = Wiring.of(world.cluster, world.physics.fixed_nic_share)
+        profiles = with_best_seconds(world.profiles, wiring)
+        seconds = gather(profiles.best_seconds, jobs.request.model)
+        return profiles, product(pacing.iterations, Split.of(seconds)).high
+
+
+def job_model_of(profiles: object) -> JobModel[Any]:
+    models = {Profile: Ring(), ServerProfile: ParameterServers(), Pipeline: Pipelines()}
+    return next(model for kind, model in models.items() if isinstance(profiles, kind))
