@@ -1,4 +1,4 @@
-"""From a Hydra config to a finished run: what `compare` and `simulate` share."""
+"""Turns a Hydra config into a finished run, for `compare` and `simulate`."""
 
 import dataclasses
 import hashlib

@@ -69,14 +69,13 @@ def _tune(values: dict[str, Any], scenario: Scenario) -> None:
     knobs, validation, rows = {}, {}, []
     for name, (start, given) in starts.items():
         fixed = given | set(scenario.conventions.get(name, {}))
-        tuned = tune(name, start, scenario, fixed=fixed, log=log, **options)
+        knobs[name], results = tune(name, start, scenario, fixed=fixed, log=log, **options)
         is_objective = f"metric == '{OBJECTIVES[options['objective']][0]}'"
-        before, after = (row for _, row in tuned.validation.summary.query(is_objective).iterrows())
-        paired = tuned.validation.paired.query(is_objective).iloc[0]
-        knobs[name] = tuned.knobs
+        before, after = (row for _, row in results.summary.query(is_objective).iterrows())
+        paired = results.paired.query(is_objective).iloc[0]
         # A learned placer is stored by its name or file. One of the user's own is not stored.
         if "placer" in given and isinstance(values["policy"]["placer"], str):
-            knobs[name] = tuned.knobs | {"placer": values["policy"]["placer"]}
+            knobs[name]["placer"] = values["policy"]["placer"]
         validation[name] = {"before": round(before["mean"], 4), "after": round(after["mean"], 4)}
         rows.append([name, with_interval(before), with_interval(after), change(paired)])
     checkpoint = {

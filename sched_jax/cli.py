@@ -115,7 +115,7 @@ def _commands(module: str) -> ModuleType:
 
 
 def _job_shown(arguments: list[str]) -> tuple[list[str], str | None] | None:
-    """For `--cfg job`, gives the arguments of a single run in its place, and any `--package`."""
+    """Replaces `--cfg job` by a single run's arguments, and gives those and any `--package`."""
     line, asked = re.subn(r"\0(--cfg=|--cfg\0|-c\0)job(?=\0)", "", "\0".join(["", *arguments, ""]))
     if not asked:
         return None

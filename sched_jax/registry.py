@@ -60,7 +60,7 @@ class Record(NamedTuple):
 
 _arrival, _time, _service = map(Rule.named, Rule.NAMES)
 _PLACING: dict[str, Any] = {"tunable": False, "home": "interference"}
-_LEARNED = _PLACING | {"lends_placer": True, "trainer": "meta.training:train_placer"}
+_LEARNED = {**_PLACING, "lends_placer": True, "trainer": "meta.training:train_placer"}
 
 POLICIES = {
     "fifo": Record(Priority(_arrival, blocking=True)),

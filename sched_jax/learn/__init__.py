@@ -1,1 +1,1 @@
-"""Tuning knobs, and training networks."""
+"""Trainers for any network. They know the simulator, but no particular method."""

@@ -1,5 +1,6 @@
-"""Imitating a teacher's actions."""
+"""Behaviour cloning: trains a network to imitate a teacher's actions."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,6 +37,7 @@ def clone(
             return (task.gaussian(params, step.state)[0] - step.action) ** 2
 
         squared = jax.vmap(errors)(batch, jax.random.split(key, _BATCH))
+        chex.assert_equal_shape([squared, batch.action])
         return batch.mean(jnp.mean(squared * emphasis, axis=-1))
 
     @guarded_jit

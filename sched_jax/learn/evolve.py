@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -31,6 +32,7 @@ class Evolution:
         noise_key, episode_key = jax.random.split(key)
         noise, pairs = _perturb(state.params, noise_key, self.sigma, self.episodes // 2)
         losses = self.task.paired_losses(pairs, episode_key)
+        chex.assert_shape(losses, (self.episodes // 2, 2))
         updated: TrainState = _update(state, noise, losses, decayed(self.rate, done))
         return updated
 

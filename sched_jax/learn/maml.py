@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,8 +114,9 @@ class Adaptation:
     ) -> Probe:
         noise_key, episode_key = jax.random.split(key)
         noise, params = _perturb(like, centres, noise_key, self.sigma, self.episodes // 2, arms)
-        excess = _excess(self.tasks.losses(params, tasks, episode_key))
-        return Probe(centres, jnp.full(len(centres), self.sigma), noise, excess)
+        losses = self.tasks.losses(params, tasks, episode_key)
+        chex.assert_shape(losses, (len(tasks), self.episodes // 2, arms))
+        return Probe(centres, jnp.full(len(centres), self.sigma), noise, _excess(losses))
 
     def start(self, params: Params, key: PRNGKeyArray) -> TrainState:
         return TrainState(params, ())

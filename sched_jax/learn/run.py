@@ -1,4 +1,4 @@
-"""A training run: validation, checkpoints, and going on after a kill."""
+"""Runs a trainer, with validation, checkpoints, and resuming after a kill."""
 
 import json
 import time
@@ -29,8 +29,30 @@ RESUME_FILE = "resume.safetensors"
 _MAX_VALIDATION_REPLICAS = 16_384
 _SECONDS_BETWEEN_SAVES = 30
 
-Log = Callable[[str], None]
 Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
+
+
+@dataclass(frozen=True)
+class TrainArgs:
+    """The arguments of `train`, as each method's training function gets them."""
+
+    name: str
+    scenario: Scenario
+    checkpoint: Path | None  # to start from
+    knobs: Mapping[str, Any]
+    keys: Mapping[str, Any]  # those under `train.`
+    folder: Path
+    seed: int
+    replicas: int
+    overwrite: bool
+    log: Callable[[str], None]
+
+    def config(self, policies: Mapping[str, Policy], own: Mapping[str, Any]) -> dict[str, Any]:
+        """Describes the run as a comparison is described, with the method's `own` entries."""
+        replicas = check_count("replicas", self.replicas, 1, _MAX_VALIDATION_REPLICAS)
+        options = {"replicas": replicas, "seed": self.seed, "trim": 0.0, "job_replicas": None}
+        config = {**describe(self.scenario, policies, {}, **options), **own}
+        return dict(json.loads(json.dumps(config)))
 
 
 @dataclass(frozen=True)
@@ -116,15 +138,6 @@ def training_and_validation(seed: object) -> tuple[int, int]:
     """Gives the seeds of training and of validation, both far above those of reports."""
     seed = check_count("seed", seed, 0, 2**30 - 1)
     return 2**31 + seed, 2**31 + 2**30 + seed
-
-
-def describe_run(
-    scenario: Scenario, policies: Mapping[str, Policy], replicas: int, seed: int, more: Any
-) -> dict[str, Any]:
-    """Builds the `config` of a training run: that of a comparison, with `more` laid over it."""
-    replicas = check_count("replicas", replicas, 1, _MAX_VALIDATION_REPLICAS)
-    config = describe(scenario, policies, {}, replicas=replicas, trim=0.0, job_replicas=None)
-    return dict(json.loads(json.dumps(config | {"seed": int(seed), **more})))
 
 
 def read_resume(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""Applying one function to each member of a set: the step that makes a network equivariant."""
+"""Applies one function to each member of a set, which makes a network equivariant."""
 
 from collections.abc import Callable
 from functools import partial

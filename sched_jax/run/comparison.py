@@ -93,7 +93,7 @@ def compare(
 
 
 class Comparison:
-    """A run whose inputs have all been checked."""
+    """A run of `compare` whose inputs have all been checked, but which has not started."""
 
     def __init__(
         self,
@@ -184,7 +184,7 @@ class Comparison:
     def run(
         self, *, progress: bool = False, timeline: bool = False, **runner_options: Any
     ) -> Results:
-        """Runs it. `timeline` follows replica 0 for the report, at some cost in time."""
+        """Simulates all replicas. `timeline` records replica 0 for the report, which takes time."""
         source = self.workload.source
         loads = {key: getattr(self.workload, key) for key in ("offered_load", "load_in_span")}
         follows_network = self.scenario.load is None and self.workload.timed_by_model.any()

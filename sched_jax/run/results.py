@@ -164,7 +164,7 @@ def _write_csv(rows: pd.DataFrame, path: Path) -> None:
 
 
 def _write_parquet(rows: pd.DataFrame, path: Path) -> None:
-    """Categories are written as plain text, a slice at a time to keep memory flat."""
+    """Writes a table a slice at a time, to keep memory flat. Categories become plain text."""
     fields = pa.Schema.from_pandas(rows.iloc[:1], preserve_index=False)
     schema = pa.schema(
         [(f.name, pa.string() if pa.types.is_dictionary(f.type) else f.type) for f in fields]

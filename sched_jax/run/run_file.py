@@ -77,7 +77,8 @@ def damaged_file(folder: Path, run: Mapping[str, Any]) -> str | None:
 def _bad_key(value: Any, schema: Any, key: str) -> str | None:
     if not isinstance(schema, dict | list):
         return None if isinstance(value, schema) else key
-    if not isinstance(value, type(schema)):
+    container: Any = type(schema)
+    if not isinstance(value, container):
         return key
     if isinstance(schema, list):
         members = [(item, schema[0], key) for item in value]

@@ -19,10 +19,14 @@ MAX_RUNS = 10_000
 
 
 def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """A run, or all those of a sweep, with a row for each run, policy and replica.
+    """Loads one run, or all the runs of a sweep, as one table.
 
-    The columns are `run`, `policy`, each setting or knob that differs between the runs, `seed`,
-    `replica` and the metrics.
+    Args:
+        folder: The `out` of a run or a sweep.
+
+    Returns:
+        A data frame with a row for each run, policy and replica. Its columns are `run`, `policy`,
+        each setting or knob that differs between the runs, `seed`, `replica` and the metrics.
     """
     sweep = Sweep.of(_read_all(Path(folder).expanduser()))
     if sweep.warning:
@@ -31,7 +35,7 @@ def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
-    """A folder's report may replace an earlier one there, but none elsewhere unless asked."""
+    """Reports on the runs in `folder`. A report elsewhere is replaced only with `overwrite`."""
     runs = _read_all(folder)
     is_own = out.resolve() == folder.resolve() and (len(runs) == 1 or "." not in runs)
     taken = out.is_dir() and [p for p in out.iterdir() if OWN_FILES.fullmatch(p.name)]

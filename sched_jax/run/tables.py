@@ -1,4 +1,4 @@
-"""From the runner's chunks to the tables of a run."""
+"""Turns the runner's chunks of replicas into the tables of a run."""
 
 import functools
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class JobNames:
     def users_and_models(
         self, origin: np.ndarray, user: np.ndarray, model: np.ndarray
     ) -> dict[str, pd.Categorical]:
-        """A trace's own names go first. A job without a model gets the one that it ran as."""
+        """Names each job's user and model. A trace's own names take precedence."""
         if self.trace is None:
             codes, numbers = pd.factorize(user, sort=True)
             return {

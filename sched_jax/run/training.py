@@ -1,4 +1,4 @@
-"""Training a learned policy, or adapting the meta-learned placer, in one call."""
+"""Trains a learned policy, or adapts the meta-learned placer, in one call."""
 
 import os
 import pkgutil
@@ -11,6 +11,7 @@ import jax
 
 from ..errors import InputError, check_choice, check_flag
 from ..learn.checkpoints import CHECKPOINT_FILE
+from ..learn.run import TrainArgs
 from ..methods.meta.checkpoints import allocator_of, shipped_file
 from ..methods.meta.loop import Loop
 from ..methods.meta.training import adapted, read_start, recipe_for_adapting
@@ -56,14 +57,13 @@ def train(
     if not isinstance(recipe, Mapping | None):
         raise InputError(f"train takes keys, such as train.KEY=VALUE, not {recipe!r}")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    folder, knobs = Path(out).expanduser(), dict(knobs or {})
+    folder, knobs, keys = Path(out).expanduser(), dict(knobs or {}), recipe or {}
     start = as_path(knobs.pop("checkpoint", None))
-    options: dict[str, Any] = {"replicas": replicas, "seed": seed}
-    options["overwrite"] = check_flag("overwrite", overwrite)
-    options["log"] = log if progress else lambda line: None
+    overwrite, say = check_flag("overwrite", overwrite), log if progress else lambda line: None
+    args = TrainArgs(name, scenario, start, knobs, keys, folder, seed, replicas, overwrite, say)
     trainer = pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")
     with jax.enable_x64(False), reusing_traces():
-        trainer(name, scenario, start, knobs, recipe or {}, folder, **options)
+        trainer(args)
     trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
     return hosts.by_first(lambda: make_policy(name, scenario, **trained))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ..errors import PolicyError, check_choice
@@ -20,12 +19,6 @@ _MAX_PASSES = 3
 _MIN_GAIN = 1e-3  # a smaller one is noise
 
 
-@dataclass(frozen=True)
-class Tuned:
-    knobs: dict[str, Any]
-    validation: Results  # of the policy as it was, and as tuned
-
-
 @reusing_traces()
 def tune(
     name: str,
@@ -38,8 +31,11 @@ def tune(
     seed: int,
     trim: float,
     log: Callable[[str], None],
-) -> Tuned:
-    """Tries each knob's candidates in turn, on the same replicas, until none is better."""
+) -> tuple[dict[str, Any], Results]:
+    """Tries each knob's candidates in turn, on the same replicas, until none is better.
+
+    Gives the best knobs, and a comparison of the policy before and after on other replicas.
+    """
     check_choice("objective", objective, OBJECTIVES)
     training_seed, validation_seed = training_and_validation(seed)
     metric, sign = OBJECTIVES[objective]
@@ -73,4 +69,4 @@ def tune(
             break
     both = {"before": start, "after": with_knobs(name, start, best)}
     validation = Comparison(scenario, both, replicas=replicas, trim=trim, seed=validation_seed)
-    return Tuned(best, validation.run())
+    return best, validation.run()

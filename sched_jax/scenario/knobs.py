@@ -21,7 +21,7 @@ from .presets import Scenario
 CHECKPOINT_VERSION = 1
 TUNED = Path(__file__).parents[1] / "policies" / "tuned"
 
-AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
+Settings = TypeVar("Settings", bound=Any)  # a dataclass
 
 
 def default_knobs(name: str) -> dict[str, Any]:
@@ -64,16 +64,21 @@ def knobs_of(policy: Policy) -> dict[str, Any]:
     }
 
 
-def with_knobs(name: str, policy: AnyPolicy, knobs: Mapping[str, Any]) -> AnyPolicy:
+def with_knobs(name: str, policy: Settings, knobs: Mapping[str, Any]) -> Settings:
     """Copies a policy with some knobs changed, after checking them. `name` is for messages."""
-    fields = {field.name: field for field in dataclasses.fields(policy)}
     for knob in knobs:
         check_choice(f"knob of {name}", knob, [*knobs_of(policy), "checkpoint"])
-    checked = {
-        knob: _checked(f"{name}.{knob}", value, getattr(policy, knob), fields[knob].metadata)
-        for knob, value in knobs.items()
-    }
-    return dataclasses.replace(policy, **checked)
+    return with_checked(name, policy, knobs)
+
+
+def with_checked(prefix: str, record: Settings, changes: Mapping[str, Any]) -> Settings:
+    """Copies a dataclass of `knob` fields, checking each change against its type and range."""
+    fields = {field.name: field.metadata for field in dataclasses.fields(record)}
+    checked = {}
+    for key, value in changes.items():
+        check_choice(f"{prefix} key", key, fields)
+        checked[key] = _checked(f"{prefix}.{key}", value, getattr(record, key), fields[key])
+    return dataclasses.replace(record, **checked)
 
 
 def _checked(key: str, value: Any, default: object, metadata: Mapping[str, Any]) -> object:

@@ -3,10 +3,11 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
+from pathlib import Path
 
+import jax
 import pytest
 from paths import ROOT
 
@@ -71,7 +72,7 @@ def test_the_commands_run_when_installed(origin, request, tmp_path):
     python, script = tmp_path / "env/bin/python", tmp_path / "env/bin/sched-jax"
     # Borrows the dependencies; a folder named in a .pth file does not bring its editable installs.
     (site,) = tmp_path.glob("env/lib/python*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(Path(jax.__file__).parents[1]))
     target = request.getfixturevalue(origin)
     run(*PIP, "--python", python, "install", *OFFLINE, "--ignore-installed", target)
     probe = "import sys, sched_jax as sj; sj.compare; print(sj.__file__, 'hydra' in sys.modules)"

@@ -209,7 +209,8 @@ def test_this_packages_code_and_data_count(sweep, tmp_path, monkeypatch):
     sweep(*SWEEP)
     monkeypatch.setattr(provenance, "_installed", provenance._installed.__wrapped__)
     assert sweep(*SWEEP).startswith("Skipped")
-    for name in ("errors.py", "workload/profiles.json", "policies/trained/meta_genai.safetensors"):
+    weights = "methods/meta/trained/meta_genai.safetensors"
+    for name in ("errors.py", "workload/profiles.json", weights):
         (copy / name).write_bytes((copy / name).read_bytes() + b" ")
         assert sweep(*SWEEP).endswith("sched_jax has changed")
     sweep(*SWEEP, "load=0.5")
@@ -223,7 +224,7 @@ def test_a_run_with_any_file_cut_short_or_lost_is_done_again(sweep, tmp_path, mo
     def write(self, folder):
         (folder / "report.html").write_text(f"<html>{list(self.runs)}</html>")
 
-    monkeypatch.setattr(sj.results.Report, "write", write)
+    monkeypatch.setattr("sched_jax.report.page.Report.write", write)
     arguments = ["simulate", "-m", "seed=0", "out=s"]
     sweep(*SWEEP)
     assert sweep(*arguments).endswith("it has no report")
@@ -277,7 +278,7 @@ def test_a_read_key_names_its_runs_and_keys_added_since_name_none(sweep, trace_f
 
 def test_a_digest_is_the_same_in_another_process():
     value = "[{'a', 'b', 'c', 'd'}, lambda x: x in {'e', 'f', 'g'}, range(3)]"
-    code = f"from sched_jax.digests import value_digest; digest = value_digest({value})"
+    code = f"from sched_jax.runtime.digests import value_digest; digest = value_digest({value})"
     other = subprocess.check_output([sys.executable, "-c", code + "; print(digest)"], text=True)
     exec(code, here := {})
     assert other.strip() == here["digest"]

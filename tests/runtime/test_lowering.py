@@ -14,8 +14,8 @@ from sched_jax.learn import episodes, evolve
 from sched_jax.learn import maml as meta
 from sched_jax.learn.clone import clone
 from sched_jax.learn.task import TrainState
-from sched_jax.methods.dars.recipe import Recipe
 from sched_jax.methods.dars.task import Mix, Scheduling
+from sched_jax.methods.dars.training import Recipe
 from sched_jax.methods.meta import samples
 from sched_jax.methods.meta.checkpoints import allocator_of
 from sched_jax.methods.meta.exploring import Explorer

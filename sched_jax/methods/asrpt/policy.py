@@ -79,7 +79,7 @@ class Machine(struct.PyTreeNode):
 
 
 class Delays(struct.PyTreeNode):
-    """Of the communication-heavy jobs that have turned a placement down."""
+    """The waits of the communication-heavy jobs that have refused a placement."""
 
     refused: Float[Array, " slots"]  # its iteration time; 0 if there has been none
     until: Float[Array, " slots"]  # the age at which the job takes any
@@ -153,7 +153,7 @@ class Asrpt(Policy):
 
 
 def _as_pipeline(observation: Observation, slot: Int[Array, ""], wiring: Wiring) -> Pipeline:
-    """A ring is one stage, whose iteration is taken to be a second of its work."""
+    """Gives a job as a pipeline. A ring becomes one stage, with iterations of one second."""
     if observation.stages is not None:
         return get_row(observation.stages.pipeline, slot)
     gpus, traffic = get_row((observation.request.gpus, observation.traffic), slot)

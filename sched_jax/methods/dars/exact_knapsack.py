@@ -1,4 +1,4 @@
-"""The best sizes for jobs whose GPU types are settled, by dynamic programming."""
+"""Finds the best sizes for jobs whose GPU types are settled, by dynamic programming."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,10 +17,10 @@ def best_sizes(
     pools: Int[Array, " types"],
     unused: Float[Array, "types gpus_plus_one"],
 ) -> Int[Array, " jobs"]:
-    """For the first `count` rows of `offers`. `unused` is the value of leaving so many GPUs.
+    """Gives the sizes of highest total value for the first `count` rows of `offers`.
 
-    A job's choice is weighed against the sum for those behind it alone, so values that fall by
-    many orders along the queue are not lost to rounding.
+    `unused` is the value of leaving each number of GPUs idle. A job's choice is compared only with
+    the sum for the jobs behind it, so that small values late in the queue survive rounding.
     """
     length = unused.shape[1]
     Tables = tuple[Array, Array]

@@ -26,7 +26,7 @@ Rows = Float[Array, "jobs terms_and_nodes"]
 
 
 class Layers(nn.Module):
-    """Each method works on one job."""
+    """The network's layers. Each method processes one job."""
 
     def setup(self) -> None:
         zeros = nn.initializers.zeros
@@ -41,7 +41,7 @@ class Layers(nn.Module):
     def encode(
         self, features: Array, embedded: Array, pooled: Array, goal: Array
     ) -> tuple[Array, Array]:
-        """What does not change from step to step."""
+        """Computes the part of the outputs that is the same at every denoising step."""
         context = self.context(jnp.concatenate([jnp.tanh(embedded), pooled]))
         return context, _for_goal(self.direct(features), goal)
 
@@ -52,13 +52,16 @@ class Layers(nn.Module):
 
 
 def _for_goal(outputs: Array, goal: Array) -> Array:
-    """Each part of the goal has outputs of its own, so that objectives do not get in the way."""
+    """Mixes one set of outputs for each part of the goal, so that objectives do not interfere."""
     parts = outputs.reshape(GOAL_FEATURES, _OUTPUTS)
     return sum((goal[i] * parts[i] for i in range(1, GOAL_FEATURES)), goal[0] * parts[0])
 
 
 def _responder(params: Params, view: View) -> Callable[..., Array]:
-    """Gives `finish` each job's outputs, and its features by node, for a sample and its level."""
+    """Runs the encoder once, and returns a function that runs the rest on a noisy sample.
+
+    That function passes each job's outputs, and its features by node, to its argument `finish`.
+    """
 
     def call(method: str, *inputs: Any) -> Any:
         return Layers().apply({"params": params["layers"]}, *inputs, method=method)
@@ -94,7 +97,7 @@ def _responder(params: Params, view: View) -> Callable[..., Array]:
 
 
 def denoiser(params: Params, view: View) -> DenoiseFn:
-    """A job's last outputs weigh its features on each node, which gives its affinities."""
+    """Makes the denoiser. A job's affinity for a node is a weighted sum of their features."""
 
     def to_row(outputs: Array, pairs: Array) -> Array:
         return jnp.concatenate([outputs[:NUM_TERMS], times(outputs[NUM_TERMS:], pairs)])
@@ -103,7 +106,7 @@ def denoiser(params: Params, view: View) -> DenoiseFn:
 
 
 def gaussian(params: Params, view: View) -> tuple[Rows, Float[Array, " terms_and_nodes"]]:
-    """The mean and log spread of the control that samples in one pass, on the same network."""
+    """Gives the mean and log standard deviation of the Gaussian baseline, in one network pass."""
     nodes = len(view.node_type)
     nothing = jnp.zeros((len(view.jobs), NUM_TERMS + nodes), jnp.float32)
     spread = params["log_spread"]
@@ -112,7 +115,7 @@ def gaussian(params: Params, view: View) -> tuple[Rows, Float[Array, " terms_and
 
 
 def value(params: Params, view: View, action: Rows) -> Float[Array, ""]:
-    """A critic: the same layers read an action, and each job adds to the value."""
+    """Estimates an action's value (the critic), as a sum of one output for each job."""
     respond = _responder(params, view)
     outputs = respond(action, jnp.float32(0), lambda outputs, _: outputs[:2])
     return outputs[:, 0].sum() / 16 + outputs[0, 1]

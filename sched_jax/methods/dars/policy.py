@@ -1,4 +1,4 @@
-"""The policy: look, denoise, project."""
+"""The DARS policy: it describes the cluster, denoises a sample, and makes that an allocation."""
 
 from dataclasses import KW_ONLY
 
@@ -94,7 +94,7 @@ class Dars(Policy):
         return by_job.swapaxes(0, 1)
 
     def sample(self, view: View, noise: Float[Array, "draws jobs terms_and_nodes"]) -> Rows:
-        """The Gaussian control acts on its mean, except in training."""
+        """Draws a sample by diffusion. The Gaussian baseline gives its mean instead."""
         if self.sampler == "gaussian":
             return network.gaussian(self.params, view)[0]
         return diffusion.sample(network.denoiser(self.params, view), noise, self.steps)

@@ -1,4 +1,4 @@
-"""From any sample to a feasible allocation.
+"""Turns any sample of the network into a feasible allocation.
 
 A sample has a row for each job: its terms, then its affinity for each node. The terms put a value
 on every size and GPU type, the knapsack grants the most valuable that fit, and each job whose
@@ -26,7 +26,7 @@ from .view import Standing, room_near
 
 
 class Terms(NamedTuple):
-    """A size is worth its speed times the exponential of these gains and costs."""
+    """A job's gains and costs. A size is worth its speed times the exponential of their sum."""
 
     weight: Array | float = 0.0
     appetite: Array | float = 0.0  # for each e-fold of GPUs
@@ -43,7 +43,7 @@ class Terms(NamedTuple):
     ragged: Array | float = 0.0  # more than one node, the last in part
     past_room: Array | float = 0.0  # more GPUs than are close together and free
     traffic: Array | float = 0.0  # each NIC's worth for a GPU's worth of work
-    # Of the last job: what one GPU kept free for a newcomer is worth, as a share of its own value.
+    # The value of keeping one GPU free, as a share of the job's own. Only the last job's counts.
     reserve: Array | float = 0.0
 
 

@@ -19,6 +19,7 @@ from .projection import NUM_TERMS, Terms, encode
 from .view import Standing, View
 
 RECORDED_JOBS = 32  # gradients cost in proportion, so decisions with more jobs are not learnt from
+_BY_JOB = ("jobs", "held", "type_speed")
 _EXPLORATION = 0.2  # added to a diffusion sample, since a cloned one hardly varies
 
 
@@ -40,9 +41,9 @@ class Explorer(Policy):
         return self.dars.services()
 
     def init(self, observation: Observation) -> Any:
-        like = jax.eval_shape(self.decide, (self.dars.init(observation),), observation, _no_key())
-        record = jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), like[0][1])
-        return self.dars.init(observation), record
+        memory = self.dars.init(observation)
+        like = jax.eval_shape(self.decide, (memory,), observation, jax.random.key(0))
+        return memory, jax.tree.map(jnp.zeros_like, like[0][1])
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
@@ -94,10 +95,3 @@ class Teacher(Explorer):
             return encode(terms, (decision.gpu_job == slot).mean(axis=1))
 
         return view.members.map(row, jnp.arange(seen.num_slots), queue.order), decision
-
-
-_BY_JOB = ("jobs", "held", "type_speed")
-
-
-def _no_key() -> PRNGKeyArray:
-    return jax.random.key(0)

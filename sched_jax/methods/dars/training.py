@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,24 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ...errors import InputError
+from ...errors import InputError, as_tuple, check_number
 from ...learn.checkpoints import CHECKPOINT_FILE
 from ...learn.clone import clone
+from ...learn.critics import ActorCritic
 from ...learn.episodes import Episodes, Plan, Totals, stacked
-from ...learn.run import Curve, Log, Run, describe_run, must_resume, training_and_validation
+from ...learn.evolve import Evolution
+from ...learn.ppo import Ppo
+from ...learn.run import Curve, Run, TrainArgs, must_resume, training_and_validation
+from ...learn.task import Task, Trainer
 from ...nets.weights import Params, Weights
+from ...policies.base import knob, static_knob
 from ...policies.waterfill import Waterfill
 from ...report.curves import write_curve
-from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_knobs
+from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_checked, with_knobs
 from ...scenario.matching import build_for
-from ...scenario.presets import Scenario
 from ...scenario.provenance import versions
 from ...sim.core import Sim
 from .checkpoints import make_dars, write_weights
 from .network import initial_params
 from .policy import Dars
 from .projection import NUM_TERMS
-from .recipe import GAUSSIAN_METHODS, Recipe
 from .recorders import RECORDED_JOBS
 from .task import Mix, Scheduling
 from .view import JOB_FEATURES
@@ -35,32 +37,60 @@ from .view import JOB_FEATURES
 MAX_RECORDED_GB = 2
 _DEMONSTRATIONS = 24
 _AFFINITY_EMPHASIS = 4.0  # in cloning, all of a job's affinities count as this many terms
+METHODS: dict[str, Any] = {
+    "evolve": Evolution,
+    "actor_critic": ActorCritic,
+    "ppo": Ppo,
+    "sac": ActorCritic,
+}
+GAUSSIAN_METHODS = ("ppo", "sac")
 
 
-def train_dars(
-    name: str,
-    scenario: Scenario,
-    checkpoint: Path | None,
-    knobs: Mapping[str, Any],
-    keys: Mapping[str, Any],
-    folder: Path,
-    *,
-    seed: int,
-    replicas: int,
-    overwrite: bool,
-    log: Log,
-) -> None:
-    """Trains DARS into `folder`, or goes on with the run there. `keys` are the `train.` keys.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The `train.` keys of DARS, with their defaults and ranges."""
 
-    An objective or a bandwidth weight in `knobs` is held fixed; otherwise each episode draws one.
+    method: str = static_knob("evolve", choices=tuple(METHODS))
+    episodes: int = knob(8192, high=10**9)
+    clone_updates: int = knob(1500, high=10**7)
+    rate: float = knob(Evolution.rate, high=1e9)  # each method has its own default
+    spread: float = knob(Evolution.sigma, low=1e-6, high=10)  # of the noise on the parameters
+    temperature: float = knob(0.01, high=1e9)
+    utility_share: float = knob(0.3, high=1)
+    loads: tuple[float, float] = (0.7, 1.5)
+    window: int = knob(96, low=1, high=4096)
+    validations: int = knob(10, low=1, high=1000)
+
+    @staticmethod
+    def of(changes: Mapping[str, Any]) -> "Recipe":
+        keys = dict(changes)
+        given, rate = as_tuple(keys.pop("loads", Recipe.loads)), keys.pop("rate", None)
+        loads = [check_number("train.loads", load, 0.01, 100) for load in given]
+        if len(loads) not in (1, 2) or loads[0] > loads[-1]:
+            raise InputError(f"train.loads must be [LOW,HIGH], not {loads}")
+        recipe = with_checked("train", Recipe(loads=(loads[0], loads[-1])), keys)
+        rate = METHODS[recipe.method].rate if rate is None else rate
+        return with_checked("train", recipe, {"rate": rate})
+
+    def trainer(self, task: Task) -> Trainer:
+        options = {"evolve": {"sigma": self.spread}, "sac": {"temperature": self.temperature}}
+        trainer: Trainer = METHODS[self.method](task, self.rate, **options.get(self.method, {}))
+        return trainer
+
+
+def train_dars(args: TrainArgs) -> None:
+    """Trains DARS into a folder, or goes on with the run there.
+
+    An objective or a bandwidth weight that is given stays fixed; otherwise each episode draws one.
     """
+    knobs, folder, log, seed = args.knobs, args.folder, args.log, args.seed
     training_seed, validation_seed = training_and_validation(seed)
-    recipe = Recipe.of(keys)
-    dars, rule = _policies(name, scenario, checkpoint, knobs, recipe)
-    policies = {name: dars, "teacher": rule}
-    world, workload = build_for(scenario, policies)
+    recipe = Recipe.of(args.keys)
+    dars, rule = _policies(args, recipe)
+    policies = {args.name: dars, "teacher": rule}
+    world, workload = build_for(args.scenario, policies)
     _check_size(workload.source.num_jobs, world.cluster.num_nodes)
-    adapts = checkpoint is not None
+    adapts = args.checkpoint is not None
     if not adapts:
         dars = dars.replace(weights=Weights(initial_params(jax.random.key(training_seed))))
     mix = Mix(
@@ -73,8 +103,8 @@ def train_dars(
         "start": str(dars.weights) if adapts else None,
         "train": dataclasses.asdict(recipe) | dataclasses.asdict(mix),
     }
-    config = describe_run(scenario, {}, replicas, seed, own)
-    resume = must_resume(folder, config, overwrite=overwrite)
+    config = args.config({}, own)
+    resume = must_resume(folder, config, overwrite=args.overwrite)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
     episodes = Episodes(Sim(world, workload.source, recipe.window))
@@ -104,8 +134,8 @@ def train_dars(
         write_curve(curve, folder, "the teacher's")
         log(_progress(curve[-1], iterations * trainer.episodes))
 
-    plans = dataclasses.replace(mix, loads=(1, 1)).draw(dars, validation_seed, np.arange(replicas))
-    validate = _validator(task, plans)
+    at_own_load = dataclasses.replace(mix, loads=(1, 1))
+    validate = _validator(task, at_own_load.draw(dars, validation_seed, np.arange(args.replicas)))
     run = Run(trainer, iterations, recipe.validations, seed, config, folder, validate, publish)
     curve = run.train(dars.params, first, resume=resume)
     best = min(curve, key=lambda row: row["loss"])
@@ -114,16 +144,14 @@ def train_dars(
         log(f"{task.overflows:,} episodes or pairs overflowed train.window, and were left out")
 
 
-def _policies(
-    name: str, scenario: Scenario, checkpoint: Path | None, knobs: Mapping[str, Any], recipe: Recipe
-) -> tuple[Dars, Waterfill]:
+def _policies(args: TrainArgs, recipe: Recipe) -> tuple[Dars, Waterfill]:
     """Makes the network to start from, and its teacher."""
     is_gaussian = recipe.method in GAUSSIAN_METHODS
-    knobs = {"sampler": "gaussian", **knobs} if is_gaussian else knobs
-    dars = make_dars(name, scenario, checkpoint, knobs)
+    knobs = {"sampler": "gaussian", **args.knobs} if is_gaussian else args.knobs
+    dars = make_dars(args.name, args.scenario, args.checkpoint, knobs)
     if recipe.method != "evolve" and is_gaussian != (dars.sampler == "gaussian"):
         raise InputError(f"train.method={recipe.method} cannot train policy.sampler={dars.sampler}")
-    tuned = default_knobs("waterfill") | scenario_knobs("waterfill", scenario)
+    tuned = default_knobs("waterfill") | scenario_knobs("waterfill", args.scenario)
     return dars, with_knobs("waterfill", Waterfill(), tuned | {"adapt_batch": dars.adapt_batch})
 
 

@@ -41,7 +41,7 @@ class Standing(struct.PyTreeNode):
 
 
 def closeness_of(cluster: Cluster) -> Float[Array, "nodes nodes"]:
-    """The bandwidth matrix when all nodes send at once, from 0, the least, to 1, the most.
+    """Gives the bandwidth between nodes when all send at once, scaled from 0 to 1.
 
     An idle uplink is as wide as a NIC, so the plain matrix would not show the racks.
     """
@@ -69,7 +69,7 @@ def without_padding(
 def room_near(
     free: Int[Array, " nodes"], size: Int[Array, " nodes"], closeness: Float[Array, "nodes nodes"]
 ) -> Float[Array, " nodes"]:
-    """The GPUs of the empty nodes close to each node, and its own if it is not empty."""
+    """Counts the free GPUs of each node and of the empty nodes close to it."""
     empty = free == size
     return times(jnp.float32(empty * free), jnp.round(closeness)) + ~empty * free
 

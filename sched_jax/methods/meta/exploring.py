@@ -22,7 +22,7 @@ from .spread import SPREAD_FEATURES, Tenants, spread_of
 
 
 class Steered(ModelPlacer):
-    """Adds a bonus to the network's scores: for the members' disagreement, and at random."""
+    """Adds two bonuses to the network's scores: the ensemble's disagreement, and noise."""
 
     network: Network
     curiosity: float

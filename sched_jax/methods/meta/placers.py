@@ -1,4 +1,4 @@
-"""Placers that go by a model of slowdowns: greedily, or corrected by a network."""
+"""Placers that use a model of slowdowns, either greedily or with a learned correction."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ _WIDTH = 8
 
 
 class Greedy(ModelPlacer, Digested):
-    """As many workers as fit go to the node of least predicted cost."""
+    """Puts as many workers as fit on the node of least predicted cost."""
 
     model: SlowdownModel
     # Chosen by a search on training tasks, with the true table.
@@ -33,7 +33,7 @@ class Greedy(ModelPlacer, Digested):
     def cost(
         self, around: Surroundings, need: Need, prospects: Prospects
     ) -> Float[Array, " nodes"]:
-        """In units of the job's own slowdown."""
+        """Predicts the cost of using each node, in units of the job's own slowdown."""
         harm = prospects.harm + self.gpu_weight * prospects.gpu_harm
         others = self.neighbour_weight * harm + self.link_weight * prospects.link_harm.sum(axis=0)
         leftover = (need.free - prospects.takes) / around.size
@@ -52,12 +52,12 @@ class Greedy(ModelPlacer, Digested):
 
 
 def best_node(need: Need, scores: Float[Array, " nodes"]) -> Array:
-    """Among those with a free GPU, even if a score is NaN."""
+    """Chooses the best node that has a free GPU, even if a score is NaN."""
     return first_true(narrow(need.free > 0, jnp.nan_to_num(scores)))
 
 
 class Scorer(nn.Module):
-    """Works on one node, so no parameter depends on their number or order."""
+    """Scores one node, so that no parameter depends on the number or order of nodes."""
 
     @nn.compact
     def __call__(self, features: Float[Array, " features"]) -> Float[Array, ""]:
@@ -107,7 +107,7 @@ def _features(
 
 
 class Network(Greedy):
-    """Worker by worker, by the greedy cost and a network's correction to it."""
+    """Places one worker at a time, by the greedy cost and a network's correction to it."""
 
     params: Params | None = None
 
@@ -124,8 +124,7 @@ class Network(Greedy):
 
 
 def one_worker(around: Surroundings, need: Need, scores: Array) -> tuple[Array, Array]:
-    """A job that can fill the empty node that it chose does so at once, which spares large jobs
-    most of their steps."""
+    """Chooses a node for one worker, or for a whole empty node of them, which saves steps."""
     node = best_node(need, scores)
     size, free = get_row((around.size, need.free), node)
     return node, jnp.where((free == size) & (need.gpus >= size), size, 1)

@@ -1,4 +1,4 @@
-"""The meta-learning scheduler, whose own part is its placer."""
+"""The meta-learning scheduler. Only its placer is learned."""
 
 from jaxtyping import PRNGKeyArray
 
@@ -9,7 +9,7 @@ from ...sim.interface import Decision, Observation
 
 
 class Meta(Waterfill):
-    """Rigid jobs start in order of arrival, as they fit; elastic ones get `waterfill`'s counts."""
+    """Starts rigid jobs in order of arrival as they fit, and sizes elastic ones by `waterfill`."""
 
     def decide(
         self, memory: Queue, observation: Observation, key: PRNGKeyArray

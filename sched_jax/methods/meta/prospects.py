@@ -1,4 +1,4 @@
-"""What would follow if a job's next worker, and as many more as fit, went to each node."""
+"""Predicts the effects of putting a job's next workers on each node."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -29,7 +29,7 @@ class Prospects(struct.PyTreeNode):
 
 
 class Surroundings(struct.PyTreeNode):
-    """What stays the same while one job's workers are placed."""
+    """The facts about the cluster that stay the same while one job's workers are placed."""
 
     cluster: Cluster
     model: SlowdownModel
@@ -116,7 +116,7 @@ class Surroundings(struct.PyTreeNode):
         )
 
     def _slowness(self, need: Need) -> Float[Array, " nodes"]:
-        """If a node's GPU type cannot hold the rest of the job, the slowest type sets its pace."""
+        """Gives the slowdown from GPU types. If a job must mix them, the slowest sets its pace."""
         kind, by_type = self.cluster.gpu_type, self.job.slowness
         if len(by_type) == 1:
             return jnp.ones(len(kind), jnp.float32)

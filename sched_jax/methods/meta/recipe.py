@@ -1,75 +1,57 @@
 """The `train.` keys of the learned placers."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import check_choice, check_count, check_flag, check_number
-from ...learn import maml as meta
+from ...errors import check_choice
+from ...learn import maml
 from ...learn.evolve import Evolution
 from ...learn.task import Trainer
+from ...policies.base import knob, static_knob
+from ...scenario.knobs import with_checked
 from .clusters import Imagined
 
 MAX_SAMPLES = 16_384
+HARMONY: dict[str, Any] = {"explore": "random", "bonus": 10.0, "method": "pooled"}
+_METHODS = (*maml.METHODS, "pooled")
 _TASKS_AN_ITERATION = 4
 _INNER_EPISODES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    samples: int = 128
-    explore: str = "directed"
-    bonus: float = 5.0
-    # Before the task is met.
-    method: str = "reptile"
-    episodes: int = 49_152
-    tasks: int = 12
-    inner_steps: int = 2
-    rate: float = 0.1
-    # In the task.
-    adapt: bool = False
-    steps: int = 5
-    step_episodes: int = 128
-    step_rate: float = 0.3
-    spread: float = 0.25
-    window: int = 64
-    validations: int = 4
+    samples: int = knob(128, low=1, high=MAX_SAMPLES)
+    explore: str = static_knob("directed", choices=("directed", "random"))
+    bonus: float = knob(5.0, low=1e-6, high=1e3)
+    # Training, before the task is known.
+    method: str = static_knob("reptile", choices=_METHODS)
+    episodes: int = knob(49_152, high=10**9)
+    tasks: int = knob(12, low=1, high=256)
+    inner_steps: int = knob(2, low=1, high=32)
+    rate: float = knob(0.1, high=1e9)
+    # Adaptation to the task.
+    adapt: bool = knob(False)
+    steps: int = knob(5, high=10**6)
+    step_episodes: int = knob(128, low=2, high=4096)
+    step_rate: float = knob(0.3, high=1e9)
+    spread: float = knob(0.25, low=1e-6, high=10)
+    window: int = knob(64, low=1, high=4096)
+    validations: int = knob(4, low=1, high=1000)
 
     @staticmethod
     def of(name: str, changes: Mapping[str, Any]) -> "Recipe":
-        for key in changes:
-            check_choice("train key", key, [field.name for field in dataclasses.fields(Recipe)])
-        given = Recipe(**(HARMONY if name == "harmony" else {}) | dict(changes))
-        check_choice("train.explore", given.explore, ("directed", "random"))
-        methods = ("pooled",) if name == "harmony" else (*meta.METHODS, "pooled")
-        check_choice(f"train.method of {name}", given.method, methods)
-        return dataclasses.replace(
-            given,
-            samples=check_count("train.samples", given.samples, 1, MAX_SAMPLES),
-            bonus=check_number("train.bonus", given.bonus, 1e-6, 1e3),
-            episodes=check_count("train.episodes", given.episodes, 0, 10**9),
-            tasks=check_count("train.tasks", given.tasks, 1, 256),
-            inner_steps=check_count("train.inner_steps", given.inner_steps, 1, 32),
-            rate=check_number("train.rate", given.rate, 0),
-            adapt=check_flag("train.adapt", given.adapt),
-            steps=check_count("train.steps", given.steps, 0, 10**6),
-            step_episodes=check_count("train.step_episodes", given.step_episodes, 2, 4096),
-            step_rate=check_number("train.step_rate", given.step_rate, 0),
-            spread=check_number("train.spread", given.spread, 1e-6, 10),
-            window=check_count("train.window", given.window, 1, 4096),
-            validations=check_count("train.validations", given.validations, 1, 1000),
-        )
+        start = Recipe(**HARMONY) if name == "harmony" else Recipe()
+        methods = (start.method,) if name == "harmony" else _METHODS
+        check_choice(f"train.method of {name}", changes.get("method", start.method), methods)
+        return with_checked("train", start, changes)
 
     def trainer(self, tasks: Imagined) -> Trainer:
         if self.method == "pooled":
             return Evolution(tasks, self.rate, self.spread)
-        inner = meta.Adaptation(tasks, self.step_rate, self.spread, _INNER_EPISODES)
+        inner = maml.Adaptation(tasks, self.step_rate, self.spread, _INNER_EPISODES)
         batch = min(_TASKS_AN_ITERATION, tasks.count)
-        return meta.MetaLearning(inner, self.method, self.rate, self.inner_steps, batch)
+        return maml.MetaLearning(inner, self.method, self.rate, self.inner_steps, batch)
 
     def adaptation(self, task: Imagined) -> Trainer:
-        return meta.Adaptation(task, self.step_rate, self.spread, self.step_episodes)
-
-
-HARMONY: dict[str, Any] = {"explore": "random", "bonus": 10.0, "method": "pooled"}
+        return maml.Adaptation(task, self.step_rate, self.spread, self.step_episodes)

@@ -20,7 +20,10 @@ _FEW = 2
 
 
 class SlowdownModel(struct.PyTreeNode):
-    """`(1 + crowding) * (1 + spreading)`. An ensemble has a leading axis on every array."""
+    """Predicts a slowdown as `(1 + crowding) * (1 + spreading)`.
+
+    An ensemble has a leading axis of members on every array.
+    """
 
     types: tuple[str, ...] = struct.field(pytree_node=False)
     excess: Float[Array, "*members rows rows"]  # the last row and column are for any other type
@@ -38,18 +41,18 @@ class SlowdownModel(struct.PyTreeNode):
         return SlowdownModel(tuple(types), zeros(rows, rows), zeros(SPREAD_TERMS), gate)
 
     def rows_of(self, models: tuple[str, ...], model: Int[Array, " slots"]) -> Int[Array, " slots"]:
-        """Types go by name, so that a model serves any scenario."""
+        """Finds each job's row by its model's name, so that the table serves any scenario."""
         row_by_name = {name: row for row, name in enumerate(self.types)}
         rows = [row_by_name.get(name, len(self.types)) for name in models]
         return gather(jnp.array(rows, jnp.int32), model)
 
     @property
     def typical_excess(self) -> Float[Array, "rows rows"]:
-        """Over the members. One wild member would carry a plain mean away."""
+        """Averages the members by their square roots, so that one outlier does not dominate."""
         return jnp.sqrt(self.excess).mean(axis=0) ** 2
 
     def spreading(self, features: Float[Array, "features jobs"]) -> Float[Array, " jobs"]:
-        """Of one member."""
+        """Gives one member's prediction of the slowdown from spreading over nodes."""
         total: Array = sum(self.weights[i] * features[i] for i in range(SPREAD_TERMS))  # type: ignore[assignment]
         if self.gate is None:
             return total
@@ -59,12 +62,12 @@ class SlowdownModel(struct.PyTreeNode):
         return total * jnp.exp((head[:, None] * jax.nn.soft_sign(summed)).sum(axis=0))
 
     def mean_spreading(self, features: Float[Array, "features jobs"]) -> Float[Array, " jobs"]:
-        """Over a few of the members, since a placer asks for it at every step."""
+        """Averages `spreading` over only a few members, since a placer needs it at every step."""
         few = jax.tree.map(lambda array: array[:: max(len(array) // _FEW, 1)], self)
         return jax.vmap(SlowdownModel.spreading, (0, None))(few, features).mean(axis=0)
 
     def rates(self, world: World, state: State) -> Rates:
-        """One member, in place of the engine's physics. A job's ideal speed is taken as known."""
+        """Gives one member's speeds, in place of the engine's. Ideal speeds are taken as known."""
         slots, cluster, facts = state.slots, world.cluster, state.slots.facts
         tenants = Tenants.of(slots.gpus, facts.request.gpus, facts.traffic, facts.profile.gpu_speed)
         spread, load = spread_of(cluster, state.gpu_job, tenants)

@@ -1,4 +1,4 @@
-"""What a scheduler can work out about a job's links without knowing its speed."""
+"""Features of the links that a job crosses, which need no measurement of its speed."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -15,7 +15,7 @@ SPREAD_FEATURES = SPREAD_TERMS + 1  # and the time that the job would spend send
 
 
 class Tenants(struct.PyTreeNode):
-    """The jobs in the slots, by what is public about them."""
+    """What a scheduler knows about the jobs in the slots without measuring them."""
 
     gpus: Int[Array, " slots"]
     demand: Float[Array, " slots"]  # bytes a second on an edge of its ring, if sending were free
@@ -32,19 +32,19 @@ class Tenants(struct.PyTreeNode):
         return Tenants(gpus, demand, gpu_speed.max(axis=1, keepdims=True) / gpu_speed)
 
     def sending(self, cluster: Cluster) -> Float[Array, "*slots"]:
-        """The share of a step spent sending, across the widest NIC."""
+        """Gives the share of a step that a job would spend sending across the widest NIC."""
         return self.demand / (self.demand + cluster.topology.widest(NIC_LEVEL))
 
     def load_links(
         self, cluster: Cluster, gpu_job: Int[Array, "nodes bays"]
     ) -> tuple[Rings, Float[Array, " links"], Float[Array, "levels gpus"]]:
-        """The rings, the sending shares on each link, and each edge's own part of them."""
+        """Gives the rings, the sum of sending shares on each link, and each edge's part of it."""
         rings = trace_rings(cluster, gpu_job, len(self.gpus))
         return rings, *rings.load(gather(self.sending(cluster), rings.job))
 
 
 class Spread(struct.PyTreeNode):
-    """Where jobs lie, or would lie."""
+    """How widely each job is spread over nodes, links and GPU types."""
 
     nodes: Int[Array, " jobs"]
     narrowest: Float[Array, " jobs"]  # of the links that it crosses; infinite on one node
@@ -54,7 +54,7 @@ class Spread(struct.PyTreeNode):
     def features(
         self, cluster: Cluster, gpus: Array, demand: Array
     ) -> Float[Array, "features jobs"]:
-        """The terms are all zero for an ideal placement."""
+        """Gives the inputs of a slowdown model. An ideal placement has zero in all but the last."""
         fewest, widest = cluster.best_case(gpus)
         alone = jnp.minimum(self.narrowest, widest)
         terms = [
@@ -70,7 +70,7 @@ class Spread(struct.PyTreeNode):
 def spread_of(
     cluster: Cluster, gpu_job: Int[Array, "nodes bays"], tenants: Tenants
 ) -> tuple[Spread, Float[Array, " links"]]:
-    """Of each slot's job, and the load on the links."""
+    """Gives the spread of each slot's job, and the load on each link."""
     rings, load, own = tenants.load_links(cluster, gpu_job)
     shared = rings.capacity / (1 + gather(load, rings.link) - own)
     slowness = jnp.ones_like(tenants.demand)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,9 @@ import numpy as np
 
 from ...errors import InputError
 from ...learn.checkpoints import CHECKPOINT_FILE, part_of, read_network_file
-from ...learn.run import Curve, Log, Run, describe_run, must_resume, training_and_validation
+from ...learn.run import Curve, Run, TrainArgs, must_resume, training_and_validation
 from ...nets.weights import Params, digest
 from ...report.curves import write_curve
-from ...scenario.presets import Scenario
 from ...scenario.provenance import versions
 from .checkpoints import allocator_of, shipped_file, write_placer
 from .clusters import Imagined
@@ -42,50 +42,36 @@ def adapted(loop: Loop, start: Params) -> tuple[Params, Findings]:
     return last
 
 
-def train_placer(
-    name: str,
-    scenario: Scenario,
-    path: Path | None,
-    knobs: Mapping[str, Any],
-    keys: Mapping[str, Any],
-    folder: Path,
-    *,
-    seed: int,
-    replicas: int,
-    overwrite: bool,
-    log: Log,
-) -> None:
-    """Trains a placer into `folder`, or goes on with the run there.
-
-    A checkpoint at `path` is adapted to the scenario instead. `keys` are the `train.` keys.
-    """
-    recipe = Recipe.of(name, keys)
+def train_placer(args: TrainArgs) -> None:
+    """Trains a placer into a folder, or goes on with the run there, or adapts a checkpoint."""
+    name, scenario, path, log = args.name, args.scenario, args.checkpoint, args.log
+    recipe = Recipe.of(name, args.keys)
     if name != "least_interference" and (path is not None or recipe.adapt):
         path = path or shipped_file(name, scenario)
-        recipe = recipe_for_adapting(path, name, keys)
-    allocator = allocator_of(name, scenario, knobs)
-    loop = Loop.of(scenario, allocator, recipe, seed)
-    keys = dataclasses.asdict(recipe)
-    config = describe_run(scenario, {name: allocator}, replicas, seed, {"train": keys})
+        recipe = recipe_for_adapting(path, name, args.keys)
+    allocator = allocator_of(name, scenario, args.knobs)
+    loop = Loop.of(scenario, allocator, recipe, args.seed)
+    config = args.config({name: allocator}, {"train": dataclasses.asdict(recipe)})
     about = {"config": config, "versions": versions()}
-    checkpoint = folder / CHECKPOINT_FILE
+    checkpoint = args.folder / CHECKPOINT_FILE
+    claim_folder = partial(must_resume, args.folder, overwrite=args.overwrite)
 
     if name == "least_interference":
-        must_resume(folder, config | {"start": "samples"}, overwrite=overwrite)
+        claim_folder(config | {"start": "samples"})
         samples, types = _samples_for_linear(loop, path)
         write_placer(checkpoint, name, Greedy(fit_linear(samples, types)), about, samples=samples)
         log(f"Fitted to {samples.count:,} real samples")
         return
     if path is None:
-        resume = must_resume(folder, config, overwrite=overwrite)
+        resume = claim_folder(config)
         tasks = loop.own_task if name == "harmony" else loop.training_tasks(scenario)
-        learned, curve = _learn(loop, tasks, config, folder, seed, resume=resume, log=log)
+        learned, curve = _learn(loop, tasks, config, args, resume)
         start = learned["network"]
         spent = sum(found.samples.count for found in learned["findings"])
         training = {"config": config, "curve": curve, "real_samples": spent}
     else:
         start, training = read_start(path, name)
-        must_resume(folder, config | {"start": digest(start)}, overwrite=overwrite)
+        claim_folder(config | {"start": digest(start)})
     if name == "harmony" and path is None:
         params, findings = start, learned["findings"][0]
     else:
@@ -121,16 +107,9 @@ def _no_correction() -> Params:
 
 
 def _learn(
-    loop: Loop,
-    tasks: Imagined,
-    config: dict[str, Any],
-    folder: Path,
-    seed: int,
-    *,
-    resume: bool,
-    log: Log,
+    loop: Loop, tasks: Imagined, config: dict[str, Any], args: TrainArgs, resume: bool
 ) -> tuple[Params, Curve]:
-    recipe = loop.recipe
+    recipe, folder, seed, log = loop.recipe, args.folder, args.seed, args.log
     trainer = ClosedLoop(loop, tasks, recipe.trainer(tasks))
     iterations = -(-recipe.episodes // trainer.episodes)
     validation_seed = training_and_validation(seed)[1]

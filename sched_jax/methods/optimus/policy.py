@@ -19,7 +19,7 @@ _FIRST = 1e30  # the score of a job's first worker and server
 
 
 class Optimus(Elastic):
-    """In order of arrival every job gets its fewest tasks; the rest go by marginal gain."""
+    """Gives each job its fewest tasks in order of arrival, and the rest by marginal gain."""
 
     by_gain: bool = knob(True)  # if not, in equal shares, with one server for each worker
     # Whether a ring job may jump over sizes that gain nothing, such as one GPU past a full node.
