@@ -7,8 +7,8 @@ from jaxtyping import Int, PRNGKeyArray
 
 from ..ops.rows import least
 from ..placement.place import place
-from ..sim.engine import INSTANT
 from ..sim.interface import Decision, Observation
+from ..sim.state import INSTANT
 from .base import Heuristic, knob
 from .queue import Queue
 

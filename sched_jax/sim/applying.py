@@ -136,7 +136,7 @@ def _due_events(world: World, state: State, name: str, effect: Effect, active: F
         effects=state.effects | {name: before.replace(memory=memory, events=events)},
         fault=jnp.where(active & ~(wait > INSTANT), Fault.EVENT_TIME, state.fault),
     )
-    if effect.paces_decisions:
+    if effect.paces_decisions and state.may_decide is not None:
         state = state.replace(may_decide=state.may_decide | on_time)
     if name in _defining(world, "speed_factor"):
         state = state.replace(rates_stale=state.rates_stale | (events > before.events))

@@ -182,7 +182,7 @@ def effect_metrics(world: World, source: Source) -> list[str]:
     """Names the metrics that the user's effects give, without running them."""
 
     def at_start() -> dict[str, Array]:
-        begun = Sim(world, source, 32).init(Policy(), jax.random.key(0))
+        begun = Sim(world, source, 32).init(Policy(), jax.random.key(0))  # type: ignore[no-untyped-call]
         return applying.metrics(world, begun.state.effects)
 
     return list(jax.eval_shape(at_start)) if world.own_effects else []

@@ -185,5 +185,6 @@ class Pipelines(JobModel[Pipeline]):
 
 
 def job_model_of(profiles: object) -> JobModel[Any]:
+    models: dict[type, JobModel[Any]]
     models = {Profile: Ring(), ServerProfile: ParameterServers(), Pipeline: Pipelines()}
     return next(model for kind, model in models.items() if isinstance(profiles, kind))

@@ -60,7 +60,7 @@ def _mean_jobs_present_on_device(submit: Split, end: Split) -> Float[Array, " jo
     slices = Split.of(jnp.roll(present, 1) * gaps)  # nobody is present after the last event
     area = lax.associative_scan(lambda a, b: a.plus(b.high).plus(b.low), slices)
     at_submit, at_end = (gather(area, part) for part in jnp.split(jnp.argsort(order), 2))
-    return at_end.since(at_submit) / jnp.maximum(end.since(submit), 1e-9)
+    return jnp.divide(at_end.since(at_submit), jnp.maximum(end.since(submit), 1e-9))
 
 
 def _metrics(

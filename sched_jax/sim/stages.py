@@ -39,7 +39,7 @@ def map_stages(
 
 
 def wrongly_staged(slots: Slots, gpu_job: ByGpu, gpu_stage: ByGpu) -> Bool[Array, " slots"]:
-    profile = slots.facts.profile
+    profile: Pipeline = slots.facts.profile
     is_known = (gpu_job >= 0) & (gpu_stage >= 0) & (gpu_stage < MAX_STAGES)
     cell = jnp.where(is_known, gpu_job * MAX_STAGES + gpu_stage, -1).ravel()
     counts = segment_reduce("add", jnp.ones_like(cell), cell, profile.replicas.size)
