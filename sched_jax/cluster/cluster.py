@@ -16,7 +16,7 @@ RACK_LEVEL = 1
 def mean_over_nodes(
     values: Float[Array, "*rows nodes"], is_real: Bool[Array, " nodes"] | None
 ) -> Float[Array, "*rows"]:
-    """Leaves out the nodes that only pad a cluster."""
+    """Averages over the nodes, leaving out those that only pad the cluster."""
     if is_real is None:
         return values.mean(axis=-1)
     return jnp.where(is_real, values, 0).sum(axis=-1) / is_real.sum()
@@ -28,14 +28,14 @@ class Topology(struct.PyTreeNode):
     inside_node: Float[Array, " nodes"]  # NVLink or PCIe
     link_above: Int[Array, "levels nodes"]  # each node's NIC, its rack's uplink, and so on up
     capacity: Float[Array, " links"]
-    measured: Float[Array, "nodes nodes"] | None = None  # an entry caps its pair of nodes
+    measured: Float[Array, "nodes nodes"] | None = None  # a limit for each pair of nodes
 
     def widest(self, level: int) -> Float[Array, ""]:
         return gather(self.capacity, self.link_above[level]).max()
 
     @property
     def bandwidth(self) -> Float[Array, "nodes nodes"]:
-        """The narrowest link between two nodes; on the diagonal, the bandwidth inside one."""
+        """The slowest link between each pair of nodes. The diagonal is the bandwidth in a node."""
         apart = self.link_above[:, :, None] != self.link_above[:, None, :]
         above = gather(self.capacity, self.link_above)
         narrower = jnp.minimum(above[:, :, None], above[:, None, :])
@@ -54,7 +54,7 @@ class Cluster(struct.PyTreeNode):
     memory_gb: Float[Array, " nodes"]
     rack: Int[Array, " nodes"]
     topology: Topology
-    fewest_nodes: Int[Array, " gpus_plus_one"]  # that can hold 0, 1, 2, ... GPUs
+    fewest_nodes: Int[Array, " gpus_plus_one"]  # the nodes needed for 0, 1, 2, ... GPUs
     most_gpus_under_link: Int[Array, " levels"]
     gpu_types: tuple[str, ...] = struct.field(pytree_node=False)
     num_racks: int = struct.field(pytree_node=False)
@@ -68,7 +68,7 @@ class Cluster(struct.PyTreeNode):
 
     @property
     def num_gpus(self) -> Any:
-        """An int, or a traced number if the cluster is padded."""
+        """The number of GPUs: an int, or a traced number if the cluster is padded."""
         if self.is_real is None:
             return len(self.fewest_nodes) - 1
         return jnp.sum(self.has_gpu, dtype=jnp.int32)
@@ -83,7 +83,7 @@ class Cluster(struct.PyTreeNode):
     def best_case(
         self, gpus: Int[Array, "*shape"]
     ) -> tuple[Int[Array, "*shape"], Float[Array, "*shape"]]:
-        """The fewest nodes and the widest bottleneck that a job of this size can hope for."""
+        """Returns the fewest nodes and the highest bandwidth possible for a job of this size."""
         topology = self.topology
         nodes = gather(self.fewest_nodes, gpus)
         bandwidth = jnp.full(gpus.shape, topology.inside_node.max())

@@ -1,4 +1,4 @@
-"""Where each node hangs in the network, as files describe it."""
+"""Each node's place in the network, as read from a cluster's files."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from jaxtyping import Float, Int
 
 
 class Layout:
-    """`switches` numbers each node's rack, then the switch above that, and so on, in node order."""
+    """The switches above each node, and the bandwidths measured between nodes.
+
+    The first row of `switches` numbers each node's rack, and each further row the next level up.
+    """
 
     def __init__(
         self,

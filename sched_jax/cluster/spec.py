@@ -22,7 +22,7 @@ MAX_LEVELS = 8  # of switches
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSpec:
-    """Nodes in racks. A list in place of a value splits the nodes into that many equal runs.
+    """A cluster's settings. A list in place of a value divides the nodes into equal groups.
 
     The defaults are the testbed of the Pollux measurements, with the bandwidths that its
     all-reduce achieved. The racks and their uplinks are assumed.
@@ -36,7 +36,7 @@ class ClusterSpec:
     nodes_per_rack: int = 4
     inside_node_gbps: float | Sequence[float] = 16
     nic_gbps: float | Sequence[float] = 4.5
-    # Of a rack; in a list, then of each level above. Those left out carry all that is below them.
+    # A rack's uplink. A list adds the levels above; those it omits carry all the links below them.
     uplink_gbps: float | Sequence[float] = 9
     file: str | Sequence[str] | None = None
     layout: Layout | None = None  # from the files, or from `cluster.bandwidth_gbps`

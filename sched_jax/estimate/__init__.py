@@ -1,1 +1,1 @@
-"""What a real scheduler must guess: job sizes and speeds."""
+"""Estimates of what a real scheduler cannot know: jobs' remaining work and speeds."""

@@ -13,7 +13,7 @@ _RIDGE = 1e-5  # keeps float32 elimination stable when terms are collinear
 def nnls(gram: Float[Array, "n n"], moment: Float[Array, " n"]) -> Float[Array, " n"]:
     """Minimises `|A x - b|` over `x >= 0`, given `A'A` and `A'b`.
 
-    Exact: it solves for every subset of the unknowns at once, and keeps the best feasible one.
+    The result is exact: it solves for every subset of the unknowns and keeps the best feasible one.
     """
     size = len(moment)
     subsets = ((np.arange(2**size) >> np.arange(size)[:, None]) & 1).astype(np.float32)

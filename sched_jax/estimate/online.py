@@ -1,4 +1,4 @@
-"""`knowledge=online`: policies see estimates made from what has been observed so far."""
+"""The estimates that policies see under `knowledge=online`, made from observations so far."""
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +25,13 @@ class Beliefs(struct.PyTreeNode):
 
 
 class Online(Knowledge):
-    # Standard deviations of lognormal factors: one a job on its estimated remaining work, and one
-    # a measurement on its speed.
+    # The sigmas of lognormal errors: in a job's estimated remaining work, drawn once for each job,
+    # and in its speed, drawn for each measurement.
     size_error: float = 0.0
     speed_error: float = 0.03
     loss_fit: bool = True  # if not, sizes come from history alone
     speed_fit: bool = True  # if not, every job is taken to scale alike
-    # Of a job's duration from its user and group, in place of the history of its model.
+    # Predicts a job's duration from its user and group, in place of the history of its model.
     predictor: str | None = struct.field(pytree_node=False, default=None)
     unseen: str = struct.field(pytree_node=False, default="zero")
     refit_every: float | None = struct.field(pytree_node=False, default=None)
@@ -52,7 +52,7 @@ class Online(Knowledge):
         )
 
     def split(self) -> tuple["Online", Predictor | None]:
-        """The engine's part, and the host's. Predictors then share one compilation."""
+        """Separates the engine's settings from the predictor, so predictors share a program."""
         if self.predictor is None:
             return self, None
         kept = "oracle" if self.predictor == "oracle" else None
@@ -98,7 +98,7 @@ class Online(Knowledge):
     def show(self, state: State, truth: Observation) -> Observation:
         slots, beliefs = state.slots, state.beliefs
         remaining = self._remaining(state) * beliefs.size_factor
-        # The default target is a multiple of the duration, which it would give away.
+        # The default target is a multiple of the duration, so showing it would reveal the duration.
         guessed = TARGET_PER_DURATION * (slots.progress + remaining)
         target = jnp.where(slots.facts.has_target, truth.request.target, guessed)
         seen = truth.replace(

@@ -11,7 +11,7 @@ from ..sim.state import Slots
 from ..workload.curves import MAX_EPOCHS, NOISE
 from .convergence import MIN_POINTS, fit_curve
 
-# Before any job of a model has ended. Each counts as one job of its history.
+# The estimates before any job of a model has ended. A guess counts as one job of its history.
 _FIRST_GUESS_SECONDS = 3600.0
 _FIRST_GUESS_EPOCHS = 20.0
 _LOG_UNITS = 16  # logarithms are summed as integers, so that no order of addition matters
@@ -19,7 +19,7 @@ _REFIT_GROWTH = 1.25  # a curve is refitted once it has this many times the poin
 
 
 def _unit(slots: Slots) -> Float[Array, " slots"]:
-    """History counts in first guesses; an epoch's length is no secret."""
+    """Returns the first guess of each job's length, which is the unit that history is kept in."""
     if slots.facts.epoch is None:
         return jnp.full_like(slots.progress, _FIRST_GUESS_SECONDS)
     return slots.facts.epoch * _FIRST_GUESS_EPOCHS
@@ -28,7 +28,7 @@ def _unit(slots: Slots) -> Float[Array, " slots"]:
 class SizeBeliefs(struct.PyTreeNode):
     ended: Int[Array, " models"]
     log_sum: Int[Array, " models"]
-    # As of the last decision. `size` is the truth, and is read only once its job has ended.
+    # These date from the last decision. `size` is the true size, read only once the job has ended.
     was_present: Bool[Array, " slots"]
     model: Int[Array, " slots"]
     size: Float[Array, " slots"]
@@ -82,7 +82,7 @@ class SizeBeliefs(struct.PyTreeNode):
         )
 
     def remaining(self, slots: Slots) -> Float[Array, " slots"]:
-        """A job that has outlived its estimate is given a share of its past again."""
+        """Estimates each job's remaining work, as at least a fixed share of its progress."""
         typical = jnp.exp(self.log_sum / (_LOG_UNITS * (self.ended + 1.0)))
         total = gather(typical, slots.facts.request.model) * _unit(slots)
         by_history = jnp.maximum(total - slots.progress, slots.progress / 2)

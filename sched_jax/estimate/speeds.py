@@ -14,7 +14,7 @@ from ..workload.servers import speed_terms, weighted
 from .nnls import nnls
 
 _TERMS = 5
-# Workers and servers to profile with; off the diagonal, on which two pairs of terms coincide.
+# The workers and servers to profile with. Equal counts alone would make some terms identical.
 _PROFILED = np.array([[1, 2, 4, 8, 6], [1, 6, 2, 4, 12]], np.int32)
 # Without a fit, every job is taken to scale like this.
 _ASSUMED_RING = np.array([1, 0, 0, 0, 0], np.float32)
@@ -22,7 +22,7 @@ _ASSUMED_SERVERS = np.array([1, 0.2, 0.2, 0.01, 0.01], np.float32)
 
 
 def _ring_terms(gpus: Array, nodes: Array, slowness: Array | float) -> list[Array]:
-    """Compute, a constant, the ring's bytes once it leaves a node, and two latencies."""
+    """Returns a ring's step-time terms: compute, a constant, bytes between nodes, two latencies."""
     k, n = gpus.astype(jnp.float32), jnp.maximum(nodes, 1).astype(jnp.float32)
     return [slowness / k, jnp.ones_like(k), (n > 1) * (k - 1) / k, k, n - 1]
 
@@ -32,7 +32,7 @@ def _ideal_terms(world: World, gpus: Array) -> list[Array]:
 
 
 def _profiled(world: World, job: Facts) -> tuple[list[Array], Array]:
-    """The terms, and the true time for a unit of work, at a few sizes."""
+    """Returns the step-time terms and the true time per unit of work, at a few GPU counts."""
     request = job.request
     if request.servers is not None:
         workers, servers = jnp.asarray(_PROFILED)
@@ -44,7 +44,7 @@ def _profiled(world: World, job: Facts) -> tuple[list[Array], Array]:
 
 
 def _observed(state: State, job: Facts, slot: Array) -> tuple[list[Array], Array]:
-    """The same where the job runs now, however it is placed or contended."""
+    """Returns the step-time terms and the time per unit of work in the job's current placement."""
     slots, rates = state.slots, state.rates
     gpus, speed, nodes, slowness = get_row(
         (slots.gpus, rates.speed, rates.nodes, rates.slowness), slot

@@ -1,1 +1,1 @@
-"""From GPU counts to GPUs."""
+"""Placement: choosing the GPUs for jobs whose GPU counts have been decided."""

@@ -18,13 +18,13 @@ _LAST = 2**31 - 2  # after every job's rank
 
 
 def take_idle(holder: Array, exists: Array | bool, counts: Array, slot: Int[Array, ""]) -> Array:
-    """Gives `slot` the first `counts` idle places of a node's row, or of each node's."""
+    """Gives `slot` the first `counts` idle places in one node's row, or in every node's."""
     idle = exists & (holder == IDLE)
     return jnp.where(idle & (jnp.cumsum(idle, axis=-1) <= counts[..., None]), slot, holder)
 
 
 def held_type(observation: Observation) -> Int[Array, " slots"]:
-    """The type of the GPUs that each job holds, if it holds just one type."""
+    """Returns the type of each job's GPUs, assuming that the job holds only one type."""
     kind = jnp.repeat(observation.cluster.gpu_type, observation.gpu_job.shape[1])
     return segment_reduce("max", kind, observation.gpu_job.ravel(), observation.num_slots)
 
@@ -35,11 +35,22 @@ def place(
     placer: str | Placer | ModelPlacer = "pack",
     gpu_type: Int[Array, " slots"] | None = None,
 ) -> Int[Array, "nodes bays"]:
-    """The `gpu_job` of a decision that gives each slot this many GPUs.
+    """Turns a GPU count for each job into an allocation.
 
-    A job whose count is unchanged keeps its GPUs. The others are placed anew, largest first and
-    then by arrival. Asking for more GPUs than there are gives a decision that the engine refuses.
-    With `gpu_type`, each job goes to GPUs of that type for as long as any are free.
+    A job whose count is unchanged keeps its GPUs. The others are placed afresh, largest first and
+    then by arrival.
+
+    Args:
+        observation: What the policy was shown.
+        gpus: The number of GPUs for each slot. If they add up to more than the cluster has, the
+            engine refuses the decision.
+        placer: The rule that chooses nodes: a built-in placer's name, a `Placer`, or a learned
+            policy's `placer`.
+        gpu_type: An index into `cluster.gpu_types` for each slot. If it is given, a job takes GPUs
+            of that type for as long as any are free.
+
+    Returns:
+        The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
 
     def rule_for(start: Need) -> NextNode:
@@ -60,7 +71,7 @@ def rearrange(
     rule_for: Callable[[Need], NextNode],
     gpu_type: Int[Array, " slots"] | None,
 ) -> Int[Array, "nodes bays"]:
-    """Places anew the jobs whose count changes, and those that `moves` names."""
+    """Places afresh the jobs whose GPU count changes, and those that `moves` marks."""
     has_gpu, changed = observation.cluster.has_gpu, (gpus != observation.gpus) | moves
 
     def take_from_node(next_node: NextNode, need: Need) -> Need:
@@ -73,7 +84,7 @@ def rearrange(
         bays = take_idle(get_row(need.gpu_job, node), get_row(has_gpu, node), count, need.slot)
         taken = jnp.where(jnp.arange(len(need.free)) == node, count, 0)
         return need.replace(
-            # A rule that finds no GPU ends the job's turn, or an idle lane would loop for ever.
+            # Stop if the rule finds no GPU. Under vmap, an idle replica would loop for ever.
             gpus=jnp.where(count > 0, need.gpus - count, 0),
             taken=need.taken + taken,
             free=need.free - taken,

@@ -16,7 +16,7 @@ from ..sim.interface import Observation
 
 
 class Need(struct.PyTreeNode):
-    """A job in the course of being placed."""
+    """The state of a job that is being placed: what it has taken, and what it still lacks."""
 
     slot: Int[Array, ""]
     gpus: Int[Array, ""]  # still to be found
@@ -31,32 +31,32 @@ NextNode = Callable[[Need], tuple[Array, Array]]
 
 
 def _best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
-    """Scores highest the fullest that has room for all, or else the emptiest."""
+    """Scores the nodes or racks: the fullest that can hold `gpus` wins, or else the emptiest."""
     return jnp.where(free >= gpus, 2**20 - free, free)
 
 
 def pack(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """The fullest node that holds the rest of the job, or else the emptiest."""
+    """Chooses the fullest node that can hold the rest of the job, or else the emptiest."""
     return first_true(narrow(need.free > 0, _best_fit(need.free, need.gpus))), need.gpus
 
 
 def emptiest(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """As many GPUs as possible from the node with the most free."""
+    """Takes as many GPUs as possible from the node with the most free GPUs."""
     return first_true(narrow(need.free > 0, need.free)), need.gpus
 
 
 def least_loaded(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """One GPU from the node with the most free."""
+    """Takes one GPU from the node with the most free GPUs."""
     return emptiest(observation, need)[0], jnp.int32(1)
 
 
 def spread(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """One GPU from the node on which the job has the fewest; then the emptiest."""
+    """Takes one GPU from the node where the job has the fewest. Ties go to the emptiest node."""
     return first_true(narrow(need.free > 0, -need.taken, need.free)), jnp.int32(1)
 
 
 def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """Packs into one node if it can, else into few racks, over wide and quiet links."""
+    """Packs a job into one node, or else into few racks, preferring fast and lightly used links."""
     cluster = observation.cluster
     links = cluster.topology
 
@@ -73,7 +73,7 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
         candidates = _of_best_type(observation, need, candidates)
 
     def rack_score() -> Array:
-        # A rack offers its empty nodes and one other: scraps would save an uplink but cost NICs.
+        # Count a rack's empty nodes and one more. Using its other gaps would load more NICs.
         empty = need.free == cluster.has_gpu.sum(axis=1)
         offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
         at_home = (by_rack("max", need.taken) > 0) & (
@@ -93,7 +93,7 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
 def _of_best_type(
     observation: Observation, need: Need, candidates: Bool[Array, " nodes"]
 ) -> Bool[Array, " nodes"]:
-    """The slowest GPU sets a job's pace, so prefer the fastest type that can hold all of it."""
+    """Keeps the fastest GPU type that can hold the job, since the slowest GPU sets its pace."""
     kind, num_types = observation.cluster.gpu_type, len(observation.cluster.gpu_types)
     free, taken = (segment_reduce("add", n, kind, num_types) for n in (need.free, need.taken))
     score = 2 * (taken > 0) + (free >= need.gpus)
@@ -117,8 +117,8 @@ class Placer(Option):
 
 
 class ModelPlacer(struct.PyTreeNode):
-    """A placer that holds numbers of its own: a model of speeds, and perhaps a network."""
+    """A placer with parameters of its own, such as a model of speeds or a neural network."""
 
     def for_job(self, observation: Observation, start: Need) -> NextNode:
-        """Called before a job's first GPU is placed, to work out once what stays the same."""
+        """Returns the rule that chooses one job's nodes. It is called once, before the first."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from .placers import Placer
 
 
 class Room(struct.PyTreeNode):
-    """What is free, by node."""
+    """The free resources of each node."""
 
     gpus: Int[Array, " nodes"]
     seats: Int[Array, " nodes"]
@@ -23,7 +23,7 @@ class Room(struct.PyTreeNode):
 
 
 class Deal(struct.PyTreeNode):
-    """One job's tasks by node, and the room that they leave."""
+    """One job's workers and servers on each node, and the resources that remain free."""
 
     workers: Int[Array, " nodes"]
     servers: Int[Array, " nodes"]
@@ -37,7 +37,7 @@ def _deal(
     needs: tuple[Float[Array, " 2"], Float[Array, " 2"]],
     placer: Placer,
 ) -> Deal:
-    """Deals out the workers, then the servers; those that fit nowhere are dropped."""
+    """Places a job's workers and then its servers, one at a time, and drops any that do not fit."""
     (workers, servers), (worker_needs, server_needs) = counts, needs
 
     def deal_one(task: Array, deal: Deal) -> Deal:
@@ -72,9 +72,9 @@ def place_with_servers(
     servers: Int[Array, " slots"],
     placer: Placer,
 ) -> Decision:
-    """Jobs whose counts have changed are placed anew, smallest first, and shrunk to what fits.
+    """Places the jobs whose counts have changed, smallest first, and shrinks them to what fits.
 
-    `topology` is Optimus's rule: evenly, over the fewest nodes that hold the job.
+    `topology` is Optimus's rule: it spreads a job evenly over the fewest nodes that can hold it.
     """
     held, request, cluster = observation.servers, observation.request.servers, observation.cluster
     assert held is not None and request is not None

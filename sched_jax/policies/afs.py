@@ -15,7 +15,7 @@ from .queue import Queue
 
 
 class Afs(Elastic):
-    """Each further GPU goes to the winner of a scan that compares jobs two at a time."""
+    """Gives each further GPU to the job that wins pairwise comparisons of relative gain."""
 
     # Whether a job may jump over sizes that gain nothing, such as one GPU past a full node.
     skip_dips: bool = knob(False, False, True)
@@ -26,8 +26,10 @@ class Afs(Elastic):
         request, total = observation.request, observation.cluster.num_gpus
 
         def claim(slot: Array, held: Array, free: Array) -> Array:
-            """Time left; the relative gain for each GPU of the next step, as the shorter job and
-            as the longer; and the GPUs in that step."""
+            """Returns a job's time left, two relative gains per GPU, and its next step's GPUs.
+
+            The first gain applies if it is the shorter job of a pair, and the second otherwise.
+            """
             gpus, usable, speeds = sizes_and_speeds(observation, slot)
             now, more = speed_on(observation, slot, held), gpus - held
             usable &= (held > 0) & (more > 0) & (more <= jnp.where(self.skip_dips, free, 1))

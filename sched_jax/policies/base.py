@@ -15,7 +15,7 @@ UNLIMITED = 1e6  # as a multiple of a count of GPUs
 
 
 def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
-    """A traced setting, with the values that tuning tries and the range that a user may give."""
+    """Declares a traced setting, with the values that tuning tries and the allowed range."""
     metadata = {"to_try": to_try, "range": (low, high)}
     return struct.field(default=default, metadata=metadata, kw_only=True)
 
@@ -23,7 +23,7 @@ def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
 def static_knob(
     default: Any, *to_try: Any, low: int = 0, high: int = 0, choices: tuple[str, ...] = ()
 ) -> Any:
-    """A flag, count or name for which each value is compiled anew."""
+    """Declares a setting, such as a flag or a name, whose every value is compiled separately."""
     metadata = {"to_try": to_try, "range": (low, high), "choices": choices}
     return struct.field(default=default, pytree_node=False, metadata=metadata, kw_only=True)
 
@@ -49,7 +49,7 @@ class Heuristic(Policy):
 
 
 class Elastic(Heuristic):
-    """Chooses how many GPUs each job gets."""
+    """The base class of heuristics that choose how many GPUs each job gets."""
 
     adapt_batch: bool = static_knob(True)
 

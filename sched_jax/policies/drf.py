@@ -14,7 +14,7 @@ from .tasks import Shares, hand_out
 
 
 class Drf(Elastic):
-    """The job with the least dominant share gets the next worker, and a server with it."""
+    """Gives the next worker, and a server with it, to the job with the smallest dominant share."""
 
     cap: float = knob(UNLIMITED, 0.5, 1.0, 1.5, 2.0, 4.0, UNLIMITED)  # times the requested GPUs
 

@@ -12,7 +12,7 @@ from .queue import Queue
 
 
 class Easy(Heuristic):
-    """FIFO, but a later job may start if, by the estimates, it will not delay the queue's head."""
+    """Serves jobs by arrival, but starts a later one early if it should not delay the first."""
 
     def init(self, observation: Observation) -> tuple[Queue, Queue]:
         return Queue.empty(observation.num_slots), Queue.empty(observation.num_slots)

@@ -23,7 +23,7 @@ class Received(struct.PyTreeNode):
 
 
 class Gavel(Heuristic):
-    """Rigid jobs take turns on the GPU types, so that the least normalised throughput is highest.
+    """Lets rigid jobs take turns on the GPU types, to maximise the lowest normalised throughput.
 
     In place of Gavel's linear program, each round weights jobs by how little they have received
     and solves that assignment. The time shares converge on the program's.
@@ -49,7 +49,7 @@ class Gavel(Heuristic):
         mean_speed = (observation.gpu_speed * capacity).sum(axis=1) / observation.cluster.num_gpus
         throughput = observation.gpu_speed * (wanted / mean_speed)[:, None]
 
-        # A plain mean over a job's life at first, then a moving one.
+        # This is a plain mean while the job is young, and a moving mean later.
         horizon = jnp.clip(observation.age, 1e-3, self.memory_rounds * self.interval)
         recent = jnp.clip((observation.age - memory.age) / horizon, 0, 1)
         average = memory.average + recent * (memory.current - memory.average)

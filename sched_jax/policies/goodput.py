@@ -66,7 +66,7 @@ class Goodput(Elastic):
 
 
 class Pollux(Goodput):
-    """Goodput is relative to that on a fair share of the cluster. GPU types are ignored."""
+    """Sizes jobs by their goodput relative to that on a fair share. It ignores GPU types."""
 
     def _choose(
         self, queue: Queue, seen: Observation, limit: Array, penalty: Float[Array, " slots"]
@@ -86,7 +86,7 @@ class Pollux(Goodput):
 
 
 class Sia(Goodput):
-    """A job gets one GPU type, and a power of two within a node or else whole nodes."""
+    """Gives each job GPUs of one type: a power of two within a node, or else whole nodes."""
 
     fairness: float = knob(0.5, 0.1, 0.25, 0.5, 1.0, 2.0, low=0.01, high=4)
     idle_penalty: float = knob(1.1, 1.1, 2.0, 10.0, low=1.001)

@@ -11,12 +11,12 @@ from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
 
-# From slots, and the GPUs that they have so far, to what one more is worth to each.
+# Takes slots and their GPU counts so far, and returns what one more GPU is worth to each.
 GainFn = Callable[[Int[Array, "*slots"], Int[Array, "*slots"]], Float[Array, "*slots"]]
 
 
 def speed_on(observation: Observation, slot: Array, gpus: Array) -> Array:
-    """A job's speed, as far as it is known, on a count of GPUs within its range."""
+    """Returns a job's speed, as the policy knows it, on a GPU count within its range."""
     column = gpus - gather(observation.request.min_gpus, slot)
     return gather(observation.scaling.ravel(), slot * observation.scaling.shape[1] + column)
 

@@ -1,8 +1,8 @@
 """Chooses one size, and one GPU type, for each job so that the sum of their values is high.
 
 This multiple-choice knapsack is what Pollux solves by genetic search, and Sia and Themis by
-integer programs. Here the job that can add the most value for each GPU moves, by as many GPUs as
-that takes, until no move fits. On one type and with concave values the result is optimal.
+integer programs. Here it is solved greedily, by repeating the resize that adds the most value per
+GPU until none fits. With one GPU type and concave values, the result is optimal.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from .queue import Queue
 
 
 class Offer(struct.PyTreeNode):
-    """What one job would be worth; minus infinity rules a choice out."""
+    """One job's value at each GPU type and count. Minus infinity rules a choice out."""
 
     gpus: Int[Array, " sizes"]  # consecutive counts
     values: Float[Array, "types sizes"]
@@ -34,31 +34,31 @@ class Choice(struct.PyTreeNode):
     gpu_type: Int[Array, "*slots"]
 
 
-# From a job's position in the queue, and its slot.
+# Makes a job's offer from its position in the queue and its slot.
 OfferFn = Callable[[Int[Array, ""], Int[Array, ""]], Offer]
 
 
 def sizes_and_speeds(observation: Observation, slot: Array) -> tuple[Array, Array, Array]:
-    """One job's row of `scaling`: the GPU counts, which of them it can use, and the speeds."""
+    """Returns one job's GPU counts, a mask of those that it can use, and its speed on each."""
     fewest, most = get_row((observation.request.min_gpus, observation.request.max_gpus), slot)
     gpus = fewest + jnp.arange(observation.scaling.shape[1], dtype=jnp.int32)
     return gpus, gpus <= most, get_row(observation.scaling, slot)
 
 
 def is_regular(gpus: Int[Array, " sizes"], per_node: int | Array) -> Bool[Array, " sizes"]:
-    """A job's fewest GPUs, a power of two within a node, or whole nodes."""
+    """Marks the counts that are the job's minimum, a power of two within a node, or whole nodes."""
     regular = jnp.where(gpus < per_node, gpus & (gpus - 1) == 0, gpus % per_node == 0)
     return regular | (gpus == gpus[0])
 
 
 def work_left(observation: Observation) -> Float[Array, " slots"]:
-    """In seconds on one GPU."""
+    """Returns each job's remaining work, in seconds on one GPU."""
     per_gpu = observation.scaling[:, 0] / observation.request.min_gpus
     return jnp.maximum(observation.remaining / per_gpu, 1)
 
 
 def pools(observation: Observation) -> tuple[Int[Array, " types"], Float[Array, " types"]]:
-    """The GPUs of each type, and their price: their mean speed for the jobs present."""
+    """Returns each GPU type's count, and its price: its mean relative speed over present jobs."""
     cluster = observation.cluster
     gpus = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
     relative = observation.gpu_speed / observation.gpu_speed.max(axis=1, keepdims=True)
@@ -73,7 +73,10 @@ def choose(
     prices: Float[Array, " types"] | None = None,
     held: Int[Array, " slots"] | None = None,
 ) -> Choice:
-    """Jobs start from nothing or, on one type, from `held`, which `free` must then exclude."""
+    """Chooses each job's GPU count and type greedily, by value per GPU.
+
+    Jobs start with no GPUs. With one type they may start from `held`, which `free` must exclude.
+    """
     kinds = jnp.arange(len(free), dtype=jnp.int32)
     price = jnp.ones(len(free), jnp.float32) if prices is None else prices
 
@@ -89,7 +92,7 @@ def choose(
         fits = (offer.gpus <= (free + usage(now))[:, None]) & ~is_now
         if held is not None:
             fits &= offer.gpus > now.gpus
-        # The margin keeps rounding from passing for a gain, which could go round in circles.
+        # Without the margin, a rounding error could count as a gain and cause an endless cycle.
         better = offer.values > value + 1e-6 * jnp.abs(value)
         rates = jnp.where(fits & better, (offer.values - value) / jnp.maximum(cost, 1e-3), 0)
         rate = greatest(rates)
@@ -108,7 +111,7 @@ def choose(
         slot = get_row(queue.order, position)
         now, plan = get_row((chosen, planned), slot)
         left = free + usage(now) - usage(plan)
-        # An infinite rate asks for a first look; a plan may also have ceased to fit.
+        # An infinite rate marks a job that is not yet evaluated. A plan may also no longer fit.
         goes = jnp.isfinite(known_rate) & (left >= 0).all()
         switches = goes & (now.gpus > 0) & (now.gpu_type != plan.gpu_type)
         now, free = select(goes, (plan, left), (now, free))

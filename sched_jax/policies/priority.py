@@ -16,7 +16,7 @@ from .queue import Queue
 
 
 class Rule(Option):
-    """The built-in orders, which then share one compilation."""
+    """A built-in priority rule. The choice is traced, so all the rules share one program."""
 
     NAMES = ("arrival", "remaining_time", "remaining_service")
 
@@ -26,9 +26,18 @@ class Rule(Option):
 
 
 class Priority(Heuristic):
-    """Serves the job with the least `rule(observation)` first; ties go to the earlier arrival.
+    """A policy that serves jobs in the order of a number that you compute for each.
 
-    Every job gets the GPUs that it requested, or none.
+    Every job gets the GPUs that it requested, or none. The instance is a `Policy`, which you can
+    pass to `compare` or `Sim.rollout`.
+
+    Args:
+        rule: A pure JAX function from an `Observation` to one number for each slot. The lowest is
+            served first, and ties go to the earlier arrival.
+        preemptive: Whether a waiting job may displace a running one.
+        blocking: Whether a job that does not fit holds up the jobs behind it.
+        placer: The rule that chooses nodes: a built-in placer's name, or a `Placer`.
+        mapper: The name of the rule that assigns a pipeline job's stages to its GPUs.
     """
 
     rule: Callable[[Observation], Float[Array, " slots"]]
@@ -51,6 +60,6 @@ class Priority(Heuristic):
         queue = memory.sorted(members, priority, observation.arrival_rank)
         free = observation.cluster.num_gpus - kept.sum()
         gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)
-        # NaN has no place in an order; the engine reports it when it arrives as the wake-up.
+        # NaN cannot be sorted. Passing it on as the wake-up time makes the engine report it.
         wake_after = jnp.where(jnp.any(members & jnp.isnan(priority)), jnp.nan, jnp.inf)
         return queue, Decision(place(observation, gpus, self.placer), wake_after=wake_after)

@@ -9,7 +9,7 @@ from ..ops.kernels import fused
 from ..ops.lanes import is_serial
 from ..ops.rows import first_true, for_each, gather_first, get_row, set_row
 
-Rank = tuple[Array, Array]  # a key and a tie
+Rank = tuple[Array, Array]  # a sort key and a tie-breaker
 
 
 class Queue(struct.PyTreeNode):
@@ -24,7 +24,7 @@ class Queue(struct.PyTreeNode):
     def sorted(
         self, members: Bool[Array, " slots"], key: Real[Array, " slots"], tie: Int[Array, " slots"]
     ) -> "Queue":
-        """Least key first, then least tie, then the order so far, with newcomers last."""
+        """Sorts the members by `key`, then `tie`, then previous order, with newcomers last."""
         method = order_by_repair if is_serial() else order_by_sort
         order = method(self, members, key.astype(jnp.float32), tie)
         return Queue(order, members.sum(dtype=jnp.int32), members)
@@ -60,7 +60,7 @@ def order_by_sort(queue: Queue, members: Array, key: Array, tie: Array) -> Int[A
 
 
 def order_by_repair(queue: Queue, members: Array, key: Array, tie: Array) -> Int[Array, " slots"]:
-    """Between two events few jobs leave, overtake others or join, so only those are moved."""
+    """Sorts by moving only the jobs that left, joined or overtook others, which are usually few."""
     at = jnp.arange(len(members), dtype=jnp.int32)
     stayed = members & queue.members
     length = stayed.sum(dtype=jnp.int32)

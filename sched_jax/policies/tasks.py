@@ -19,7 +19,7 @@ _STEPS = np.array([[0, 1], [1, 0], [1, 1]], np.int32)
 
 
 class Shares(struct.PyTreeNode):
-    """Resources are GPUs, CPUs and memory."""
+    """Each job's tasks so far, and the resources (GPUs, CPUs and memory) needed and free."""
 
     workers: Int[Array, " slots"]
     servers: Int[Array, " slots"]
@@ -36,7 +36,7 @@ ScoreFn = Callable[[Shares], tuple[Array | float, Array | float, Array | float]]
 def hand_out(
     observation: Observation, score_fn: ScoreFn, placer: Placer | ModelPlacer | str
 ) -> Decision:
-    """Takes the best step that fits, until there is none. Ties go to the earlier arrival."""
+    """Adds the best-scoring tasks until none fits, and places them. Ties go to the earlier job."""
     cluster, request, num_slots = observation.cluster, observation.request, observation.num_slots
     assert request.servers is not None and not isinstance(placer, ModelPlacer)
 

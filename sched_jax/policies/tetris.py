@@ -1,4 +1,4 @@
-"""Tetris (Grandl et al., SIGCOMM 2014): jobs that fit the free resources, and have little left."""
+"""Tetris (Grandl et al., SIGCOMM 2014), which packs jobs by their use of several resources."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +13,11 @@ from .tasks import Shares, hand_out
 
 
 class Tetris(Heuristic):
-    """Ring jobs start whole and are never preempted; others get worker and server pairs anew."""
+    """Favours jobs that match the free resources and have little work left.
+
+    Ring jobs get their whole request and are never preempted. Jobs with parameter servers are given
+    pairs of a worker and a server afresh at each decision.
+    """
 
     work_weight: float = knob(1.0, 0.0, 0.25, 1.0, 4.0, 16.0, 256.0)  # against alignment
     cap: float = knob(UNLIMITED, 0.5, 1.0, 1.5, 2.0, 4.0, UNLIMITED)  # pairs, times those requested

@@ -22,9 +22,10 @@ class Lease(struct.PyTreeNode):
 
 
 class Themis(Elastic):
-    """The jobs that are worst off bid, and the product of their 1/rho is maximised.
+    """Auctions GPUs among the jobs with the worst finish-time fairness, rho.
 
-    All GPUs are auctioned when the lease expires; in between, only free ones.
+    The auction maximises the product of the bidders' 1/rho. It covers all GPUs when the lease
+    expires, and otherwise only the free ones.
     """
 
     lease: float = knob(600.0, 150.0, 300.0, 600.0, 1800.0, 5400.0, low=1)

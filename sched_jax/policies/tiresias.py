@@ -25,7 +25,7 @@ class Levels(struct.PyTreeNode):
 
 
 class Tiresias(Heuristic):
-    """A job drops a level each time its service reaches a threshold. It needs no job sizes."""
+    """Demotes a job each time its attained service reaches a threshold. It needs no job sizes."""
 
     thresholds: tuple[float, ...] = knob((3250.0, 7200.0), *_LADDERS)
     # Whether service is counted in GPU-seconds or in seconds.

@@ -14,17 +14,20 @@ from .queue import Queue
 
 
 class Waterfill(Elastic):
-    """Speed counts in GPUs' worth of work. Jobs with little work left weigh more."""
+    """Sizes jobs to maximise their weighted total speed, favouring those with little work left.
+
+    A job's speed is counted in multiples of its speed per GPU at its smallest size.
+    """
 
     work_exponent: float = knob(0.2, 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, 1.0, high=4)
     rank_exponent: float = knob(
         0.5, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, high=16
     )
     priority_exponent: float = knob(0.0, 0.0, 0.5, 1.0, high=4)
-    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4, 0.6)  # for staying as is
-    # For leaving one node.
+    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4, 0.6)  # for the same size
+    # The share of its value that a size loses if it needs several nodes.
     spread_discount: float = knob(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, high=0.99)
-    # GPUs' worth of speed given up for each NIC's worth of traffic.
+    # The speed, in GPUs, that is given up to save one NIC's full bandwidth of traffic.
     traffic_penalty: float = knob(0.0, 0.0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 1.0)
     by_type: bool = static_knob(False, False, True)  # chooses the GPU type too, as Sia does
 

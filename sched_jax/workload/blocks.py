@@ -9,15 +9,18 @@ _TRIALS = 16
 
 
 def by_default(blocks: np.ndarray, servers: int, rng: np.random.Generator) -> np.ndarray:
-    """Large blocks are sliced over all servers; each other goes whole to a random one."""
+    """Returns the servers' loads under MXNet's rule: slice large blocks, scatter the rest."""
     small = blocks[blocks <= _MXNET_SLICES_ABOVE]
     loads = np.bincount(rng.integers(servers, size=len(small)), small, servers)
     return np.asarray(loads + (blocks.sum() - small.sum()) / servers)
 
 
 def balanced(blocks: np.ndarray, servers: int) -> np.ndarray:
-    """Largest first: slices go to the least loaded server, middling blocks to the best fit, and
-    tiny ones to the server with the fewest requests."""
+    """Returns the servers' loads under Optimus's rule, which takes the largest block first.
+
+    Slices of large blocks go to the least loaded server, medium blocks to the best fit, and tiny
+    ones to the server with the fewest requests.
+    """
     even = blocks.sum() / servers
     loads, requests = np.zeros(servers), np.zeros(servers)
     for block in np.sort(blocks)[::-1]:
@@ -35,7 +38,7 @@ def balanced(blocks: np.ndarray, servers: int) -> np.ndarray:
 
 
 def imbalances(parameters: float, most_servers: int) -> dict[str, list[float]]:
-    """The mean, over drawn models of this size, of the busiest server's load over the even one."""
+    """Returns the busiest server's load over the mean, averaged over random models of this size."""
     rng = np.random.default_rng(0)
     ratios = np.zeros((2, most_servers))
     for _ in range(_TRIALS):

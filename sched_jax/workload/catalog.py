@@ -38,7 +38,7 @@ class Model:
     max_batch: float
     least_steps: float
     noise_scale: float
-    min_gpus: int = 1  # that its state fits into
+    min_gpus: int = 1  # the fewest whose memory holds its state
     max_gpus: int
     has_length: bool = True  # whether its steps to convergence are known
     gpu_speed: Mapping[str, float]  # by GPU type
@@ -58,12 +58,12 @@ def shipped_models() -> dict[str, Model]:
 
 
 def shipped_mix() -> list[dict[str, Any]]:
-    """Kinds of job, each with its `model`, `gpus`, `batch_size` and `share`."""
+    """Returns the Pollux mix's kinds of job, with `model`, `gpus`, `batch_size` and `share`."""
     return list(shipped()["mix"])
 
 
 def excess_slowdowns(names: Sequence[str]) -> Float[Array, "models models"]:
-    """By how much each model is slowed beside each other, less 1; 0 where that is not known."""
+    """Returns each model's slowdown beside each other model, minus 1, or 0 if it is unknown."""
     known = shipped()["slowdowns"]
     table = [[known.get(own, {}).get(other, 1) - 1 for other in names] for own in names]
     excess: Array = jax.device_put(np.array(table, np.float32))
@@ -71,7 +71,7 @@ def excess_slowdowns(names: Sequence[str]) -> Float[Array, "models models"]:
 
 
 def checked_models(content: Mapping[str, Any], source: str) -> dict[str, Model]:
-    """The models of a user's file of profiles."""
+    """Checks and returns the models in a user's file of profiles."""
     models = {}
     for name, values in content["models"].items():
         try:
@@ -90,8 +90,8 @@ def with_assumed_speeds(
 ) -> Model:
     """Gives a model a speed on each of `gpu_types` that it was not measured on.
 
-    It gains from one type to another what the models measured on both gain, as a geometric mean.
-    A type that no model links to its own is taken to be as fast as its fastest.
+    Its speed ratio between two types is the geometric mean over the models measured on both. A type
+    that no such ratio reaches is taken to be as fast as the model's fastest.
     """
     speeds, measured = dict(model.gpu_speed), [other.gpu_speed for other in models.values()]
     while set(gpu_types) - set(speeds):

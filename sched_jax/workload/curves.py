@@ -1,4 +1,4 @@
-"""Loss curves. A job ends when its noiseless loss falls by less than a threshold an epoch."""
+"""Loss curves. A job ends when its noiseless loss falls by less than a threshold per epoch."""
 
 import functools
 
@@ -15,7 +15,7 @@ MAX_EPOCHS = 64  # no drawn curve takes longer
 
 
 class Curve(struct.PyTreeNode):
-    """`loss = floor + drop / (1 + rate * epoch)`, which is Optimus's `1 / (b0 k + b1) + b2`."""
+    """A loss curve, `floor + drop / (1 + rate * epoch)`: Optimus's `1 / (b0 k + b1) + b2`."""
 
     floor: Float[Array, "*jobs"]
     drop: Float[Array, "*jobs"]
@@ -26,12 +26,12 @@ class Curve(struct.PyTreeNode):
 
     @property
     def epochs(self) -> Float[Array, "*jobs"]:
-        """To convergence."""
+        """The number of epochs until convergence."""
         return (jnp.sqrt(self.drop * self.rate / THRESHOLD) - 1) / self.rate
 
 
 def draw_curve(first: Float[Array, "*#jobs"], second: Float[Array, "*#jobs"]) -> Curve:
-    """From two uniform numbers."""
+    """Makes a random loss curve from two uniform random numbers."""
     floor = 0.1 + 0.4 * first
     return Curve(floor, 1 - floor, 0.04 * 75**second)
 

@@ -1,4 +1,4 @@
-"""A user's own function as a source of replicas."""
+"""A workload whose jobs come from a user's own function."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ _FAULTS = {
 
 
 def _columns(function: JobsFn, key: PRNGKeyArray) -> tuple[dict[str, Array], tuple[str, ...]]:
-    """Calls the function. Gives its columns at one length, and the names of its models."""
+    """Calls the function, and returns its columns at equal length and the names of its models."""
     given = function(key)
     if not isinstance(given, Mapping):
         raise InputError(f"workload.generator must return a dict, not {type(given).__name__}")
@@ -94,7 +94,7 @@ class Custom(struct.PyTreeNode):
     num_jobs: int = struct.field(pytree_node=False)
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
-        """A job that cannot be used has a negative `origin`, and is too large ever to start."""
+        """Draws a replica's jobs. If any is invalid, all get a negative `origin` and never fit."""
         columns, _ = _columns(self.function, key)
         columns = gather(columns, jnp.argsort(columns["submit_time"], stable=True))
 

@@ -18,13 +18,13 @@ from .recurring import OTHERWISE_SIGMA, RERUN_SHARE
 ARRIVALS = ("poisson", "daily", "bursty")
 DURATIONS = ("lognormal", "pareto", "exponential")
 _SLACK = (1.5, 4.0)  # the range of a target, as a multiple of the expected duration
-_PRIORITY_QUANTILES = (0.6, 0.9)  # below them 1 and 2; above, 4
+_PRIORITY_QUANTILES = (0.6, 0.9)  # the boundaries between priorities 1, 2 and 4
 _DAY = 86_400.0
 _BURST_SPEEDUP = 50.0  # how much closer jobs follow each other inside a burst than on average
 
 
 def accumulate(gaps: Float[Array, " jobs"]) -> Split:
-    """Submit times from the gap before each job; the first job arrives at zero."""
+    """Turns the gap before each job into submit times. The first job arrives at zero."""
 
     def add(time: Split, gap: Array) -> tuple[Split, Split]:
         return time.plus(gap), time
@@ -45,7 +45,7 @@ class Generator(struct.PyTreeNode):
     pacing: Pacing
     num_jobs: int = struct.field(pytree_node=False)
     arrivals: str = struct.field(pytree_node=False)
-    durations: str | None = struct.field(pytree_node=False)  # None: those of the kinds
+    durations: str | None = struct.field(pytree_node=False)  # None keeps the kinds' durations
     converge: bool = struct.field(pytree_node=False, default=False)  # jobs have loss curves
     deadlines: bool = struct.field(pytree_node=False, default=False)  # and priorities and targets
 
@@ -101,7 +101,7 @@ class Generator(struct.PyTreeNode):
         return gaps
 
     def _warp_by_day(self, gaps: Float[Array, " jobs"], start: Float[Array, ""]) -> Array:
-        """Bends steady time so that the rate is `1 + daily_swing * cos(time of day)`."""
+        """Rescales the gaps so that the arrival rate is `1 + daily_swing * cos(time of day)`."""
         steady = accumulate(gaps)
         angle = (steady.high % _DAY + steady.low + start) * (math.tau / _DAY)
 

@@ -1,4 +1,4 @@
-"""The job table that the engine streams through."""
+"""The table of jobs that the engine reads in order of submission."""
 
 from flax import struct
 from jax import Array

@@ -1,6 +1,6 @@
-"""Which replicas of one pipeline job go to which of its nodes.
+"""Mappers, which assign the workers of one pipeline job to its nodes.
 
-The replicas of a stage are alike, so a mapping is a count for each node and stage.
+The workers of a stage are interchangeable, so a mapping is a count for each node and stage.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Mapper = Callable[[Pipeline, Offers, Wiring], Counts]
 
 
 def draw_gpus(free: Offers, gpus: Int[Array, ""], emptiest_first: Array | bool) -> Offers:
-    """All that each node has free, in turn; from the emptiest, or else from the fullest."""
+    """Takes all free GPUs from one node after another, starting at the emptiest or the fullest."""
     order = jnp.where(emptiest_first, free, -free)
 
     def take(taken: Array) -> Array:
@@ -32,7 +32,7 @@ def draw_gpus(free: Offers, gpus: Int[Array, ""], emptiest_first: Array | bool) 
 
 
 def _by_size(offers: Offers, replicas: Array, fill: Callable[[Array, Array], Array]) -> Counts:
-    """`fill` chooses so many of the replicas that are left, for the largest offer that is."""
+    """Fills the nodes from the most GPUs to the fewest. `fill` picks the workers for each."""
 
     def next_node(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         counts, left, offers = carry
@@ -46,7 +46,7 @@ def _by_size(offers: Offers, replicas: Array, fill: Callable[[Array, Array], Arr
 
 
 def in_order(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
-    """The first stages on the largest offer, and so on."""
+    """Puts the first stages on the node where the job has the most GPUs, and so on."""
 
     def fill(left: Array, room: Array) -> Array:
         return jnp.clip(room - previous(jnp.cumsum(left)), 0, left)
@@ -55,13 +55,13 @@ def in_order(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
 
 
 def heavy_edge(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
-    """Grows each node's set along the heaviest edges. Ties go to the earlier stage."""
+    """Fills each node by following the edges of heaviest traffic. Ties go to the earlier stage."""
     stage = pipeline.stages
     ring_edges = jnp.clip(stage.replicas - 1, 0, 2)
     total = stage.ring * ring_edges + stage.backward * stage.before + stage.forward * stage.after
 
     def heaviest_edge(to_own: Array, to_others: Array) -> Array:
-        """From a replica of each stage, if it may lead to these."""
+        """Returns, by stage, the heaviest edge from a worker to one in the marked stages."""
         along = jnp.maximum(
             jnp.where(previous(to_others), stage.backward, -1),
             jnp.where(following(to_others), stage.forward, -1),
@@ -83,15 +83,17 @@ def heavy_edge(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
 
 
 def refined(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
-    """Ours: improves both other mappings by swaps, and keeps the faster."""
+    """Improves the other two mappings by swaps, and keeps the faster. This mapper is our own."""
     starts = jnp.stack([mapper(pipeline, offers, wiring) for mapper in (heavy_edge, in_order)])
     counts, seconds = lax.map(lambda start: _descend(pipeline, start, wiring), starts)
     return jnp.where(seconds[0] <= seconds[1], counts[0], counts[1])
 
 
 def _descend(pipeline: Pipeline, counts: Counts, wiring: Wiring) -> tuple[Counts, Array]:
-    """Swaps replicas between the slowest node and another, for as long as both end up faster than
-    it was. A swap takes one replica of two stages, or as many as it can."""
+    """Swaps workers between the slowest node and another, while both end up faster than it was.
+
+    A swap exchanges workers of two stages: either one of each, or as many as possible.
+    """
     identity, is_used = jnp.eye(MAX_STAGES, dtype=jnp.int32), counts.any(axis=1)
     Best = tuple[Array, Array, Array]
 

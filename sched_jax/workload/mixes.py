@@ -32,7 +32,7 @@ _WORKER_SHARES = {2: 0.5, 4: 0.35, 8: 0.15}  # assumed, for jobs that interfere
 
 
 def kinds_of(mix: str, task_number: int, mean_duration: float) -> pd.DataFrame:
-    """Rows like those of a trace, each with its `share`."""
+    """Returns a mix's kinds of job as rows like a trace's, each with its `share` of the jobs."""
     if mix == "pollux":
         return pd.DataFrame(shipped_mix()).rename(columns={"gpus": "num_gpus"})
     if mix == "genai":

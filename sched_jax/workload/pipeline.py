@@ -1,4 +1,4 @@
-"""Jobs that are a pipeline of replicated stages, and how long an iteration takes.
+"""Jobs that are a pipeline of data-parallel stages, and how long an iteration takes.
 
 The formulas are those of A-SRPT (Luo et al., 2025), as we recall them; docs/asrpt.md gives them.
 """
@@ -12,7 +12,7 @@ from ..cluster.cluster import NIC_LEVEL, Cluster
 from ..ops.rows import gather
 
 MAX_STAGES = 8
-Counts = Int[Array, "*nodes stages"]  # a mapping: the replicas of each stage on each node
+Counts = Int[Array, "*nodes stages"]  # a mapping: the workers of each stage on each node
 
 
 def previous(by_stage: Array) -> Array:
@@ -24,20 +24,22 @@ def following(by_stage: Array) -> Array:
 
 
 class Stage(struct.PyTreeNode):
-    """What one replica does in an iteration."""
+    """What one worker of a stage computes and sends in an iteration."""
 
     compute: Float[Array, "*stages"]
     replicas: Int[Array, "*stages"]
-    # Bytes on its edge to each replica of the stages on either side, and on an edge of its ring.
+    # Bytes on its edge to each worker of the stages on either side, and on an edge of its ring.
     backward: Float[Array, "*stages"]
     forward: Float[Array, "*stages"]
     ring: Float[Array, "*stages"]
-    before: Int[Array, "*stages"]  # the replicas of those stages
+    before: Int[Array, "*stages"]  # the number of workers in the previous stage
     after: Int[Array, "*stages"]
 
     def exchange(self, before: Array, here: Array, after: Array) -> tuple[Array, Array]:
-        """Given the replicas on one node of the stage before, this one and the next: the bytes
-        that each of this one's moves inside the node, and that all of them move over its NIC."""
+        """Returns the bytes that each worker moves inside a node, and that all move over its NIC.
+
+        The arguments count the node's workers of the previous stage, this one and the next.
+        """
         is_whole = here == self.replicas
         inside = self.backward * before + self.forward * after + is_whole * self.ring
         outside = self.backward * (self.before - before) + self.forward * (self.after - after)
@@ -59,11 +61,11 @@ class Wiring(struct.PyTreeNode):
 
 
 class Pipeline(struct.PyTreeNode):
-    """The profile of a pipeline job. Stages past its last have no replicas."""
+    """The profile of a pipeline job. `replicas` counts each stage's workers, 0 past the last."""
 
     replicas: Int[Array, "*jobs stages"]
     compute: Float[Array, "*jobs stages"]  # seconds, forward and backward
-    activation_bytes: Float[Array, "*jobs stages"]  # that one replica passes on
+    activation_bytes: Float[Array, "*jobs stages"]  # that one worker passes on
     parameter_bytes: Float[Array, "*jobs stages"]
     gpu_speed: Float[Array, "*jobs types"]  # all 1: pipelines take no account of GPU types
     best_seconds: Float[Array, "*jobs"]  # of an iteration, by Heavy-Edge on the fewest nodes
@@ -84,7 +86,7 @@ class Pipeline(struct.PyTreeNode):
         )
 
     def node_seconds(self, counts: Counts, wiring: Wiring) -> Float[Array, "*nodes"]:
-        """Of one job's slowest stage on each node, with no other job on the network."""
+        """Returns the time of the slowest stage on each node, on an otherwise idle network."""
         inside, outside = self.stages.exchange(previous(counts), counts, following(counts))
         owned = outside * wiring.gpus[..., None] / jnp.maximum(counts, 1)
         # Otherwise the stages share the NIC evenly, each until it has sent its bytes.
@@ -94,7 +96,7 @@ class Pipeline(struct.PyTreeNode):
         return jnp.where(counts > 0, seconds, 0).max(axis=-1)
 
     def worst_seconds(self, wiring: Wiring) -> Float[Array, ""]:
-        """With each replica alone on a node, and one GPU's share of the NIC."""
+        """Gives the iteration time with each worker alone on a node, on one GPU's NIC share."""
         none = jnp.zeros_like(self.replicas)
         _, outside = self.stages.exchange(none, jnp.minimum(self.replicas, 1), none)
         return jnp.max(self.compute + outside * (wiring.gpus / wiring.nic).max())

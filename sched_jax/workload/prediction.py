@@ -16,9 +16,9 @@ _MOST_ROWS_A_TREE = 100_000
 
 
 def identify(rows: pd.DataFrame) -> pd.DataFrame:
-    """A trace's users and groups as numbers, in order of first appearance, with its times.
+    """Returns a trace's times, with its users and groups numbered in order of first appearance.
 
-    A job without a group recurs with those of the same user, model and GPU count.
+    A job without a group is grouped with those of the same user, model and GPU count.
     """
     alike = rows["model"] + "\0" + rows["num_gpus"].astype(str)
     group = rows["user"] + "\0" + rows["group"].where(rows["group"] != "", "\0" + alike)
@@ -33,7 +33,7 @@ class Predictor:
     refit_every: float | None = None  # seconds
 
     def predict(self, history: pd.DataFrame, jobs: pd.DataFrame) -> np.ndarray:
-        """Of `jobs`, only the user and the group are read, except by the oracle."""
+        """Predicts the durations of `jobs`. Only the oracle reads more than user and group."""
         if self.name == "oracle":
             return np.asarray(jobs["duration"], np.float64)
         jobs = jobs[_FEATURES]
@@ -52,7 +52,10 @@ class Predictor:
         return np.asarray(predicted.fillna(0), np.float64)
 
     def replay(self, rows: pd.DataFrame, first: int) -> np.ndarray:
-        """For the jobs from `first` on. A fit sees only jobs that, started at once, had ended."""
+        """Predicts the durations of the jobs from row `first` on, refitting as time passes.
+
+        A fit sees only the jobs that would have ended by then if they had not waited.
+        """
         submit, jobs = rows["submit_time"].to_numpy(), rows.iloc[first:]
         fitted_at = np.full(len(jobs), submit[first])
         if self.refit_every is not None:

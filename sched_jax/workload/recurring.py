@@ -10,7 +10,7 @@ from ..cluster.cluster import Cluster
 from .mapping import with_best_seconds
 from .pipeline import MAX_STAGES, Pipeline, Wiring
 
-RERUN_SHARE = 0.7  # of a group's jobs, those that are as long as usual
+RERUN_SHARE = 0.7  # the share of a group's jobs that have its usual length
 OTHERWISE_SIGMA = 1.0  # of the lognormal factor on the others
 DEFAULT_HISTORY = 4000
 _GROUPS, _USERS = 2000, 200
@@ -23,7 +23,7 @@ class _Model(NamedTuple):
     seconds: float  # on each GPU, in an iteration
     activation_mb: float  # that a GPU of the first stage passes on
     is_convolutional: bool  # if so, activations shrink and parameters grow from stage to stage
-    layouts: tuple[tuple[int, ...], ...]  # replicas by stage
+    layouts: tuple[tuple[int, ...], ...]  # the workers of each stage
 
 
 _MODELS = {
@@ -40,7 +40,7 @@ _MODELS = {
 
 
 def pipelines(cluster: Cluster, fixed_share: bool) -> tuple[Pipeline, tuple[str, ...]]:
-    """Each model in each of its layouts that the cluster can hold, and their names."""
+    """Returns the profiles and names of every model in each layout that the cluster can hold."""
     names, rows = [], []
     for name, model in _MODELS.items():
         for layout in model.layouts:
@@ -64,7 +64,7 @@ def pipelines(cluster: Cluster, fixed_share: bool) -> tuple[Pipeline, tuple[str,
 
 
 def groups(profiles: Pipeline, one_gpu_share: float, seconds: float, sigma: float) -> pd.DataFrame:
-    """Rows like those of a trace, each with its `share`. `seconds` is the mean compute of a job."""
+    """Returns the groups as trace-like rows, with `share`. `seconds` is a job's mean compute."""
     random = np.random.RandomState(_POPULATION_SEED)
     gpus = np.asarray(profiles.replicas).sum(axis=1)
     is_single = (np.arange(_GROUPS) % 2 == 0) | (gpus.max() == 1)
@@ -93,7 +93,7 @@ def groups(profiles: Pipeline, one_gpu_share: float, seconds: float, sigma: floa
 
 
 def draw_history(groups: pd.DataFrame, count: int) -> pd.DataFrame:
-    """Earlier jobs of the same users, drawn apart from those of any replica."""
+    """Draws earlier jobs of the same users, independently of any replica's jobs."""
     random = np.random.RandomState(_POPULATION_SEED + 1)
     rows = groups.iloc[random.choice(len(groups), count, p=groups["share"])]
     factor = np.exp(OTHERWISE_SIGMA * random.normal(size=count) - OTHERWISE_SIGMA**2 / 2)

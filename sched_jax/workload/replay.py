@@ -1,4 +1,4 @@
-"""A trace as a source of replicas."""
+"""A workload that replays a trace, or resamples it for each replica."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from .pacing import Pacing, product, quotient, stretch
 
 
 class Replay(struct.PyTreeNode):
-    """Replica 0 is the trace; the others are circular block bootstraps of it.
+    """Draws jobs from a trace. Replica 0 is the trace, and the rest are circular block bootstraps.
 
     A block is a run of consecutive jobs with the gaps between them, so a burst stays a burst.
     """

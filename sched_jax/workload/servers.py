@@ -16,7 +16,7 @@ _WIRE_SHARE = 0.5
 
 
 class ServerRequest(struct.PyTreeNode):
-    """Each worker also takes one GPU."""
+    """A job's request for parameter servers, CPUs and memory. Each worker also takes one GPU."""
 
     count: Int[Array, "*jobs"]
     synchronous: Bool[Array, "*jobs"]
@@ -29,7 +29,7 @@ def speed_terms(
     servers: Int[Array, "*#shape"],
     synchronous: Bool[Array, "*#shape"],
 ) -> list[Float[Array, "*shape"]]:
-    """The time for one batch is a non-negative sum of these.
+    """Returns the terms whose non-negative weighted sum is the time for one batch.
 
     Synchronous workers split a batch; asynchronous ones each take a whole one.
     """
@@ -46,7 +46,7 @@ def weighted(costs: Float[Array, "*#shape terms"], terms: list[Array]) -> Float[
 
 class ServerProfile(struct.PyTreeNode):
     costs: Float[Array, "*jobs terms"]  # seconds for each of `speed_terms`
-    # The busiest server's load over the mean, by number of servers less one.
+    # The busiest server's load over the mean, indexed by the number of servers minus one.
     default_imbalance: Float[Array, "*jobs servers"]
     balanced_imbalance: Float[Array, "*jobs servers"]
     gpu_speed: Float[Array, "*jobs types"]
@@ -57,7 +57,10 @@ class ServerProfile(struct.PyTreeNode):
         imbalance: Float[Array, " jobs"],
         remote_share: Float[Array, " jobs"],
     ) -> Step:
-        """`remote_share` is the largest share of the workers that any server is apart from."""
+        """Returns the parts of one training step's time.
+
+        `remote_share` is the share of workers on other nodes than the worst-placed server's.
+        """
         even = self.costs[..., TRANSFER] * terms[TRANSFER]
         transfer = even * imbalance
         zero = jnp.zeros_like(even)

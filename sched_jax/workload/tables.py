@@ -1,4 +1,4 @@
-"""From rows on the host to the job table, filling in what the rows leave open."""
+"""Builds the table of jobs from a data frame, filling in what its rows leave out."""
 
 from collections.abc import Mapping
 from typing import cast
@@ -44,7 +44,7 @@ def timed_by_model(rows: pd.DataFrame) -> Bool[np.ndarray, " rows"]:
 
 
 def rigid_jobs(rows: pd.DataFrame, model: np.ndarray) -> Jobs:
-    """Rigid jobs, with the columns that mean the same however a job synchronises."""
+    """Makes rigid jobs from the columns that all kinds of job have in common."""
     duration, gpus = _given_or(rows, "duration", np.nan), _ints(rows["num_gpus"])
     user, group = (pd.factorize(rows.get(key, np.zeros(len(rows))))[0] for key in ("user", "group"))
     request = Request(
@@ -79,10 +79,10 @@ def _run_times(
 def ring_jobs(
     rows: pd.DataFrame, models: Mapping[str, Model], spec: WorkloadSpec, cluster: Cluster
 ) -> tuple[Jobs, Profile, tuple[str, ...]]:
-    """Makes the table of data-parallel jobs, and gives it with the profiles and their names.
+    """Makes ring all-reduce jobs from rows, and returns them with their profiles and names.
 
-    A job without a duration takes its model's, and is as elastic as its model allows. A job with
-    one is rigid unless it says otherwise.
+    A job without a duration takes its model's, and is as elastic as its model allows. A job with a
+    duration is rigid unless it gives a range of GPUs.
     """
     check_choice("workload.model", spec.model, models)
     names = rows["model"].replace("", spec.model)

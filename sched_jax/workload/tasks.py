@@ -6,10 +6,10 @@ import numpy as np
 
 from .catalog import shipped
 
-FIRST_TRAINING_TASK = 1000  # those below it are for tests
+FIRST_TRAINING_TASK = 1000  # tasks below it are held out for evaluation
 MAX_TASK = 2**31 - 1
 TEST_ONLY = ("resnet18_b64", "resnet50_b32", "transformer_b64", "lm_b20", "lm_b80")
-_TYPES, _TEST_ONLY_TYPES = 8, 3  # in a task; of them, in a test task
+_TYPES, _TEST_ONLY_TYPES = 8, 3  # job types in a task; held-out ones in a test task
 _EVENNESS = 4.0  # of the Dirichlet law of their shares
 _LOADS = (0.4, 0.55)
 

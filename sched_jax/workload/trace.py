@@ -1,4 +1,4 @@
-"""Jobs from a file, before they meet a cluster."""
+"""The jobs of a trace as they were read, before they are fitted to a cluster."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from ..errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """`jobs` has a row for each job, in order of submission; what the file omits is NaN or ''."""
+    """A trace's jobs, one to a row in order of submission. What the file omits is NaN or ''."""
 
     path: Path  # `<data frame>` if the jobs came from one
     format: str
@@ -26,13 +26,13 @@ class Trace:
 
     @property
     def remarks(self) -> list[str]:
-        """All that a user should be told of how the file was read."""
+        """The notes for the user on how the file was read."""
         counts = ", ".join(f"{count:,} with {reason}" for reason, count in self.skipped.items())
         lists = {"Skipped rows": counts, "Ignored columns": ", ".join(self.ignored_columns)}
         return [*(f"{title}: {items}." for title, items in lists.items() if items), *self.notes]
 
     def reject(self, bad: np.ndarray, reason: str) -> None:
-        """`reason` may name the job's columns in braces."""
+        """Raises an error that names the first bad job. `reason` may use its columns in braces."""
         if bad.any():
             job = self.jobs[bad].sort_values("line").iloc[0]
             more = f" ({bad.sum() - 1:,} more jobs too)" if bad.sum() > 1 else ""
