@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from importlib import resources
 
 import jax
@@ -112,11 +114,15 @@ def test_bad_settings(settings, message):
 
 
 @pytest.mark.slow
-def test_the_shipped_profiles_are_what_the_fit_gives(shared):
+def test_the_shipped_profiles_are_what_the_fit_gives(shared, monkeypatch):
     shipped = json.loads(
         resources.files("sched_jax.workload").joinpath("profiles.json").read_text()
     )
-    fitted = fit_catalog(shared / "data")
+    # A parameter that the data hardly constrain depends on rounding, so compile as users do.
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        fitted = process.submit(fit_catalog, shared / "data").result()
     assert fitted["mix"] == shipped["mix"]
     for name, model in fitted["models"].items():
         assert model.pop("gpu_speed") == shipped["models"][name].pop("gpu_speed")
