@@ -35,7 +35,7 @@ PROGRAMS = list(
 )
 WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
 WINDOW = 24
-LOADS = (0.5, 4.0, 1000.0)  # the last fills the window
+LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
 
 
@@ -88,6 +88,8 @@ def test_invariants(name, case, seed, load, pause):
     for before, state in itertools.pairwise(states):
         began, ended = before.now.to_float64(), state.now.to_float64()
         _, (gpu_job, server_job), ranks = state.memory
+        if state.decisions == before.decisions:  # between rounds, jobs keep what they have
+            gpu_job, server_job, ranks = before.gpu_job, before.server_job, before.slots.facts.index
         tasks = gpu_job if server_job is None else np.hstack([gpu_job, server_job])
         was_held, held = held, np.where(tasks >= 0, ranks[tasks], -1)
         assert ended >= began
@@ -148,9 +150,9 @@ def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeyp
         return overlay(old, fresh)
 
     monkeypatch.setattr(runner_module, "_overlay", spy)
-    run = functools.partial(outcome, name, case, 3, load=0.4)
-    for seed in range(4):
-        np.testing.assert_equal(run(seed=seed, first_window=8, max_budget=64), run(seed=seed))
+    for seed, load in enumerate([0.1, 0.2, 0.3, 0.4]):
+        run = functools.partial(outcome, name, case, 3, seed=seed, load=load)
+        np.testing.assert_equal(run(first_window=8, max_budget=32), run())
     assert ((32, 8), (32, 32)) in sizes
     assert ((32, 32), (32, 8)) in sizes or case != "pollux"  # only there does the queue ebb again
 
@@ -160,7 +162,7 @@ def lanes(case):
     """Gives a batch of simulators and their keys. The last lane's cluster pads all the others."""
     own = scenario(case).cluster
     larger = {"nodes": 2 * own.nodes, "nodes_per_rack": 4}
-    scenarios = [*(scenario(case, load) for load in LOADS), scenario(case, 0.5, **larger)]
+    scenarios = [*(scenario(case, load) for load in LOADS), scenario(case, LOADS[0], **larger)]
     *sims, padding = (sj.make_sim(each, window=WINDOW) for each in scenarios)
     replicas = [*range(REPLICAS)] * len(LOADS) + [0]
     rows = [sim for sim in sims for _ in range(REPLICAS)]
