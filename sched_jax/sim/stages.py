@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from ..ops.rows import for_each, gather, get_row
 from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
-from ..workload.pipeline import MAX_STAGES, Wiring
+from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring
 from .state import Slots, World
 
 ByGpu = Int[Array, "nodes bays"]
