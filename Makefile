@@ -13,8 +13,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'
 
-test-all: $(VENV)/.installed-dev
-	$(PYTEST)
+test-all: test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -25,14 +25,11 @@ from matrix import (
 )
 
 import sched_jax as sj
-from sched_jax.registry import POLICIES
 from sched_jax.runtime import native
 from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
-PROGRAMS = list(
-    {(jax.tree.structure(POLICIES[n].default), c): (n, c) for n, c in CASES[::-1]}.values()
-)
+PROGRAMS = [*{(jax.tree.structure(sj.make_policy(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
 WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
@@ -222,21 +219,19 @@ def module_for(platforms, name, case, step):
 
 
 @cases(PROGRAMS)
-def test_lowers_for_cuda_and_tpu(name, case):
+def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeypatch):
     check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
+    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
+    assert "xla.gpu.triton" in module_for(("cuda",), name, case, batched(sj.Sim.step))
 
 
-@cases(WITH_KERNELS, quick=WITH_KERNELS[:1])
-def test_the_pallas_kernels_give_the_plain_results_and_lower_for_cuda(name, case, monkeypatch):
+@cases(PROGRAMS if IS_EXHAUSTIVE else WITH_KERNELS, quick=WITH_KERNELS[:1])
+def test_the_pallas_kernels_give_the_plain_results(name, case, monkeypatch):
     plain = run_lanes(name, case).state
     monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
     (sims, keys), policy, interpreted = lanes(case), sj.make_policy(name), batched(sj.Sim.step)
     traced = interpreted.trace(sims, policy, init.eval_shape(sims, policy, keys))
-    kernels = str(traced.jaxpr).count("pallas_call")
+    assert str(traced.jaxpr).count("pallas_call") >= 1 + ((name, case) in WITH_KERNELS)
     state = run_lanes(name, case, interpreted).state
     np.testing.assert_allclose(state.end.to_float64(), plain.end.to_float64(), rtol=1e-5)
     np.testing.assert_equal(state.decisions, plain.decisions)
-
-    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
-    module = module_for(("cuda",), name, case, batched(sj.Sim.step))
-    assert kernels >= 2 and "xla.gpu.triton" in module
