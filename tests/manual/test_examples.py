@@ -66,8 +66,10 @@ def small(monkeypatch):
 def test_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in PAGES:
-        exec("\n".join(blocks(page, "python")), {"__name__": __name__})
-    assert capsys.readouterr().out.count("mean JCT") == 4
+        code = "\n".join(blocks(page, "python"))
+        exec(code, {"__name__": __name__})
+        tables = re.findall(r"print\((results\)|sj\.compare)", code)
+        assert capsys.readouterr().out.count("mean JCT") == len(tables), page.name
     assert len(sj.load_results("results/first").replicas) == 8
 
 
@@ -86,6 +88,8 @@ def test_commands(page, command, tmp_path, monkeypatch):
     monkeypatch.setattr("sched_jax.experiments.train.tune", begin)
     monkeypatch.setattr(gallery, "computed", begin)
     monkeypatch.setattr(suite, "one_core", begin)
+    monkeypatch.setattr(suite, "check_agreement", begin)
+    monkeypatch.setattr(suite.accelerator, "check_available", begin)
     for words in commands(page):
         keys = dict(word.split("=", 1) for word in words if "=" in word)
         if words[0] == "compare" and "trace" in keys:
