@@ -55,7 +55,7 @@ def test_a_heavy_job_waits_for_a_better_placement(trace_file, knobs, heavy, behi
 
 @pytest.mark.slow
 def test_no_job_is_preempted_or_moved():
-    scenario = sj.make_scenario("pipeline", workload={"jobs": 32}, load=32)
+    scenario = sj.make_scenario("pipeline", workload={"jobs": 32}, cluster={"nodes": 4}, load=8)
     names = ["asrpt", "spjf", "wcs_duration"]  # the others differ from these only in their order
     with pytest.warns(sj.OverloadWarning):
         results = sj.compare(scenario, names, replicas=16)
@@ -116,7 +116,7 @@ def test_errors_on_helios_are_reported(shared):
     path = shared / "data" / study.HELIOS
     rows = identify(read_trace(path).jobs)
     assert rows["submit_time"].iloc[-1] == 2222263 - 5835 and rows["user"].nunique() == 12
-    assert "the last 374 of 1,867 jobs" in study.sections(path)[1]
+    assert "the last 374 of 1,867 jobs" in study.prediction_section(path)[1]
 
 
 def test_a_predictor_feeds_sjf_on_any_trace_with_users(trace_file):

@@ -221,12 +221,3 @@ def test_the_critic_reads_the_action():
     view = view.replace(members=view.members.replace(differentiable=True))
     slope = jax.jit(jax.grad(network.value, argnums=2))(dars.params, view, noise()[0])
     assert np.abs(slope[:4]).min() > 0 and not slope[4:].any()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("scenario", "replicas"), [("pollux", 50), ("genai", 10)])
-def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
-    dars = sj.make_policy("dars", scenario)
-    assert dars.steps >= 3 and dars.sampler != "gaussian" and dars.topology
-    results = sj.compare(scenario, ["waterfill", "dars"], replicas=replicas, seed=77)
-    assert results.paired.set_index("metric").loc["mean_jct", "change_high"] < -0.02

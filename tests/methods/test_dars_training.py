@@ -37,7 +37,7 @@ def test_the_totals_of_training_are_the_metrics_of_reports():
         ended = jax.lax.while_loop(lambda now: ~now.done, partial(sim.step, policy), start)
         return episodes.totals(ended), sim.metrics(ended)
 
-    totals, metrics = jax.jit(both)()
+    totals, metrics = jax.tree.map(float, jax.jit(both)())
     for name in ("mean_jct", "utility", "cross_node_bytes", "cross_rack_bytes", "finished"):
         assert getattr(totals, name) == pytest.approx(metrics[name], rel=1e-4) != 0
 

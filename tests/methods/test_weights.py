@@ -22,6 +22,8 @@ from sched_jax.run.comparison import Comparison
 RUN = STORED / "dars_v1"
 SHIPPED = Path(sj.__file__).parent / "methods/dars/trained"
 
+OPTIMISED = True  # whole replicas of DARS take longer to run than to compile
+
 
 def test_weights_version_1_still_mean_the_same():
     dars = sj.make_policy("dars", checkpoint=RUN / "checkpoint.safetensors", bandwidth_weight=0.5)
@@ -46,6 +48,15 @@ def test_what_ships_is_small_and_says_how_it_was_made(scenario):
     assert header["curve"][-1]["seconds"] < 3600
     chosen = (sj.make_policy("dars", scenario), sj.make_policy("dars", checkpoint=path))
     assert len({str(policy.weights) for policy in chosen}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scenario", "replicas"), [("pollux", 50), ("genai", 10)])
+def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
+    dars = sj.make_policy("dars", scenario)
+    assert dars.steps >= 3 and dars.sampler != "gaussian" and dars.topology
+    results = sj.compare(scenario, ["waterfill", "dars"], replicas=replicas, seed=77)
+    assert results.paired.set_index("metric").loc["mean_jct", "change_high"] < -0.02
 
 
 def test_results_tell_one_network_from_another():
