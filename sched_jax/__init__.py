@@ -1,6 +1,8 @@
 """Batched simulation of GPU-cluster schedulers. The names here are the public API."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -59,35 +61,13 @@ __all__ = [
     "train",
 ]
 
-# Each is imported on first use, so that the command line starts without JAX.
-_HOMES = {
-    "run.training": ("adapt", "train"),
-    "papers.dars": ("plot_denoising",),
-    "run.asking": ("decide", "make_observation"),
-    "run.comparison": ("OverloadWarning", "compare"),
-    "run.contract": ("check_policy",),
-    "envs.environment": ("make_env", "make_sim", "make_vector_env"),
-    "errors": ("InputError", "PolicyError"),
-    "placement.own": ("Placer",),
-    "placement.place": ("place",),
-    "policies.priority": ("Priority",),
-    "scenario.presets": ("Scenario",),
-    "run.results": ("Results", "load_results"),
-    "run.runs": ("load_runs",),
-    "scenario.building": ("make_scenario",),
-    "registry": ("make_policy",),
-    "sim.core": ("Sim", "replica_key"),
-    "sim.effects": ("Effect",),
-    "workload.step_time": ("StepTimeModel",),
-    "sim.stacking": ("stack",),
-    "sim.interface": ("Decision", "Observation", "Policy", "Services"),
-}
-
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f".{module}", __name__), name)
+    """Carries out one of the imports above on first use, so that commands start without JAX."""
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if name in __all__ else ():
+        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+            module = importlib.import_module(f".{node.module}", __name__)
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
