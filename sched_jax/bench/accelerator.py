@@ -20,7 +20,7 @@ from ..sim.runner import Runner
 from ..sim.state import State
 from ..workload.jobs import Jobs
 from . import counting, gpu_cost
-from .timing import time_comparison
+from .timing import time_comparison, without_disk_cache
 
 REPLICAS = 16_384
 SAMPLE = 64  # the replicas that run on the CPU for an estimate
@@ -150,7 +150,8 @@ class _CountingCompiler(Compiler):
         key = jax.tree.structure(arguments)
         if key not in self.programs:
             advance, runs = functools.partial(function, **static | {"devices": 1}), Counter[int]()
-            with jax.enable_x64(False):
+            # Without a GPU, JAX cannot load the program that it stored for one.
+            with jax.enable_x64(False), without_disk_cache():
                 hlo = gpu_cost.compile_for_h100(counting.named(advance), *map(self._all, arguments))
             on_sample = super().prepare(counting.counted(advance, runs, self.work), *arguments)
             self.programs[key] = hlo, runs, on_sample

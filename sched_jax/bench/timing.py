@@ -58,21 +58,25 @@ def one_core() -> Iterator[None]:
 
 
 @contextmanager
-def cold_compilation() -> Iterator[None]:
-    """Forgets all programs and switches JAX's disk cache off, so that compiling starts cold."""
-
+def without_disk_cache() -> Iterator[None]:
     def switch(enabled: bool) -> None:
         jax.config.update("jax_enable_compilation_cache", enabled)
         compilation_cache.reset_cache()
 
     before = jax.config.values["jax_enable_compilation_cache"]
     switch(False)
-    jax.clear_caches()
     try:
-        with mock.patch.multiple(Compiler, _by_content={}, _shared=None):
-            yield
+        yield
     finally:
         switch(before)
+
+
+@contextmanager
+def cold_compilation() -> Iterator[None]:
+    """Forgets all programs and switches JAX's disk cache off, so that compiling starts cold."""
+    jax.clear_caches()
+    with without_disk_cache(), mock.patch.multiple(Compiler, _by_content={}, _shared=None):
+        yield
 
 
 def time_comparison(comparison: Comparison) -> Timing:

@@ -39,7 +39,7 @@ _VECTOR_TIMES_MATRIX = re.compile(
     r"stablehlo\.dot_general .* : \(tensor<\d+xf32>, tensor<\d+x\d+xf32>\) -> tensor<\d+xf32>"
 )
 # A kernel cannot call that library for large sums. Elsewhere JAX 0.10.2 can get them wrong through
-# it: tests/test_closed_loop.py has a case.
+# it: tests/methods/test_closed_loop.py has a case.
 _WITHOUT_YNN: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # whose partial results are scalar loops
@@ -48,6 +48,7 @@ _OPTIONS: dict[str, Any] = {
 _OPTIMISATIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,  # compiles a fifth faster than 3, and runs as fast
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the loop's state
+    "xla_cpu_prefer_vector_width": 512,  # a seventh faster where the CPU has AVX-512
 }
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
 _TRIED_UP_TO = (0, 12)

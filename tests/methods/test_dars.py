@@ -1,4 +1,4 @@
-"""The policy. tests/test_contract.py holds what it shares with the others."""
+"""The policy. tests/policies/test_contract.py holds what it shares with the others."""
 
 import functools
 

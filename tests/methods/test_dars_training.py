@@ -115,9 +115,11 @@ def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_pat
 
     monkeypatch.setattr(Scheduling, "collect", rewarding)
     keys = {"method": method, "episodes": 128, "clone_updates": 0, "rate": 2e-4, "validations": 1}
+    if method == "actor_critic":  # a young critic's gradient moves every term as much
+        monkeypatch.setattr("sched_jax.learn.critics._WARM_UP", 0.75)
+        keys |= {"episodes": 512, "rate": 1e-3}
     sj.train("dars", sj.make_scenario(**SMALL), tmp_path, recipe=RECIPE | keys, replicas=4)
     rewarded, *others = means[-1] - means[0]
-    print(means[-1] - means[0])
     assert rewarded > 0.1 and rewarded > 2 * np.abs(others).mean()
     trained = sj.make_policy("dars", checkpoint=tmp_path / "checkpoint.safetensors")
     assert trained.sampler == ("gaussian" if method == "ppo" else "ddim")
