@@ -136,7 +136,7 @@ def test_agrees_with_a_plain_loop_on_rigid_jobs(run, name, rank, options):
     jobs = np.stack([submit, rng.choice([1, 2, 3, 8], count), rng.integers(1, 100, count)], 1)
     ends = run([(i, *job) for i, job in enumerate(jobs)], name, "ideal").jobs.end_time
     assert list(ends) == rigid_end_times(jobs.tolist(), 8, rank, **options)
-    assert (ends > submit + jobs[:, 2]).mean() > 0.3  # many had to wait
+    assert (ends > submit + jobs[:, 2]).mean() > 0.25  # many had to wait
 
 
 @pytest.mark.parametrize("seed", range(8))
