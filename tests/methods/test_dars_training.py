@@ -103,25 +103,27 @@ def test_nan_ends_the_command_and_keeps_a_checkpoint(command, tmp_path, monkeypa
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["actor_critic", "ppo"])
 def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_path, monkeypatch):
-    """The reward is made the jobs' mean first term, so the right direction is known."""
-    means = []
+    """The reward is made the jobs' mean first term, or its negative, so its effect is known."""
+    last_terms = {}
 
     def rewarding(self, *arguments, collect=Scheduling.collect):
         steps = collect(self, *arguments)
         terms = np.where(steps.present[..., None], steps.action[..., :NUM_TERMS], 0).sum(axis=2)
         terms /= np.maximum(steps.present.sum(axis=2, keepdims=True), 1)
-        means.append(terms[steps.usable].mean(axis=0))
-        return steps.replace(reward=terms[..., 0], goes_on=np.zeros_like(steps.goes_on))
+        last_terms[sign] = terms[steps.usable].mean(axis=0)
+        return steps.replace(reward=sign * terms[..., 0], goes_on=np.zeros_like(steps.goes_on))
 
     monkeypatch.setattr(Scheduling, "collect", rewarding)
     keys = {"method": method, "episodes": 128, "clone_updates": 0, "rate": 2e-4, "validations": 1}
     if method == "actor_critic":  # a young critic's gradient moves every term as much
         monkeypatch.setattr("sched_jax.learn.critics._WARM_UP", 0.75)
-        keys |= {"episodes": 512, "rate": 1e-3}
-    sj.train("dars", sj.make_scenario(**SMALL), tmp_path, recipe=RECIPE | keys, replicas=4)
-    rewarded, *others = means[-1] - means[0]
+        keys |= {"episodes": 512}
+    for sign in (1, -1):
+        options = {"recipe": RECIPE | keys, "replicas": 4}
+        sj.train("dars", sj.make_scenario(**SMALL), tmp_path / str(sign), **options)
+    rewarded, *others = last_terms[1] - last_terms[-1]
     assert rewarded > 0.1 and rewarded > 2 * np.abs(others).mean()
-    trained = sj.make_policy("dars", checkpoint=tmp_path / "checkpoint.safetensors")
+    trained = sj.make_policy("dars", checkpoint=tmp_path / "1/checkpoint.safetensors")
     assert trained.sampler == ("gaussian" if method == "ppo" else "ddim")
 
 

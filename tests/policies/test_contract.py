@@ -86,7 +86,8 @@ def test_invariants(name, case, seed, load, pause):
         began, ended = before.now.to_float64(), state.now.to_float64()
         _, (gpu_job, server_job), ranks = state.memory
         if state.decisions == before.decisions:  # between rounds, jobs keep what they have
-            gpu_job, server_job, ranks = before.gpu_job, before.server_job, before.slots.facts.index
+            gpu_job, server_job = before.gpu_job, before.server_job
+            ranks = np.where(before.slots.present, before.slots.facts.index, -1)
         tasks = gpu_job if server_job is None else np.hstack([gpu_job, server_job])
         was_held, held = held, np.where(tasks >= 0, ranks[tasks], -1)
         assert ended >= began
@@ -222,7 +223,9 @@ def module_for(platforms, name, case, step):
 def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeypatch):
     check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
     monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
-    assert "xla.gpu.triton" in module_for(("cuda",), name, case, batched(sj.Sim.step))
+    module = module_for(("cuda",), name, case, batched(sj.Sim.step))
+    has_own_loops = case == "servers" or name.startswith("asrpt")  # which are not kernels
+    assert ("xla.gpu.triton" in module) != has_own_loops
 
 
 @cases(PROGRAMS if IS_EXHAUSTIVE else WITH_KERNELS, quick=WITH_KERNELS[:1])

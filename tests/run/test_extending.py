@@ -68,13 +68,16 @@ class Last(sj.Placer):
 def test_each_example_of_the_manual_is_short_and_shows_in_a_result():
     blocks, names = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL), {"FEW": FEW}
     assert all(block.count("\n") < 25 for block in blocks)
-    exec("\n".join(blocks[:4]).replace('"pollux"', "FEW"), names)
+    exec("\n".join(blocks).replace('"pollux"', "FEW"), names)
     late = names["results"].replicas.groupby("policy")["late"].mean()
     assert 0 < late["srtf"] < late["fifo"] < 100
     assert set(names["searched"].jobs["user"]) == set("0123456789")
     sent = names["placed"].replicas.groupby("policy")["cross_rack_bytes"].mean()
     assert sent["same rack"] < sent["emptiest"]
     assert names["reward"] < 0
+    ring, tree = (sj.compare(one, ["srtf"], replicas=64) for one in (FEW, names["with_tree"]))
+    assert tree.replicas["mean_jct"].mean() != ring.replicas["mean_jct"].mean()
+    assert sj.compare(names["failing"], ["srtf"], replicas=64).replicas["jobs_hit"].sum() > 0
 
 
 def test_jobs_have_their_user_model_target_and_gpu_time():

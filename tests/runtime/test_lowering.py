@@ -83,7 +83,7 @@ def test_training_a_placer(rollouts):
     probe = adaptation.probe(params, flat[None], np.zeros(1, int), KEY)
     assert rollouts == ["_record", "_play"]
 
-    refit = partial(samples._refit, types=loop.types)
+    refit = partial(samples.refit, types=loop.types)
     check_for_accelerators(lowered(refit, found.ensemble, found.samples, KEY))
     check_for_accelerators(lowered(meta._step_each, probe, 0.1))
     for second_order in (False, True):
