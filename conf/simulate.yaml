@@ -10,6 +10,7 @@ job_replicas: null
 batching: auto
 vary: {}
 metrics: {}
+bound: false
 hosts: {}
 
 hydra:
@@ -24,6 +25,7 @@ hydra:
       vary.KEY=[LOW,HIGH] draws a setting for each replica, such as vary.cluster.nic_gbps=[10,100]
       metrics.NAME._target_=
                           a metric of your own, as FILE.py:NAME
+      bound=true          adds a lower bound on mean JCT, and shows the gap to it
       job_replicas=N      keeps the rows of jobs for the first N replicas only
       batching=auto       vmap runs replicas side by side, as on an accelerator; serial one by one
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from .stats import against
-from .table import METRICS, change, mean_of
+from .stats import BOUND, against, summarise
+from .table import GAP_HEADING, METRICS, change, gap, mean_of
 
 _METRICS = ("p99_jct", "mean_wait", "utility", "gpu_utilization", "cross_rack_bytes")
 HEADER = [
@@ -16,6 +16,7 @@ HEADER = [
     "against the best, paired",
     *(METRICS[metric][0] for metric in _METRICS),
 ]
+BOUND_HEADER = ["lower bound (s)", GAP_HEADING]
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*"},  # after a row's end they would be its options
@@ -29,10 +30,17 @@ _LATEX = {
 }
 
 
-def ranked(replicas: pd.DataFrame, own_metrics: Sequence[str] = ()) -> list[list[str]]:
+def _bound_cells(rows: pd.DataFrame) -> list[str]:
+    rows = rows.loc[rows[BOUND].notna(), ["policy", "replica", "mean_jct", BOUND]]
+    return ["", ""] if rows.empty else [mean_of(rows, BOUND), gap(summarise(rows).iloc[-1])]
+
+
+def ranked(
+    replicas: pd.DataFrame, own_metrics: Sequence[str] = (), *, bound: bool = False
+) -> list[list[str]]:
     """Makes a row for each policy, paired with the best on the replicas that both have run."""
     metrics = [*_METRICS, *own_metrics]
-    columns = ["policy", "replica", "mean_jct", *metrics]
+    columns = ["policy", "replica", "mean_jct", *metrics, *[BOUND] * bound]
     tables = [rows[columns] for _, rows in replicas.groupby("policy", sort=False)]
     tables.sort(key=lambda rows: rows["mean_jct"].mean())
     best = tables[0]
@@ -52,6 +60,7 @@ def ranked(replicas: pd.DataFrame, own_metrics: Sequence[str] = ()) -> list[list
             "" if rows is best else paired(rows),
             # In a sweep, some runs may lack a user's metric.
             *(mean_of(rows, name) if rows[name].notna().any() else "" for name in metrics),
+            *(_bound_cells(rows) if bound else ()),
         ]
         for rows in tables
     ]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from . import leaderboard, plots
+from .stats import BOUND
 from .sweep import Sweep, shown
 from .table import title_of
 
@@ -54,10 +55,11 @@ class Report:
     def __post_init__(self) -> None:
         self.sweep = Sweep.of(self.runs)
         self.settings = self.sweep.by_setting()
-        own = self.sweep.own_metrics
-        self.header = [*leaderboard.HEADER, *own]
+        own, bound = self.sweep.own_metrics, BOUND in self.sweep.table
+        self.header = [*leaderboard.HEADER, *own, *leaderboard.BOUND_HEADER * bound]
         self.boards = {
-            title: leaderboard.ranked(rows, own) for title, rows in self.settings.items()
+            title: leaderboard.ranked(rows, own, bound=bound)
+            for title, rows in self.settings.items()
         }
         rows = pd.concat(self.settings.values())
         labels = dict.fromkeys([*rows["policy"].unique(), *rows["base"].unique()])

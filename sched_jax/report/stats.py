@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+BOUND, GAP = "lower_bound", "gap_to_bound"
+
 
 def _half_width(samples: np.ndarray) -> np.ndarray:
     """Gives half the width of Student's 95% interval for the mean of each column."""
@@ -25,12 +27,22 @@ def _interval(name: str, prefix: str, centre: np.ndarray, samples: np.ndarray) -
     return {name: centre, f"{prefix}_low": centre - half, f"{prefix}_high": centre + half}
 
 
+def _gap(rows: pd.DataFrame) -> dict[str, object]:
+    """Gives the mean JCT over the mean bound, less 1, with an interval by the delta method."""
+    jct, bound = (rows[[name]].to_numpy() for name in ("mean_jct", BOUND))
+    scale = np.where(bound.mean(axis=0) > 0, bound.mean(axis=0), np.nan)
+    ratio = jct.mean(axis=0) / scale
+    return _interval("mean", "ci", ratio - 1, (jct - ratio * bound) / scale)
+
+
 def summarise(replicas: pd.DataFrame) -> pd.DataFrame:
     tables = []
     for policy, rows in _by_policy(replicas).items():
         values = rows.to_numpy()
         columns = _interval("mean", "ci", values.mean(axis=0), values)
         tables.append(pd.DataFrame({"policy": policy, "metric": rows.columns, **columns}))
+        if BOUND in rows and "mean_jct" in rows:
+            tables.append(pd.DataFrame({"policy": policy, "metric": GAP, **_gap(rows)}))
     return pd.concat(tables, ignore_index=True)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from ..runtime.digests import PREFIX
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
-_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics")
+_NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics", "bound")
 _KNOB = "policy."
 _DRAWN = " (drawn)"  # marks a column of `vary` if the sweep has one of the same name
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .stats import summarise
+from .stats import BOUND, GAP, summarise
 
 
 def _number(value: float) -> str:
@@ -34,6 +34,7 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "utility": ("utility", _number),
     "cross_rack_bytes": ("cross-rack TB", _scaled(1e12)),
 }
+GAP_HEADING = "above the bound (%)"
 _GROUPS = (
     ("p99_jct", "mean_wait", "makespan"),
     ("utility", "gpu_utilization", "restarts", "cross_rack_bytes"),
@@ -65,6 +66,10 @@ def look_of(metric: str) -> tuple[str, Callable[[float], str]]:
 def mean_of(replicas: pd.DataFrame, metric: str = "mean_jct") -> str:
     mean = summarise(replicas[["policy", "replica", metric]]).iloc[0]
     return with_interval(mean, look_of(metric)[1])
+
+
+def gap(row: Any) -> str:
+    return with_interval(row, lambda share: f"{100 * share:,.1f}")
 
 
 def change(row: Any) -> str:
@@ -102,6 +107,12 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
         header.append(f"against {policies[0]}, paired")
         for row in rows:
             row.append("" if row[0] == policies[0] else change(changes.loc[row[0], "mean_jct"]))
+    notes = list(run["notes"])
+    if config.get("bound"):
+        header.append(GAP_HEADING)
+        for row in rows:
+            row.append(gap(means.loc[row[0], GAP]))
+        notes.insert(0, f"The lower bound on mean JCT is {cell(policies[0], BOUND)} s.")
     tables = [grid(header, rows)]
     for metrics in filter(None, (*_GROUPS, tuple(config.get("metrics", ())))):
         rows = [[policy, *(cell(policy, metric) for metric in metrics)] for policy in policies]
@@ -113,4 +124,4 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
     elif config["trace"] and not config["resample"]:
         footer = "Every replica is the same trace, so the intervals say nothing about other jobs."
     timing = f"Compiled in {run['compile_seconds']:.1f} s, ran in {run['run_seconds']:.1f} s."
-    return "\n\n".join([title_of(run), *tables, "\n".join([*run["notes"], footer, timing])])
+    return "\n\n".join([title_of(run), *tables, "\n".join([*notes, footer, timing])])

@@ -10,9 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..errors import InputError, check_choice, check_count, check_number
+from ..bound.replicas import PROGRESS_LABEL, lower_bounds, size_note
+from ..bound.speeds import check_provable
+from ..errors import InputError, check_choice, check_count, check_flag, check_number
 from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
+from ..report.stats import BOUND
 from ..runtime import hosts
 from ..runtime.devices import on_cpu
 from ..runtime.digests import value_digest
@@ -59,6 +62,7 @@ def compare(
     batching: str = "auto",
     vary: Ranges | None = None,
     metrics: Mapping[str, MetricFn] | None = None,
+    bound: bool = False,
     progress: bool = False,
 ) -> Results:
     """Simulates several policies on the same replicas of a scenario.
@@ -79,13 +83,15 @@ def compare(
             draws its own value uniformly, which becomes a column of `Results.replicas`.
         metrics: Your own metrics by name. Each is a function that is given one replica's rows of
             `Results.jobs` as a data frame, and returns a number.
+        bound: Whether to add the column `lower_bound` to `Results.replicas`: a mean JCT that no
+            policy can beat on that replica. The summary then has each policy's `gap_to_bound`.
         progress: Whether to show progress bars.
 
     Returns:
         The `Results`, which print as a table.
     """
     options: dict[str, Any] = {"trim": trim, "job_replicas": job_replicas, "batching": batching}
-    options |= {"vary": vary, "metrics": metrics}
+    options |= {"vary": vary, "metrics": metrics, "bound": bound}
     comparison = Comparison(scenario, policies, replicas=replicas, seed=seed, **options)
     if comparison.warning:
         warnings.warn(comparison.warning, OverloadWarning, stacklevel=2)
@@ -107,6 +113,7 @@ class Comparison:
         batching: str = "auto",
         vary: Ranges | None = None,
         metrics: Mapping[str, MetricFn] | None = None,
+        bound: bool = False,
         sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
     ) -> None:
         self.sources = sources or {}
@@ -120,6 +127,9 @@ class Comparison:
         self.seed = check_count("seed", seed, 0, 2**32 - 1)
         self.trim = check_number("trim", trim, 0, 0.49)
         self.world, self.workload = build_for(self.scenario, self.policies)
+        self.bound = check_flag("bound", bound)
+        if self.bound:
+            check_provable(self.world)
         self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
         if "load" in self.vary:
             _check_least_load(self.workload, self.vary["load"][0])
@@ -169,7 +179,7 @@ class Comparison:
         """The settings and inputs that the results depend on, as plain JSON values."""
         metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
         metrics |= dict.fromkeys(self.metrics.of_effects, "an effect's")
-        optional = {"vary": self.vary, "metrics": metrics}
+        optional = {"vary": self.vary, "metrics": metrics, "bound": self.bound}
         return describe(
             self.scenario,
             self.policies,
@@ -198,7 +208,8 @@ class Comparison:
             progress = False
         runner_options.setdefault("vectorised", self.vectorised)
         began = time.perf_counter()
-        with progress_bars(self.policies, self.replicas * source.num_jobs, progress) as advance:
+        labels = [*self.policies, *[PROGRESS_LABEL] * self.bound]
+        with progress_bars(labels, self.replicas * source.num_jobs, progress) as advance:
             runner = Runner(
                 self.world,
                 source,
@@ -212,7 +223,10 @@ class Comparison:
                 **runner_options,
             )
             outcomes = runner.run(self.policies, self.replicas)
-        replicas = replica_table(outcomes, self.replicas, settings)
+            replicas, notes = replica_table(outcomes, self.replicas, settings), self.workload.notes
+            if self.bound:
+                replicas[BOUND] = np.tile(lower_bounds(runner, self.replicas), len(outcomes))
+                notes = notes + size_note(source.num_jobs, self.trim)
         jobs = job_table(outcomes, self._names)
         device = jax.local_devices()[0]
         run = {
@@ -224,7 +238,7 @@ class Comparison:
                 **{key: None if math.isnan(load) else load for key, load in loads.items()},
                 "skipped": self.scenario.trace.skipped if self.scenario.trace else {},
             },
-            "notes": self.workload.notes,
+            "notes": notes,
             "versions": made_by,
             "device": {
                 "platform": device.platform,

@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from ..errors import InputError, to_python
+from ..report.stats import BOUND, GAP
 from ..sim.metrics import METRIC_NAMES, Outcome
 from .tables import JobNames, job_table
 
@@ -17,7 +18,7 @@ MetricFn = Callable[[pd.DataFrame], Any]
 
 # The other columns of the tables of a run and of a sweep.
 _TAKEN = (
-    *METRIC_NAMES,
+    *(*METRIC_NAMES, BOUND, GAP),
     *("policy", "replica", "run", "seed", "base", "x", "scenario", "trace", "trace_digest"),
     *("read", "load", "resample", "knowledge", "estimator", "trim"),
 )

@@ -46,13 +46,16 @@ class Results:
 
     @property
     def summary(self) -> pd.DataFrame:
-        """The mean of each metric under each policy, with its 95% interval."""
+        """The mean of each metric under each policy, with its 95% interval.
+
+        With `bound=True`, the metric `gap_to_bound` is the mean JCT over the mean bound, less 1.
+        """
         return stats.summarise(self._metrics)
 
     @property
     def paired(self) -> pd.DataFrame:
         """Each policy's difference from the first, with paired 95% intervals."""
-        return stats.pair_with_first(self._metrics)
+        return stats.pair_with_first(self._metrics.drop(columns=stats.BOUND, errors="ignore"))
 
     @property
     def _metrics(self) -> pd.DataFrame:
