@@ -44,11 +44,24 @@ class Job:
     nodes: Counter = field(default_factory=Counter)
 
 
+def queue(loads):
+    """The mean number of senders among jobs with these loads."""
+    if not loads:
+        return 0
+    weights = [u / (1 + 4 * u) for u in loads]
+    typical = sum(w * u for w, u in zip(weights, loads, strict=True)) / sum(weights)
+    rest = max(sum(loads) - 3 * typical, 0)
+    q = (rest - 1 + math.sqrt((rest - 1) ** 2 + 4 * typical * rest)) / (2 * typical)
+    for k in (2, 1, 0):
+        q = max(sum(loads) - k * typical, 0) * (1 + q) / (1 + typical * q)
+    return q
+
+
 class Simulator:
     """Optimus with the pack placer, under contention."""
 
-    def __init__(self, spec, contention, pause):
-        self.spec, self.contention, self.pause = spec, contention, pause
+    def __init__(self, spec, contention, pause, sharing="queue"):
+        self.spec, self.contention, self.pause, self.sharing = spec, contention, pause, sharing
         self.capacity = {"nic": spec.nic_gbps * 1.25e8, "rack": spec.uplink_gbps * 1.25e8}
         self.inside = spec.inside_node_gbps * 1.25e8
 
@@ -90,14 +103,18 @@ class Simulator:
 
         alone = [min([self.inside] + [self.capacity[kind] for kind, _ in ls]) for ls in links]
         sending = [sent[i] / alone[i] / step(i, alone[i]) for i in range(len(running))]
-        steps = []
-        for i in range(len(running)):
-            shares = [
-                self.capacity[link[0]]
-                / (1 + self.contention * sum(sending[j] for j in on(link) if j != i))
-                for link in links[i]
-            ]
-            steps.append(step(i, min([self.inside, *shares])))
+
+        def share(i, link):
+            capacity, others = self.capacity[link[0]], [j for j in on(link) if j != i]
+            if self.sharing == "additive":
+                return capacity / (1 + self.contention * sum(sending[j] for j in others))
+            q, x = queue([sending[j] * alone[j] / capacity for j in others]), alone[i] / capacity
+            return alone[i] / (1 + self.contention * x * q * max(q + 2 * x - 1, 0) / (1 + q))
+
+        steps = [
+            step(i, min([self.inside, *(share(i, link) for link in links[i])]))
+            for i in range(len(running))
+        ]
         speeds = []
         for i, job in enumerate(running):
             usage = [sum(sent[j] / steps[j] for j in on(k)) / self.capacity[k[0]] for k in links[i]]

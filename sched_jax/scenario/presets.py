@@ -57,12 +57,15 @@ SCENARIOS = {name: _shipped(name) for name in dict.fromkeys([*_IN_FIGURES, *name
 def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
     """Finds the first key on which a stored run differs, given the defaults of keys added since."""
     defaults = json.loads(json.dumps(dataclasses.asdict(Scenario(name=""))))
+    defaults["physics"]["sharing"] = "additive"  # the only rule before there was a choice
 
     def completed(key: str, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         if key == "policies":
             return {label: _LATER_KNOBS | knobs for label, knobs in value.items()}
+        if key == "physics" and not value.get("network", True):
+            value = value | {"sharing": None}  # without a network, no link is shared
         return defaults[key] | value if isinstance(defaults.get(key), dict) else value
 
     def differs(key: str) -> bool:

@@ -17,6 +17,7 @@ from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..ops.lanes import when
 from ..ops.rows import gather
 from ..ops.segments import ring_predecessor, segment_reduce
+from .sharing import added_sending_time, damped_square, others_sending
 from .state import Rates, Slots, World
 
 # Loads are summed in fixed point, so that the order of addition cannot matter.
@@ -121,8 +122,11 @@ def placed_rates(
     alone = bottleneck(rings.capacity)
     sending = step.edge_bytes / alone / step.seconds(alone)
     link_load, own = rings.load(gather(sending, rings.job))
-    others = gather(link_load, rings.link) - own
-    seconds = step.seconds(bottleneck(rings.capacity / (1 + contention * others)))
+    if world.physics.sharing == "additive":
+        shares = rings.capacity / (1 + contention * (gather(link_load, rings.link) - own))
+    else:
+        shares = _queued_shares(rings, alone, sending, contention)
+    seconds = step.seconds(bottleneck(shares))
 
     # Those shares can add up to more than a link carries; its jobs then slow down alike.
     usage, _ = rings.load(gather(step.edge_bytes / seconds, rings.job) / rings.capacity)
@@ -145,6 +149,22 @@ def placed_rates(
         slowness=placed.slowness * jnp.ones_like(speed),
         link_load=link_load,
     )
+
+
+def _queued_shares(
+    rings: Rings, alone: Float[Array, " slots"], sending: Float[Array, " slots"], contention: float
+) -> Float[Array, "levels gpus"]:
+    """Gives the mean bandwidth of each edge on each link while its job sends."""
+
+    def of_others(by_edge: Array) -> Array:
+        total, own = rings.load(by_edge)
+        return gather(total, rings.link) - own
+
+    alone, sending = gather((alone, sending), rings.job)
+    reach = jnp.minimum(alone / rings.capacity, 1)
+    load = sending * reach
+    queue = others_sending(of_others(load), of_others(damped_square(load)))
+    return alone / (1 + contention * added_sending_time(queue, reach))
 
 
 def ideal_rates(world: World, slots: Slots, before: Rates) -> Rates:

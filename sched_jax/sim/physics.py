@@ -4,7 +4,9 @@ import dataclasses
 
 from flax import struct
 
-from ..errors import check_flag, check_number
+from ..errors import check_choice, check_flag, check_number
+
+SHARING_RULES = ("queue", "additive")
 
 
 class Physics(struct.PyTreeNode):
@@ -19,8 +21,11 @@ class Physics(struct.PyTreeNode):
     # A pipeline's stage owns the share of its node's NIC that it has of the GPUs, as in A-SRPT's
     # paper, in place of contention.
     fixed_nic_share: bool = False
+    # The rule by which jobs share a link; docs/model.md gives both.
+    sharing: str = struct.field(pytree_node=False, default="queue")
 
     def checked(self) -> "Physics":
+        check_choice("physics.sharing", self.sharing, SHARING_RULES)
         return dataclasses.replace(
             self,
             network=check_flag("physics.network", self.network),

@@ -139,8 +139,9 @@ def test_agrees_with_a_plain_loop_on_rigid_jobs(run, name, rank, options):
     assert (ends > submit + jobs[:, 2]).mean() > 0.25  # many had to wait
 
 
+@pytest.mark.parametrize("sharing", ["queue", "additive"])
 @pytest.mark.parametrize("seed", range(8))
-def test_agrees_with_a_plain_simulator_on_elastic_jobs_under_contention(trace_file, seed):
+def test_agrees_with_a_plain_simulator_on_elastic_jobs_under_contention(trace_file, seed, sharing):
     rng, models = np.random.default_rng(seed), shipped_models()
     rows, jobs = [], []
     for number, submit in enumerate(np.cumsum(rng.integers(1, 500, 30))):
@@ -155,10 +156,12 @@ def test_agrees_with_a_plain_simulator_on_elastic_jobs_under_contention(trace_fi
     scenario = sj.make_scenario(
         trace=trace_file(rows, header),
         cluster={"nodes": 6, "gpus_per_node": 3, "nodes_per_rack": 2, "uplink_gbps": 4},
+        physics={"sharing": sharing},
     )
     got = sj.compare(scenario, {"optimus": sj.make_policy("optimus", placer="pack")}).jobs.end_time
 
     copies = [Job(**vars(job) | {"nodes": job.nodes.copy()}) for job in jobs]
-    np.testing.assert_allclose(got, Simulator(scenario.cluster, 1, 30).end_times(jobs), rtol=2e-5)
+    expected = Simulator(scenario.cluster, 1, 30, sharing).end_times(jobs)
+    np.testing.assert_allclose(got, expected, rtol=2e-5)
     uncontended = Simulator(scenario.cluster, 0, 30).end_times(copies)
     assert np.abs(got - uncontended).max() > 10

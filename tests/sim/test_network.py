@@ -14,10 +14,12 @@ import pytest
 from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.errors import InputError
 from sched_jax.scenario.building import build, make_scenario
+from sched_jax.scenario.presets import differing_setting
+from sched_jax.scenario.provenance import describe
 from sched_jax.sim.interface import Services
 from sched_jax.sim.job_models import Ring
 from sched_jax.sim.network import placed_rates
-from sched_jax.sim.physics import Physics
+from sched_jax.sim.physics import SHARING_RULES, Physics
 from sched_jax.sim.state import World
 from sched_jax.sim.window import empty_slots
 from sched_jax.workload.catalog import shipped_models, to_profiles
@@ -41,11 +43,11 @@ TOY = dataclasses.replace(
 )
 
 
-def rates_of(*placements, cluster=None, contention=1.0, batch=64.0, **model):
+def rates_of(*placements, cluster=None, contention=1.0, sharing="queue", batch=64.0, **model):
     """Each placement lists one job's GPUs by node. Work is one step, so speed is steps a second."""
     cluster = cluster or SPEC.build()
     profiles = to_profiles({"toy": dataclasses.replace(TOY, **model)}, cluster.gpu_types)
-    world = World(cluster, Ring(), profiles, Physics(contention=contention), 1)
+    world = World(cluster, Ring(), profiles, Physics(contention=contention, sharing=sharing), 1)
     slots = empty_slots(world, Services(), build(make_scenario())[1].source.kinds, 4)
     gpu_job = np.full((4, 4), -1, np.int32)
     for node in range(4):
@@ -84,12 +86,13 @@ def test_two_racks():
     assert step_times([2, 0, 2, 0]) == [1 + 1.5 / 1]
 
 
-def test_two_jobs_on_one_uplink():
+@pytest.mark.parametrize("sharing", SHARING_RULES)
+def test_two_jobs_on_one_uplink(sharing):
     # Alone, the first sends for 1 s of 2 and the second for 1.5 s of 2.5.
     both = ([1, 0, 1, 0], [0, 2, 0, 2])
-    assert step_times(*both) == [1 + 1 * (1 + 0.6), 1 + 1.5 * (1 + 0.5)]
-    assert step_times(*both, contention=0.5) == [1 + 1 * (1 + 0.3), 1 + 1.5 * (1 + 0.25)]
-    assert step_times(*both, contention=0.0) == [2, 2.5]
+    for strength in (0.0, 0.5, 1.0, 2.0):
+        expected = [1 + 1 * (1 + strength * 0.6), 1 + 1.5 * (1 + strength * 0.5)]
+        assert step_times(*both, contention=strength, sharing=sharing) == expected
     assert np.asarray(rates_of(*both).link_load) == pytest.approx(
         [0.5, 0.6, 0.5, 0.6, 1.1, 1.1], rel=1e-5
     )
@@ -97,6 +100,33 @@ def test_two_jobs_on_one_uplink():
 
 def test_two_jobs_on_one_nic():
     assert step_times([1, 1, 0, 0], [1, 1, 0, 0]) == [1 + 0.5 * (1 + 1 / 3)] * 2
+
+
+def test_three_jobs_on_one_uplink():
+    # Each sends for half its step. Of two such jobs, one sends 2/5 of the time and both 2/5.
+    three = [[1, 0, 1, 0]] * 3
+    assert step_times(*three) == [1 + 1 * (1 + 1.2)] * 3
+    assert step_times(*three, sharing="additive") == [1 + 1 * (1 + 0.5 + 0.5)] * 3
+
+
+def test_a_wide_uplink_has_room_for_two_jobs():
+    wide = dataclasses.replace(SPEC, uplink_gbps=48).build()
+    assert step_times([1, 0, 1, 0], [0, 1, 0, 1], cluster=wide) == [1.5, 1.5]
+
+
+def test_an_unknown_rule_is_refused():
+    with pytest.raises(InputError, match=r"unknown physics\.sharing 'fair'; choose from: queue"):
+        make_scenario(physics={"sharing": "fair"})
+
+
+@pytest.mark.parametrize(
+    ("physics", "differing"),
+    [({}, "physics"), ({"sharing": "additive"}, None), ({"network": False}, None)],
+)
+def test_a_stored_run_without_the_key_had_the_additive_rule(physics, differing):
+    config = describe(make_scenario(physics=physics), {}, {})
+    older = {key: value for key, value in config["physics"].items() if key != "sharing"}
+    assert differing_setting(config | {"physics": older}, config) == differing
 
 
 def test_jobs_on_other_links_do_not_meet():
