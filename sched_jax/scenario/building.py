@@ -27,6 +27,7 @@ from ..sim.physics import PHYSICS, Physics
 from ..sim.state import World
 from ..workload import catalog
 from ..workload.custom import outline
+from ..workload.mixes import RECURRING
 from ..workload.sources import Workload, custom, generated, replayed
 from ..workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
 from ..workload.tasks import task
@@ -151,7 +152,7 @@ def _effects(effects: Mapping[str, Effect] | None) -> dict[str, Effect]:
 
 def _has_users(scenario: Scenario) -> bool:
     if scenario.trace is None:
-        return scenario.workload.sizes == "pipeline"
+        return scenario.workload.sizes in RECURRING
     return bool((scenario.trace.jobs["user"] != "").any())
 
 
@@ -159,18 +160,20 @@ def _check_together(scenario: Scenario) -> None:
     estimator, is_generated = scenario.estimator, scenario.trace is None
     if estimator.predictor is not None and not _has_users(scenario):
         raise InputError(
-            "estimator.predictor needs scenario=pipeline, or a trace with a user column"
+            "estimator.predictor needs scenario=pipeline or llm, or a trace with a user column"
         )
     if estimator.refit_every is not None and (is_generated or estimator.predictor is None):
         raise InputError("estimator.refit_every needs a trace, and an estimator.predictor")
-    has_pipelines = is_generated and scenario.workload.sizes == "pipeline"
+    has_pipelines = is_generated and scenario.workload.sizes in RECURRING
     if scenario.physics.fixed_nic_share and not has_pipelines:
-        raise InputError("physics.fixed_nic_share applies only to the jobs of scenario=pipeline")
+        raise InputError(
+            "physics.fixed_nic_share applies only to the jobs of scenario=pipeline or llm"
+        )
     has_servers = is_generated and scenario.workload.sizes == "parameter_server"
     if scenario.workload.step_time is not None and (has_pipelines or has_servers):
         raise InputError("workload.step_time does not apply to pipelines or parameter servers")
     if scenario.workload.history is not None and is_generated and not has_pipelines:
-        raise InputError("workload.history needs scenario=pipeline, or a trace")
+        raise InputError("workload.history needs scenario=pipeline or llm, or a trace")
 
 
 def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterSpec:

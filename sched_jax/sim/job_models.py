@@ -1,7 +1,8 @@
 """Job models: all that the engine knows of how a kind of job runs.
 
-A job synchronises over a ring, through parameter servers, or as a pipeline. Its profile holds the
-numbers, and its job model turns them into run times, speeds at other sizes and steps.
+A job synchronises over a ring, through parameter servers, as a pipeline, or as a pipeline with
+tensor groups. Its profile holds the numbers, and its job model turns them into run times, speeds at
+other sizes and steps.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..ops.split import Split
+from ..workload.hybrid import Hybrid
 from ..workload.jobs import Jobs
 from ..workload.mapping import with_best_seconds
 from ..workload.pacing import Pacing, product
@@ -23,7 +25,7 @@ from ..workload.profile import Profile
 from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
 from .interface import Servers, Services, Stages
 from .network import PlacedSteps, Placement, snap_to_one
-from .stages import pipeline_step
+from .stages import on_slowest_link, pipeline_step
 from .state import Facts, Slots, State, World
 
 P = TypeVar("P")
@@ -184,7 +186,26 @@ class Pipelines(JobModel[Pipeline]):
         return profiles, product(pacing.iterations, Split.of(seconds)).high
 
 
+class Hybrids(Pipelines):
+    """Data, tensor and pipeline parallelism together, as in the training of language models."""
+
+    def steps(
+        self, world: World, slots: Slots, profile: Pipeline, placement: Placement
+    ) -> PlacedSteps:
+        assert placement.gpu_stage is not None
+        step = pipeline_step(world, slots, placement.gpu_job, placement.gpu_stage)
+        return PlacedSteps(
+            on_slowest_link(step, world.cluster, profile, placement),
+            on_fixed_shares=step.seconds_with_fixed_shares,
+            node_bytes=step.node_bytes,
+        )
+
+
 def job_model_of(profiles: object) -> JobModel[Any]:
-    models: dict[type, JobModel[Any]]
-    models = {Profile: Ring(), ServerProfile: ParameterServers(), Pipeline: Pipelines()}
+    models: dict[type, JobModel[Any]] = {
+        Profile: Ring(),
+        ServerProfile: ParameterServers(),
+        Hybrid: Hybrids(),  # before its base class
+        Pipeline: Pipelines(),
+    }
     return next(model for kind, model in models.items() if isinstance(profiles, kind))

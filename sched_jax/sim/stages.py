@@ -1,15 +1,19 @@
 """Pipeline jobs in the engine: which stage is on each GPU, and what step that makes."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..cluster.cluster import Cluster
 from ..ops.rows import for_each, gather, get_row
 from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
-from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring
+from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring, following, previous
+from .network import Placement
 from .state import Slots, World
 
 ByGpu = Int[Array, "nodes bays"]
@@ -53,6 +57,7 @@ class PipelineStep(struct.PyTreeNode):
     local_seconds: Float[Array, " gpus"]  # computing, and sending inside the node
     queued_bytes: Float[Array, " gpus"]  # that the job's stages send until this one is done
     owned_seconds: Float[Array, " gpus"]  # sending, over a fixed share of the NIC
+    nic_bytes: Float[Array, " gpus"]  # that the job sends from this GPU's node
     edge_bytes: Float[Array, " slots"]  # over the job's busiest NIC
     node_bytes: Float[Array, " slots"]  # over all its NICs
 
@@ -87,6 +92,43 @@ def pipeline_step(world: World, slots: Slots, gpu_job: ByGpu, gpu_stage: ByGpu) 
         local_seconds=(stage.compute + inside / wiring.inside).ravel(),
         queued_bytes=queued.ravel(),
         owned_seconds=(outside * wiring.gpus / here / wiring.nic).ravel(),
+        nic_bytes=on_node.ravel(),
         edge_bytes=busiest,
         node_bytes=segment_reduce("add", units.astype(jnp.int32), job, num_slots) / 2**15 * busiest,
+    )
+
+
+def link_bytes(
+    step: PipelineStep, cluster: Cluster, profile: Pipeline, placement: Placement
+) -> Float[Array, "levels gpus"]:
+    """Gives the bytes that each GPU's job sends up each link above that GPU, in a step."""
+    assert placement.gpu_stage is not None
+    shape = (len(step.edge_bytes), cluster.num_racks, MAX_STAGES)
+    stages = jax.tree.map(lambda by_stage: by_stage[:, None], profile.stages)
+    sent = [step.nic_bytes]
+    for link in placement.rings.link[1:]:
+        under = step.job * cluster.num_racks + link - link[0]
+        cell = jnp.where(step.job >= 0, under * MAX_STAGES + placement.gpu_stage.ravel(), -1)
+        counts = segment_reduce("add", jnp.ones_like(cell), cell, math.prod(shape)).reshape(shape)
+        _, outside = stages.exchange(previous(counts), counts, following(counts))
+        sent.append(gather(outside.sum(axis=2).ravel(), under))
+    return jnp.stack(sent)
+
+
+def on_slowest_link(
+    step: PipelineStep, cluster: Cluster, profile: Pipeline, placement: Placement
+) -> PipelineStep:
+    """Rescales a step's traffic so that it lasts as long as on the link that needs longest.
+
+    The network times a job at the bandwidth of its narrowest link, which may not be that link.
+    """
+    rings = placement.rings
+    capacity = jnp.minimum(rings.capacity, rings.ceiling)
+    seconds = link_bytes(step, cluster, profile, placement) / capacity
+    longest = -rings.least(rings.least_on_links(-seconds))
+    narrowest = rings.least(rings.least_on_links(capacity))
+    factor = jnp.where(step.edge_bytes > 0, longest * narrowest / step.edge_bytes, 1)
+    return step.replace(
+        queued_bytes=step.queued_bytes * gather(factor, step.job),
+        edge_bytes=step.edge_bytes * factor,
     )

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from ..ops.lanes import select
 from ..ops.rows import first_true, for_each, get_row, narrow, set_row
-from .pipeline import MAX_STAGES, Counts, Pipeline, Wiring, following, previous
+from .pipeline import MAX_STAGES, Counts, Pipeline, Wiring, previous
 
 Offers = Int[Array, " nodes"]  # the job's GPUs on each node
 Mapper = Callable[[Pipeline, Offers, Wiring], Counts]
@@ -40,7 +40,7 @@ def _by_size(offers: Offers, replicas: Array, fill: Callable[[Array, Array], Arr
         taken = fill(left, get_row(offers, node))
         return set_row(counts, node, taken), left - taken, set_row(offers, node, 0)
 
-    start = (jnp.zeros((len(offers), MAX_STAGES), jnp.int32), replicas, offers)
+    start = (jnp.zeros((len(offers), len(replicas)), jnp.int32), replicas, offers)
     counts: Array = lax.while_loop(lambda carry: carry[2].any(), next_node, start)[0]
     return counts
 
@@ -57,25 +57,16 @@ def in_order(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
 def heavy_edge(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
     """Fills each node by following the edges of heaviest traffic. Ties go to the earlier stage."""
     stage = pipeline.stages
-    ring_edges = jnp.clip(stage.replicas - 1, 0, 2)
-    total = stage.ring * ring_edges + stage.backward * stage.before + stage.forward * stage.after
-
-    def heaviest_edge(to_own: Array, to_others: Array) -> Array:
-        """Returns, by stage, the heaviest edge from a worker to one in the marked stages."""
-        along = jnp.maximum(
-            jnp.where(previous(to_others), stage.backward, -1),
-            jnp.where(following(to_others), stage.forward, -1),
-        )
-        return jnp.maximum(along, jnp.where(to_own, stage.ring, -1))
+    total = stage.total_weight()
 
     def one(among: Array, score: Array) -> Array:
-        return (jnp.arange(MAX_STAGES) == first_true(narrow(among, score))).astype(jnp.int32)
+        return (jnp.arange(len(among)) == first_true(narrow(among, score))).astype(jnp.int32)
 
     def fill(left: Array, room: Array) -> Array:
         def grow(_: Array, taken: Array) -> Array:
-            return taken + one(taken < left, heaviest_edge(taken > 0, taken > 0))
+            return taken + one(taken < left, stage.heaviest_to(taken))
 
-        seed = one(left > 0, jnp.where(room == 1, -total, heaviest_edge(left > 1, left > 0)))
+        seed = one(left > 0, jnp.where(room == 1, -total, stage.heaviest_among(left)))
         taken: Array = lax.fori_loop(1, room, grow, seed)
         return taken
 

@@ -7,7 +7,8 @@ import pandas as pd
 from .catalog import shipped, shipped_mix
 from .tasks import task
 
-MIXES = ("pollux", "genai", "parameter_server", "interference", "pipeline")
+RECURRING = ("pipeline", "llm")  # the mixes whose jobs have users, groups and stages
+MIXES = ("pollux", "genai", "parameter_server", "interference", *RECURRING)
 
 # Assumed: model, GPUs, batch size, mean hours when ideally placed, share of the jobs.
 _GENAI = [

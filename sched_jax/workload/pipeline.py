@@ -45,6 +45,28 @@ class Stage(struct.PyTreeNode):
         outside = self.backward * (self.before - before) + self.forward * (self.after - after)
         return inside, here * outside + ((here > 0) & ~is_whole) * self.ring
 
+    # The job as the graph that Heavy-Edge sees. Each gives a weight by stage, -1 for no edge.
+
+    def total_weight(self) -> Array:
+        """Sums the edges of one worker."""
+        ring_edges = jnp.clip(self.replicas - 1, 0, 2)
+        return self.ring * ring_edges + self.backward * self.before + self.forward * self.after
+
+    def heaviest_among(self, left: Array) -> Array:
+        """Gives the heaviest edge between a worker and another of those that are left."""
+        return self._heaviest(left > 1, left > 0)
+
+    def heaviest_to(self, taken: Array) -> Array:
+        """Gives the heaviest edge from a further worker to those that a node has taken."""
+        return self._heaviest(taken > 0, taken > 0)
+
+    def _heaviest(self, to_own: Array, to_others: Array) -> Array:
+        along = jnp.maximum(
+            jnp.where(previous(to_others), self.backward, -1),
+            jnp.where(following(to_others), self.forward, -1),
+        )
+        return jnp.maximum(along, jnp.where(to_own, self.ring, -1))
+
 
 class Wiring(struct.PyTreeNode):
     inside: Float[Array, "*nodes"]

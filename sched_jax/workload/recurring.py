@@ -1,4 +1,4 @@
-"""The `pipeline` mix: users whose groups of jobs recur. All of its numbers are assumed."""
+"""Users whose groups of jobs recur, and the models of the `pipeline` mix. All is assumed."""
 
 from typing import NamedTuple
 

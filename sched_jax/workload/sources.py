@@ -18,7 +18,8 @@ from .catalog import Model, with_assumed_speeds
 from .custom import MAX_SIZES, Custom, outline
 from .generate import DURATIONS, Generator
 from .jobs import MAX_SECONDS, Jobs, Request
-from .mixes import kinds_of
+from .language_models import GPU_TYPE, language_models
+from .mixes import RECURRING, kinds_of
 from .pacing import Pacing, exact
 from .pipeline import Pipeline
 from .prediction import Predictor, identify
@@ -31,7 +32,8 @@ from .trace import Trace
 
 Source = Generator | Replay | Custom
 _SAMPLED_JOBS = 8192  # of a user's function, from which its load is estimated
-_LAWS = {"pollux": None, "pipeline": "recurring"}  # of the factor on a mix's durations
+# The law of the factor on a mix's durations.
+_LAWS = {"pollux": None, **dict.fromkeys(RECURRING, "recurring")}
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,11 @@ def generated(
     notes: list[str] = []
     profiles: Profile | ServerProfile | Pipeline
     names: tuple[str, ...] = ()
-    if spec.sizes == "pipeline":
-        profiles, names = recurring.pipelines(cluster, fixed_nic_share)
+    if spec.sizes == "llm" and cluster.gpu_types != (GPU_TYPE,):
+        notes.append(f"Language-model jobs run on every type of GPU as they do on {GPU_TYPE}.")
+    if spec.sizes in RECURRING:
+        staged = language_models if spec.sizes == "llm" else recurring.pipelines
+        profiles, names = staged(cluster, fixed_nic_share)
         kinds = _recurring_kinds(spec, profiles, predictor)
         jobs = rigid_jobs(kinds, kinds["model"].to_numpy())
     elif spec.sizes == "parameter_server":

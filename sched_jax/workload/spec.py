@@ -7,7 +7,7 @@ from ..errors import InputError, as_tuple, check_choice, check_count, check_numb
 from .custom import JobsFn
 from .generate import ARRIVALS, DURATIONS
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS
-from .mixes import MIXES
+from .mixes import MIXES, RECURRING
 from .step_time import StepTimeModel
 from .tasks import MAX_TASK
 
@@ -25,7 +25,7 @@ class WorkloadSpec:
     burst_size: float = 8.0  # mean jobs in a burst
     sizes: str = "pollux"  # a mix of measured models, or a law for rigid jobs' durations
     task: int = 0  # of the `interference` mix
-    one_gpu_share: float = 0.7  # of the `pipeline` mix
+    one_gpu_share: float = 0.7  # of the `pipeline` and `llm` mixes
     mean_duration: float = 3600.0
     sigma: float = 1.5  # of the lognormal
     pareto_shape: float = 1.5
@@ -48,8 +48,10 @@ class WorkloadSpec:
         if check_count("workload.task", self.task, 0, MAX_TASK) and self.sizes != "interference":
             raise InputError("workload.task applies only to the jobs of scenario=interference")
         share = check_number("workload.one_gpu_share", self.one_gpu_share, 0, 1)
-        if share != WorkloadSpec.one_gpu_share and self.sizes != "pipeline":
-            raise InputError("workload.one_gpu_share applies only to the jobs of scenario=pipeline")
+        if share != WorkloadSpec.one_gpu_share and self.sizes not in RECURRING:
+            raise InputError(
+                "workload.one_gpu_share applies only to the jobs of scenario=pipeline or llm"
+            )
         if self.history is not None:
             check_count("workload.history", self.history, 0, MAX_JOBS)
         check_number("workload.mean_duration", self.mean_duration, MIN_SECONDS, MAX_SECONDS)

@@ -1,0 +1,30 @@
+# @package _global_
+# Recurring language-model jobs with data, tensor and pipeline parallelism, among many small ones.
+scenario:
+  name: llm
+  preset: llm
+
+load: 0.75
+knowledge: online
+cluster:
+  nodes: 16
+  gpus_per_node: 8
+  gpu_type: h100
+  cpus_per_node: 96
+  memory_gb: 1024
+  nodes_per_rack: 8
+  inside_node_gbps: 3600
+  nic_gbps: 200
+  uplink_gbps: 400
+workload:
+  jobs: 600
+  sizes: llm
+  arrivals: poisson
+  mean_duration: 1414
+  sigma: 1.0
+  model: resnet50
+physics:
+  contention: 1.0
+  pause: 60.0
+estimator:
+  predictor: forest
