@@ -21,6 +21,7 @@ hydra:
       sched-jax bench: measure speed and memory against baselines
 
       parts=[A,B]   peers policies scaling cores memory startup reading; all these by default
+                    fleet: 36,000 jobs on 524,288 GPUs
                     accelerator: the speed of batching=vmap on a GPU or TPU, or else an estimate
                     agreement: fails unless batching=vmap here gives the CPU's results
       scale=false   only peers and policies

@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from .errors import InputError, check_choice
-from .methods.asrpt.policy import Asrpt
+from .methods.asrpt.policy import Asrpt, WorkConserving
 from .methods.dars.checkpoints import make_dars
 from .methods.dars.policy import Dars
 from .methods.meta.checkpoints import IN_ORDER, META, make_learned, make_oracle, read_placer
@@ -20,6 +20,7 @@ from .policies.afs import Afs
 from .policies.base import Heuristic
 from .policies.drf import Drf
 from .policies.easy import Easy
+from .policies.forecaster import Forecaster
 from .policies.gavel import Gavel
 from .policies.goodput import Pollux, Sia
 from .policies.priority import Priority, Rule
@@ -55,11 +56,12 @@ class Record(NamedTuple):
     trainer: str | None = None
     tunable: bool = True  # whether `train` searches its knobs
     lends_placer: bool = False  # whether another policy's `placer` may be this one's name
-    home: str | None = None  # the scenario that it was designed for, if it is a specialist
+    homes: tuple[str, ...] = ()  # the scenarios that it was designed for, if it is a specialist
 
 
 _arrival, _time, _service = map(Rule.named, Rule.NAMES)
-_PLACING: dict[str, Any] = {"tunable": False, "home": "interference"}
+_PLACING: dict[str, Any] = {"tunable": False, "homes": ("interference",)}
+_STAGED = ("pipeline", "llm")
 _LEARNED = {**_PLACING, "lends_placer": True, "trainer": "meta.training:train_placer"}
 
 POLICIES = {
@@ -80,19 +82,23 @@ POLICIES = {
     "pollux": Record(Pollux()),
     "sia": Record(Sia()),
     "waterfill": Record(Waterfill()),
+    "forecaster": Record(
+        Forecaster(), lends_placer=True, homes=("pollux", "genai", "contended", "llm")
+    ),
     "dars": Record(Dars(), make_dars, "dars.training:train_dars", tunable=False),
     "load_balance": Record(Priority(_arrival, placer="least_loaded"), **_PLACING),
     "bin_pack": Record(Priority(_arrival, placer="pack"), **_PLACING),
     "least_interference": Record(IN_ORDER, make_learned, **_LEARNED),
     "harmony": Record(IN_ORDER, make_learned, **_LEARNED),
-    "meta": Record(META, make_learned, **_LEARNED),
+    "meta": Record(META, make_learned, **_LEARNED)._replace(homes=("interference", "contended")),
     "oracle_greedy": Record(IN_ORDER, make_oracle, lends_placer=True, **_PLACING),
-    "asrpt": Record(Asrpt(), home="pipeline"),
-    "spjf": Record(Priority(_time, blocking=True, placer="heavy_edge"), home="pipeline"),
-    "spwf": Record(Priority(_service, blocking=True, placer="heavy_edge"), home="pipeline"),
-    "wcs_duration": Record(Priority(_time, placer="heavy_edge"), home="pipeline"),
-    "wcs_workload": Record(Priority(_service, placer="heavy_edge"), home="pipeline"),
-    "wcs_submit": Record(Priority(_arrival, placer="heavy_edge"), home="pipeline"),
+    "asrpt": Record(Asrpt(), homes=_STAGED),
+    "asrpt_wc": Record(WorkConserving(), homes=_STAGED),
+    "spjf": Record(Priority(_time, blocking=True, placer="heavy_edge"), homes=_STAGED),
+    "spwf": Record(Priority(_service, blocking=True, placer="heavy_edge"), homes=_STAGED),
+    "wcs_duration": Record(Priority(_time, placer="heavy_edge"), homes=_STAGED),
+    "wcs_workload": Record(Priority(_service, placer="heavy_edge"), homes=_STAGED),
+    "wcs_submit": Record(Priority(_arrival, placer="heavy_edge"), homes=_STAGED),
 }
 
 
@@ -103,7 +109,7 @@ def names_where(test: Callable[[Record], object]) -> list[str]:
 
 def at_home_in(scenario: str) -> list[str]:
     """Lists the specialists that were designed for a shipped scenario."""
-    return names_where(lambda record: record.home == scenario)
+    return names_where(lambda record: scenario in record.homes)
 
 
 def make_policy(name: str, scenario: Scenario | str | None = None, /, **knobs: Any) -> Policy:

@@ -2,5 +2,7 @@
 name: afs
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 skip_dips: false

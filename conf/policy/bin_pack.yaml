@@ -2,5 +2,7 @@
 name: bin_pack
 placer: pack
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 preemptive: false
 blocking: false

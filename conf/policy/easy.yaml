@@ -2,3 +2,5 @@
 name: easy
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0

@@ -2,5 +2,7 @@
 name: fifo
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 preemptive: false
 blocking: true

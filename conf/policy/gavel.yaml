@@ -2,6 +2,8 @@
 name: gavel
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 interval: 360.0
 memory_rounds: 30.0
 keep_bonus: 0.0

@@ -2,5 +2,7 @@
 name: load_balance
 placer: least_loaded
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 preemptive: false
 blocking: false

@@ -1,6 +1,8 @@
 # The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: meta
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 work_exponent: 0.2
 rank_exponent: 0.5

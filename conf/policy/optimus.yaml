@@ -2,6 +2,8 @@
 name: optimus
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 by_gain: true
 skip_dips: false

@@ -2,6 +2,8 @@
 name: pollux
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 fairness: 1.0
 restart_cost: 30.0

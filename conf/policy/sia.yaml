@@ -2,6 +2,8 @@
 name: sia
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 fairness: 0.5
 restart_cost: 30.0

@@ -2,5 +2,7 @@
 name: spjf
 placer: heavy_edge
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 preemptive: false
 blocking: true

@@ -2,6 +2,8 @@
 name: tetris
 placer: pack
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 work_weight: 1.0
 cap: 1000000.0
 by_arrival: false

@@ -2,6 +2,8 @@
 name: themis
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 lease: 600.0
 fairness: 0.8

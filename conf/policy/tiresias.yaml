@@ -2,6 +2,8 @@
 name: tiresias
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 thresholds: [3250.0, 7200.0]
 count_gpus: true
 whole_seconds: false

@@ -2,6 +2,8 @@
 name: waterfill
 placer: topology
 mapper: heavy_edge
+migrations: 0
+migration_cost: 60.0
 adapt_batch: true
 work_exponent: 0.2
 rank_exponent: 0.5

@@ -17,6 +17,7 @@ from ..scenario.building import make_scenario
 from ..scenario.provenance import versions
 from . import accelerator, scale
 from .agreement import check_agreement
+from .fleet import measure_fleet
 from .peers import Case, find_cases, measure_peers
 from .reading import measure_reading
 from .startup import measure_startup
@@ -25,7 +26,7 @@ from .timing import one_core, time_comparison
 _DEFAULT_PARTS = ("peers", "policies", "scaling", "cores", "memory", "startup", "reading")
 _SHORT_PARTS = _DEFAULT_PARTS[:2]
 _DEVICE_PARTS = ("accelerator", "agreement")  # they run only when they are named
-PARTS = _DEFAULT_PARTS + _DEVICE_PARTS
+PARTS = (*_DEFAULT_PARTS, "fleet", *_DEVICE_PARTS)
 _REPLICAS = 256
 _DEVICE_POLICIES = ("srtf", "optimus", "waterfill", "dars")
 _PEERS_CASE, _OWN_CASE = "workload6", "own"
@@ -69,6 +70,7 @@ class Benchmark:
             "scaling": lambda: self._scaling(replicas),
             "startup": measure_startup,
             "reading": measure_reading,
+            "fleet": measure_fleet,
         }
         on_all_cores = {
             "cores": lambda: scale.measure_cores(replicas),

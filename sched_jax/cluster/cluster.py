@@ -11,6 +11,7 @@ from ..ops.rows import gather
 
 NIC_LEVEL = 0
 RACK_LEVEL = 1
+FLEET_GPUS = 2**16  # from this size on, the engine and the placers work on a part at a time
 
 
 def mean_over_nodes(
@@ -65,6 +66,10 @@ class Cluster(struct.PyTreeNode):
     @property
     def num_nodes(self) -> int:
         return self.has_gpu.shape[0]
+
+    @property
+    def is_fleet(self) -> bool:
+        return self.has_gpu.size >= FLEET_GPUS
 
     @property
     def num_gpus(self) -> Any:

@@ -13,8 +13,8 @@ from .cluster import Cluster, Topology
 from .layout import Layout
 
 BYTES_PER_GIGABIT = 1e9 / 8
-MAX_NODES = 16_384
-MAX_GPUS = 65_535  # the engine counts a job's GPUs in 16 bits
+MAX_NODES = 131_072
+MAX_GPUS = 1_048_576
 MAX_GPUS_PER_NODE = 4_096
 MAX_MEASURED_NODES = 2_048
 MAX_LEVELS = 8  # of switches

@@ -60,6 +60,14 @@ def segment_reduce(
     return reduce(how, jnp.full(size + 1, initial, values.dtype), ids, values)[:size]
 
 
+def add_at(
+    totals: Int[Array, " size"], values: Int[Array, " entries"], ids: Int[Array, " entries"]
+) -> Int[Array, " size"]:
+    """Adds to running totals. The last of them collects the entries whose id is out of range."""
+    ids = jnp.where((ids >= 0) & (ids < len(totals)), ids, len(totals) - 1)
+    return (reduce_by_loop if is_serial() else reduce_by_scatter)("add", totals, ids, values)
+
+
 def previous_by_loop(ids: Array, last: Array) -> Array:
     def link(entry: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         previous, seen = carry

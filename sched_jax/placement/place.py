@@ -7,12 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from ..errors import check_count
 from ..ops.kernels import fused
+from ..ops.lanes import when
 from ..ops.rows import first_true, gather, get_row, set_row
 from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
+from .migration import MAX_MIGRATIONS, migrate
 from .placers import PLACERS, ModelPlacer, Need, NextNode, Placer
+from .pods import take_by_pods
 
 _LAST = 2**31 - 2  # after every job's rank
 
@@ -34,6 +38,9 @@ def place(
     gpus: Int[Array, " slots"],
     placer: str | Placer | ModelPlacer = "pack",
     gpu_type: Int[Array, " slots"] | None = None,
+    *,
+    migrations: int = 0,
+    migration_cost: float = 60.0,
 ) -> Int[Array, "nodes bays"]:
     """Turns a GPU count for each job into an allocation.
 
@@ -48,33 +55,49 @@ def place(
             policy's `placer`.
         gpu_type: An index into `cluster.gpu_types` for each slot. If it is given, a job takes GPUs
             of that type for as long as any are free.
+        migrations: The number of badly placed jobs to try to move. It may not be traced.
+        migration_cost: The seconds that a move is taken to cost each job that it pauses.
 
     Returns:
         The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
 
-    def rule_for(start: Need) -> NextNode:
+    def take_by_rule(seen: Observation, need: Need) -> Need:
+        assert not isinstance(placer, ModelPlacer)
+        rules = [functools.partial(choose, seen) for choose in PLACERS.values()]
+        next_node = functools.partial(lax.switch, Placer.named(placer).index, rules)
+        return take_nodes(seen, need, next_node, gpu_type)
+
+    def take(need: Need) -> Need:
         if isinstance(placer, ModelPlacer):
-            return placer.for_job(observation, start)
-        rules = [functools.partial(choose, observation) for choose in PLACERS.values()]
-        return functools.partial(lax.switch, Placer.named(placer).index, rules)
+            return take_nodes(observation, need, placer.for_job(observation, need), gpu_type)
+        if observation.cluster.is_fleet and observation.cluster.topology.measured is None:
+            return take_by_pods(observation, need, take_by_rule, gpu_type)
+        return take_by_rule(observation, need)
 
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
     moves = False if gpu_type is None else (gpus > 0) & (gpu_type != held_type(observation))
-    return rearrange(observation, gpus, moves, rule_for, gpu_type)
+    gpu_job = rearrange(observation, gpus, moves, take)
+    if not check_count("migrations", migrations, 0, MAX_MIGRATIONS):
+        return gpu_job
+
+    def replace(gpu_job: Array, moves: Array) -> Array:
+        placed = observation.replace(gpu_job=gpu_job, gpus=gpus)
+        return rearrange(placed, gpus, moves, take)
+
+    return migrate(observation, gpu_job, gpus, replace, migrations, migration_cost)
 
 
-def rearrange(
+def take_nodes(
     observation: Observation,
-    gpus: Int[Array, " slots"],
-    moves: Bool[Array, " slots"] | bool,
-    rule_for: Callable[[Need], NextNode],
+    need: Need,
+    next_node: NextNode,
     gpu_type: Int[Array, " slots"] | None,
-) -> Int[Array, "nodes bays"]:
-    """Places afresh the jobs whose GPU count changes, and those that `moves` marks."""
-    has_gpu, changed = observation.cluster.has_gpu, (gpus != observation.gpus) | moves
+) -> Need:
+    """Gives one job its GPUs, from one node after another."""
+    has_gpu = observation.cluster.has_gpu
 
-    def take_from_node(next_node: NextNode, need: Need) -> Need:
+    def take_from_node(need: Need) -> Need:
         offered = need
         if gpu_type is not None:
             of_type = need.free * (observation.cluster.gpu_type == get_row(gpu_type, need.slot))
@@ -91,25 +114,45 @@ def rearrange(
             gpu_job=set_row(need.gpu_job, node, bays),
         )
 
+    return lax.while_loop(lambda need: need.gpus > 0, take_from_node, need)
+
+
+def rearrange(
+    observation: Observation,
+    gpus: Int[Array, " slots"],
+    moves: Bool[Array, " slots"] | bool,
+    take: Callable[[Need], Need],
+) -> Int[Array, "nodes bays"]:
+    """Places afresh the jobs whose GPU count changes, and those that `moves` marks."""
+    changed = (gpus != observation.gpus) | moves
     Carry = tuple[Array, Array, Array, Array]
 
     def place_next(carry: Carry) -> Carry:
         gpu_job, free, pending, most = carry
         rank = jnp.where(pending == most, observation.arrival_rank, _LAST)
         slot = first_true(rank == rank.min())
-        need = Need(slot, most, jnp.zeros_like(free), free, gpu_job)
-        take = functools.partial(take_from_node, rule_for(need))
-        need = lax.while_loop(lambda need: need.gpus > 0, take, need)
+        need = take(Need(slot, most, jnp.zeros_like(free), free, gpu_job))
         pending = set_row(pending, slot, 0)
         return need.gpu_job, need.free, pending, pending.max()
 
+    def released() -> Array:
+        return jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
+
+    def if_any(jobs: Array, compute: Callable[[], Array]) -> Array:
+        """Skips a pass over a fleet's GPUs. On a smaller cluster the test would cost as much."""
+        if not observation.cluster.is_fleet:
+            return compute()
+        return when(jobs.any(), compute, observation.gpu_job)
+
     def place_changed() -> Array:
-        gpu_job = jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
+        gpu_job = if_any(changed & (observation.gpus > 0), released)
         free = observation.replace(gpu_job=gpu_job).free_gpus
         fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.num_gpus
         pending = jnp.where(changed, gpus, 0)
         carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0))
         gpu_job, *_ = lax.while_loop(lambda carry: carry[3] > 0, place_next, carry)
+        if observation.cluster.is_fleet:  # one mark is enough, and spares a pass
+            return set_row(gpu_job, 0, jnp.where(fits, gpu_job[0], OVERCOMMITTED))
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
-    return fused(place_changed)
+    return if_any(changed, place_changed) if observation.cluster.is_fleet else fused(place_changed)

@@ -30,14 +30,14 @@ NodeRule = Callable[[Observation, Need], tuple[Int[Array, ""], Int[Array, ""]]]
 NextNode = Callable[[Need], tuple[Array, Array]]
 
 
-def _best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
+def best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
     """Scores the nodes or racks: the fullest that can hold `gpus` wins, or else the emptiest."""
     return jnp.where(free >= gpus, 2**20 - free, free)
 
 
 def pack(observation: Observation, need: Need) -> tuple[Array, Array]:
     """Chooses the fullest node that can hold the rest of the job, or else the emptiest."""
-    return first_true(narrow(need.free > 0, _best_fit(need.free, need.gpus))), need.gpus
+    return first_true(narrow(need.free > 0, best_fit(need.free, need.gpus))), need.gpus
 
 
 def emptiest(observation: Observation, need: Need) -> tuple[Array, Array]:
@@ -79,9 +79,9 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
         at_home = (by_rack("max", need.taken) > 0) & (
             offered >= jnp.minimum(need.gpus, need.free.max())
         )
-        return _best_fit(offered, need.gpus) + 2**21 * at_home
+        return best_fit(offered, need.gpus) + 2**21 * at_home
 
-    scores = [_best_fit(need.free, need.gpus)]
+    scores = [best_fit(need.free, need.gpus)]
     if cluster.num_racks > 1:
         scores.insert(0, when(~fits_alone.any(), rack_score, jnp.zeros_like(need.free)))
     if links.measured is not None:

@@ -6,7 +6,6 @@ from jaxtyping import PRNGKeyArray
 
 from ..ops.lanes import select
 from ..ops.rows import first_true, get_row, greatest, set_row
-from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from .base import Elastic, knob
 from .greedy import speed_on
@@ -72,4 +71,4 @@ class Afs(Elastic):
         )
         start = (spare, winner(claims), fewest, claims)
         gpus = lax.while_loop(lambda carry: (carry[0] > 0) & (carry[1] >= 0), award, start)[2]
-        return queue, Decision(place(observation, gpus, self.placer))
+        return queue, Decision(self.place(observation, gpus))

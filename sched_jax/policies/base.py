@@ -5,13 +5,18 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
+from jax import Array
+from jaxtyping import Int
 
+from ..placement.migration import MAX_MIGRATIONS
+from ..placement.place import place
 from ..placement.placers import ModelPlacer, Placer
 from ..sim.interface import Observation, Policy, Services
 from ..workload.mapping import MAPPERS
 from .queue import Queue
 
 UNLIMITED = 1e6  # as a multiple of a count of GPUs
+_PLACERS_TO_TRY = ("pack", "spread", "emptiest", "topology", "forecaster")
 
 
 def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
@@ -34,8 +39,10 @@ def mapper_knob() -> Any:
 
 class Heuristic(Policy):
     _: KW_ONLY
-    placer: Placer | ModelPlacer | str = knob("topology", "pack", "spread", "emptiest", "topology")
+    placer: Placer | ModelPlacer | str = knob("topology", *_PLACERS_TO_TRY)
     mapper: str = mapper_knob()
+    migrations: int = static_knob(0, 0, 2, high=MAX_MIGRATIONS)  # jobs to try to move in a decision
+    migration_cost: float = knob(60.0, 20.0, 60.0, 180.0)  # seconds
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):
@@ -46,6 +53,18 @@ class Heuristic(Policy):
 
     def init(self, observation: Observation) -> Any:
         return Queue.empty(observation.num_slots)
+
+    def place(
+        self,
+        observation: Observation,
+        gpus: Int[Array, " slots"],
+        gpu_type: Int[Array, " slots"] | None = None,
+    ) -> Int[Array, "nodes bays"]:
+        """Turns GPU counts into an allocation, by this policy's placer and migrations."""
+        tries, cost = self.migrations, self.migration_cost
+        return place(
+            observation, gpus, self.placer, gpu_type, migrations=tries, migration_cost=cost
+        )
 
 
 class Elastic(Heuristic):

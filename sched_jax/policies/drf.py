@@ -5,7 +5,6 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from ..ops.rows import gather
-from ..placement.place import place
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Elastic, by_arrival, knob
 from .greedy import grow_by_gain
@@ -43,4 +42,4 @@ class Drf(Elastic):
         queue = by_arrival(memory, observation)
         gpus = queue.fill(request.min_gpus, total)
         gpus = grow_by_gain(queue, gpus, total - gpus.sum(), poverty)
-        return queue, Decision(place(observation, gpus, self.placer))
+        return queue, Decision(self.place(observation, gpus))

@@ -5,7 +5,6 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from ..ops.rows import first_true, get_row, narrow, set_row
-from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from .base import Heuristic
 from .queue import Queue
@@ -51,4 +50,4 @@ class Easy(Heuristic):
             return set_row(gpus, slot, held + taken), free - taken, extra - (time > shadow) * taken
 
         gpus, _, _ = lax.fori_loop(0, queue.length, backfill, (gpus, free, available - head_needs))
-        return (queue, ending), Decision(place(observation, gpus, self.placer))
+        return (queue, ending), Decision(self.place(observation, gpus))

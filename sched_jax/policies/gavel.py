@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ..ops.rows import get_row, least
-from ..placement.place import held_type, place
+from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
 from .base import Heuristic, by_arrival, knob
 from .knapsack import Offer, choose, pools
@@ -71,7 +71,7 @@ class Gavel(Heuristic):
         current = jnp.where(chosen, throughput, 0).sum(axis=1)
         wanting = jnp.any(present & (current < throughput.max(axis=1) * (1 - 1e-6)))
         decision = Decision(
-            place(observation, choice.gpus, self.placer, choice.gpu_type),
+            self.place(observation, choice.gpus, choice.gpu_type),
             wake_after=jnp.where(wanting, self.interval, jnp.inf),
         )
         return Received(queue, average, current, observation.age), decision

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..ops.rows import get_row, least
-from ..placement.place import held_type, place
+from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Elastic, by_arrival, knob
 from .greedy import speed_on
@@ -51,7 +51,7 @@ class Goodput(Elastic):
         held_back = (choice.gpus * 2 > limit) & (limit < request.max_gpus)
         patience = jnp.where(held_back, self.interval, jnp.maximum(self.interval, age / 2))
         decision = Decision(
-            place(observation, choice.gpus, self.placer, gpu_type),
+            self.place(observation, choice.gpus, gpu_type),
             wake_after=least(jnp.where(observation.present, patience, jnp.inf)),
         )
         return Largest(queue, largest), decision

@@ -9,7 +9,6 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..errors import PolicyError
 from ..ops.option import Option
-from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from .base import Heuristic, knob
 from .queue import Queue
@@ -38,6 +37,7 @@ class Priority(Heuristic):
         blocking: Whether a job that does not fit holds up the jobs behind it.
         placer: The rule that chooses nodes: a built-in placer's name, or a `Placer`.
         mapper: The name of the rule that assigns a pipeline job's stages to its GPUs.
+        migrations, migration_cost: As for `place`.
     """
 
     rule: Callable[[Observation], Float[Array, " slots"]]
@@ -62,4 +62,4 @@ class Priority(Heuristic):
         gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)
         # NaN cannot be sorted. Passing it on as the wake-up time makes the engine report it.
         wake_after = jnp.where(jnp.any(members & jnp.isnan(priority)), jnp.nan, jnp.inf)
-        return queue, Decision(place(observation, gpus, self.placer), wake_after=wake_after)
+        return queue, Decision(self.place(observation, gpus), wake_after=wake_after)

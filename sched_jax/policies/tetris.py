@@ -5,7 +5,6 @@ from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from ..ops.rows import stable_mean
-from ..placement.place import place
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Heuristic, knob
 from .queue import Queue
@@ -58,4 +57,4 @@ class Tetris(Heuristic):
             waiting, jnp.where(self.by_arrival, 0, -score), observation.arrival_rank
         )
         gpus = observation.gpus + queue.fill(request.gpus, observation.free_gpus.sum())
-        return queue, Decision(place(observation, gpus, self.placer))
+        return queue, Decision(self.place(observation, gpus))

@@ -6,7 +6,6 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ..ops.rows import get_row
-from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from .base import Elastic, knob
 from .greedy import speed_on
@@ -64,5 +63,5 @@ class Themis(Elastic):
         gpus = choose(queue, bid, (total - kept.sum())[None], held=kept).gpus
         expires = jnp.where(expired, observation.now + self.lease, memory.expires)
         wake_after = jnp.where(observation.present.any(), expires - observation.now, jnp.inf)
-        decision = Decision(place(observation, gpus, self.placer), wake_after=wake_after)
+        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
         return Lease(queue, expires), decision

@@ -6,7 +6,6 @@ from jax import Array
 from jaxtyping import Int, PRNGKeyArray
 
 from ..ops.rows import least
-from ..placement.place import place
 from ..sim.interface import Decision, Observation
 from ..sim.state import INSTANT
 from .base import Heuristic, knob
@@ -59,5 +58,5 @@ class Tiresias(Heuristic):
         queue = memory.queue.sorted(observation.present, rank, tie)
         gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
         wake_after = least(jnp.where(gpus > 0, to_demotion, jnp.inf))
-        decision = Decision(place(observation, gpus, self.placer), wake_after=wake_after)
+        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
         return Levels(queue, level), decision

@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather, get_row
-from ..placement.place import held_type, place
+from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
 from .base import Elastic, knob, static_knob
 from .knapsack import Offer, choose, pools, sizes_and_speeds, work_left
@@ -73,6 +73,6 @@ class Waterfill(Elastic):
 
         if self.by_type:
             choice = choose(queue, offer, *pools(observation))
-            return queue, Decision(place(observation, choice.gpus, self.placer, choice.gpu_type))
+            return queue, Decision(self.place(observation, choice.gpus, choice.gpu_type))
         gpus = choose(queue, offer, jnp.array([cluster.num_gpus], jnp.int32)).gpus
-        return queue, Decision(place(observation, gpus, self.placer))
+        return queue, Decision(self.place(observation, gpus))

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import PolicyError, check_choice
+from ..errors import InputError, PolicyError, check_choice
 from ..learn.run import training_and_validation
+from ..registry import as_placer
 from ..runtime.compiler import reusing_traces
 from ..scenario.knobs import knobs_of, with_knobs
 from ..scenario.presets import Scenario
@@ -41,13 +42,21 @@ def tune(
     metric, sign = OBJECTIVES[objective]
     losses: dict[str, float] = {}
 
+    def policy_with(knobs: dict[str, Any]) -> Policy:
+        if "placer" in knobs:
+            knobs = knobs | {"placer": as_placer(knobs["placer"], scenario)}
+        return with_knobs(name, start, knobs)
+
     def loss(knobs: dict[str, Any]) -> float:
         if repr(knobs) not in losses:
-            policy = {name: with_knobs(name, start, knobs)}
-            run = Comparison(scenario, policy, replicas=replicas, trim=trim, seed=training_seed)
+            policy = {name: policy_with(knobs)}
             try:
+                run = Comparison(scenario, policy, replicas=replicas, trim=trim, seed=training_seed)
                 losses[repr(knobs)] = sign * run.run().replicas[metric].mean()
-            except PolicyError:  # such as a lease shorter than the pause
+            except (InputError, PolicyError):
+                # Such as a lease shorter than the pause, or migrations of parameter servers.
+                if not losses:
+                    raise  # the policy that the user gave cannot run
                 losses[repr(knobs)] = math.inf
         return losses[repr(knobs)]
 
@@ -67,6 +76,6 @@ def tune(
                 log(f"{name}: {metric} {sign * loss(best):,.4g} with {knob}={best[knob]}")
         if best is before:
             break
-    both = {"before": start, "after": with_knobs(name, start, best)}
+    both = {"before": start, "after": policy_with(best)}
     validation = Comparison(scenario, both, replicas=replicas, trim=trim, seed=validation_seed)
     return best, validation.run()

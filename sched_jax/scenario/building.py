@@ -173,7 +173,7 @@ def _check_together(scenario: Scenario) -> None:
     if scenario.workload.step_time is not None and (has_pipelines or has_servers):
         raise InputError("workload.step_time does not apply to pipelines or parameter servers")
     if scenario.workload.history is not None and is_generated and not has_pipelines:
-        raise InputError("workload.history needs scenario=pipeline or llm, or a trace")
+        raise InputError("workload.history needs scenario=llm or scenario=pipeline, or a trace")
 
 
 def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterSpec:

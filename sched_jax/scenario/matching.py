@@ -28,6 +28,8 @@ def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
         return "its jobs need parameter servers, which only optimus, drf and tetris place"
     if world.seats and isinstance(getattr(policy, "placer", None), ModelPlacer):
         return "its placer does not place parameter servers"
+    if world.seats and getattr(policy, "migrations", 0):
+        return "jobs with parameter servers cannot migrate; set migrations=0"
     if services.max_nodes is not None and cluster.num_nodes > services.max_nodes:
         return f"it takes at most {services.max_nodes:,} nodes, not {cluster.num_nodes:,}"
     if services.one_gpu_type:

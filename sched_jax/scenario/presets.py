@@ -50,7 +50,8 @@ def _shipped(name: str) -> Scenario:
     return Scenario(**values)
 
 
-_IN_FIGURES = ("pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline")
+_IN_FIGURES = ["pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline"]
+_IN_FIGURES += ["contended", "llm"]
 SCENARIOS = {name: _shipped(name) for name in dict.fromkeys([*_IN_FIGURES, *names_in("scenario")])}
 
 
@@ -80,3 +81,4 @@ def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> s
 
 
 _LATER_KNOBS = {"mapper": "heavy_edge", "by_arrival": False}
+_LATER_KNOBS |= {"migrations": 0, "migration_cost": 60.0}

@@ -9,9 +9,10 @@ from ..errors import PolicyError
 from ..ops.rows import gather, get_row
 from ..workload.mapping import MAPPERS
 from ..workload.servers import MAX_SERVERS, ServerRequest
+from .changes import fold_changes
 from .interface import IDLE, Decision
 from .stages import wrongly_staged
-from .state import Fault, Slots, State, World
+from .state import Fault, Slots, State, World, usable_cluster
 
 OVERCOMMITTED = -2  # a placer puts this in `gpu_job` when it is asked for too many GPUs
 
@@ -51,12 +52,32 @@ def spare_resources(
     return spare
 
 
+def _worst_on_gpus(
+    cluster: Cluster,
+    gpu_job: Int[Array, "nodes bays"],
+    before: Int[Array, "nodes bays"],
+    num_slots: int,
+) -> Int[Array, ""]:
+    def worst(holder: Array, exists: Array) -> Array:
+        by_gpu = jnp.where((holder < IDLE) | (holder >= num_slots), Fault.ABSENT_JOB, 0)
+        by_gpu = jnp.where(~exists & (holder != IDLE), Fault.ABSENT_GPU, by_gpu)
+        return jnp.where(holder == OVERCOMMITTED, Fault.OVERCOMMITTED, by_gpu).max()
+
+    def add_block(so_far: Array, holder: Array, _: Array, exists: Array) -> Array:
+        return jnp.maximum(so_far, worst(holder, exists)).astype(jnp.int32)
+
+    if not cluster.is_fleet:
+        return worst(gpu_job, cluster.has_gpu)
+    return fold_changes(add_block, jnp.int32(0), gpu_job, before, cluster.has_gpu)
+
+
 def find_fault(
-    world: World, cluster: Cluster, slots: Slots, decision: Decision
+    world: World, before: State, slots: Slots, decision: Decision
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """What is wrong with the decision that led to `slots`, and the job that it concerns."""
     request, profile, gpus = slots.facts.request, slots.facts.profile, slots.gpus
     gpu_job, server_job = decision.gpu_job, decision.server_job
+    cluster = usable_cluster(world, before)
     by_slot = jnp.where((gpus < request.min_gpus) | (gpus > request.max_gpus), Fault.GPU_COUNT, 0)
     if decision.batch_size is not None:
         allowed = slots.batch_size == request.batch_size
@@ -66,9 +87,7 @@ def find_fault(
         wrong = wrongly_staged(slots, gpu_job, decision.gpu_stage)
         by_slot = jnp.where((by_slot == 0) & wrong, Fault.STAGE_COUNT, by_slot)
     by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
-    by_gpu = jnp.where((gpu_job < IDLE) | (gpu_job >= len(gpus)), Fault.ABSENT_JOB, 0)
-    by_gpu = jnp.where(~cluster.has_gpu & (gpu_job != IDLE), Fault.ABSENT_GPU, by_gpu)
-    overall = jnp.where(gpu_job == OVERCOMMITTED, Fault.OVERCOMMITTED, by_gpu).max()
+    overall = _worst_on_gpus(cluster, gpu_job.astype(jnp.int32), before.gpu_job, len(gpus))
     if server_job is not None:
         assert slots.servers is not None and request.servers is not None
         wrong = ((slots.servers > 0) != (gpus > 0)) | (slots.servers > MAX_SERVERS)

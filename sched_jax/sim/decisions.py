@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
+from ..cluster.cluster import FLEET_GPUS
 from ..ops.rows import gather
-from ..ops.segments import segment_reduce
+from ..ops.segments import add_at, segment_reduce
+from .changes import fold_changes
 from .checks import check_form, find_fault
 from .interface import Decision, Observation
 from .stages import map_stages
@@ -56,11 +58,29 @@ def _tally(
     held: Int[Array, " slots"],
 ) -> tuple[Int[Array, " slots"], Bool[Array, " slots"]]:
     """How many places each job holds now, and whether they have changed."""
+    if holder.size >= FLEET_GPUS:
+        return _tally_changes(holder, before, held)
     # One pass counts a job's places, in the low bits, and those new to it, in the high bits.
     tally = jnp.where(holder != before, 1 + _GAINED, 1).astype(jnp.uint32)
     tally = segment_reduce("add", tally.ravel(), holder.ravel(), len(held))
     count = (tally % _GAINED).astype(jnp.int32)
     return count, (count != held) | (tally >= _GAINED)
+
+
+def _tally_changes(
+    holder: Int[Array, "nodes places"],
+    before: Int[Array, "nodes places"],
+    held: Int[Array, " slots"],
+) -> tuple[Int[Array, " slots"], Bool[Array, " slots"]]:
+    """Is `_tally` for a fleet, of which a decision changes only a few blocks."""
+
+    def add_block(counts: tuple[Array, Array], new: Array, old: Array) -> tuple[Array, Array]:
+        differs = (new != old).astype(jnp.int32)
+        return add_at(counts[0], differs, new), add_at(counts[1], differs, old)
+
+    none = jnp.zeros(len(held) + 1, jnp.int32)
+    gained, lost = fold_changes(add_block, (none, none), holder, before)
+    return held + (gained - lost)[:-1], (gained + lost)[:-1] > 0
 
 
 def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
@@ -107,7 +127,7 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     )
     if gpu_stage is not None and decision.gpu_stage is None:
         gpu_stage = map_stages(world, decided, gpu_job, gpu_stage, starts, mapper)
-    fault, culprit = find_fault(world, usable_cluster(world, state), decided, decision)
+    fault, culprit = find_fault(world, state, decided, decision)
     return state.replace(
         slots=decided,
         gpu_job=gpu_job,

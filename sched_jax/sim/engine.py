@@ -241,5 +241,8 @@ def _settled(value: Float[Array, ""]) -> Float[Array, ""]:
 
 
 def _stranded_gpus(world: World, state: State) -> Int[Array, ""]:
-    used = state.gpu_job != IDLE
-    return jnp.sum(usable_cluster(world, state).has_gpu & ~used & used.any(axis=1, keepdims=True))
+    has_gpu, used = usable_cluster(world, state).has_gpu, state.gpu_job != IDLE
+    if world.cluster.is_fleet:  # one pass over the GPUs in place of two
+        in_use = jnp.where(state.gpu_job.max(axis=1) != IDLE, has_gpu.sum(axis=1), 0)
+        return in_use.sum() - state.slots.gpus.sum()
+    return jnp.sum(has_gpu & ~used & used.any(axis=1, keepdims=True))

@@ -47,6 +47,10 @@ class Rings(struct.PyTreeNode):
     def least_on_links(self, by_edge: Float[Array, "levels gpus"]) -> Float[Array, " gpus"]:
         return jnp.where(self.crosses, by_edge, jnp.inf).min(axis=0)
 
+    def bottleneck(self, share: Float[Array, "levels gpus"]) -> Float[Array, " slots"]:
+        """Gives each job's bandwidth, from the bandwidth that each edge gets on each link."""
+        return self.least(jnp.minimum(self.ceiling, self.least_on_links(share)))
+
     def load(
         self, by_edge: Float[Array, "*#levels gpus"]
     ) -> tuple[Float[Array, " links"], Float[Array, "levels gpus"]]:
@@ -116,17 +120,14 @@ def placed_rates(
     placed = world.job_model.steps(world, slots, profile, placement)
     step = placed.step
 
-    def bottleneck(share: Float[Array, "levels gpus"]) -> Float[Array, " slots"]:
-        return rings.least(jnp.minimum(rings.ceiling, rings.least_on_links(share)))
-
-    alone = bottleneck(rings.capacity)
+    alone = rings.bottleneck(rings.capacity)
     sending = step.edge_bytes / alone / step.seconds(alone)
     link_load, own = rings.load(gather(sending, rings.job))
     if world.physics.sharing == "additive":
         shares = rings.capacity / (1 + contention * (gather(link_load, rings.link) - own))
     else:
         shares = _queued_shares(rings, alone, sending, contention)
-    seconds = step.seconds(bottleneck(shares))
+    seconds = step.seconds(rings.bottleneck(shares))
 
     # Those shares can add up to more than a link carries; its jobs then slow down alike.
     usage, _ = rings.load(gather(step.edge_bytes / seconds, rings.job) / rings.capacity)

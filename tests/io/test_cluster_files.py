@@ -152,7 +152,7 @@ def test_host_ranges():
 @pytest.mark.parametrize(
     ("contents", "keys", "message"),
     [
-        (["SwitchName=s Nodes=n[1-999999999999]"], {}, "line 1: .* more than the limit of 16,384"),
+        (["SwitchName=s Nodes=n[1-999999999999]"], {}, "line 1: .* more than the limit of 131,072"),
         (["SwitchName=s Nodes=n[1-999]r[1-999]c[1-999]"], {}, "more than the limit"),
         (["SwitchName=s Nodes=n[5-2]"], {}, "must run upwards"),
         (["SwitchName=s Nodes=n[1-2"], {}, "cannot read the host list"),

@@ -217,7 +217,7 @@ def test_fabrics_that_slurm_keeps_apart_are_noted(read):
         ("NodeName=a Gres=gpu:a100:eight", "expected GPUs such as gpu:a100:8"),
         ("NodeName=a Gres=gpu:99999", "limit of 4,096 GPUs"),
         ("NodeName=a Gres=gpu:4 RealMemory=1T", "realmemory must be a whole number"),
-        ("NodeName=a[1-9000]\nNodeName=b[1-9000]", "line 2: past the limit of 16,384 nodes"),
+        ("NodeName=a[1-9000]\nNodeName=b[1-125000]", "line 2: past the limit of 131,072 nodes"),
         ("NodeName=a Name=gpu File=/dev/nvidia[0-3]", "this is gres.conf"),
         ("NodeName=a CPUTot=4\n Gres=gpu:1\nNodeName=b CPUTot=4", "line 3: .* cut short"),
         ("NODELIST GRES\na gpu:tesla_", "line 2: GRES may be cut short"),

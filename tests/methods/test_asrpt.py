@@ -7,6 +7,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.io.traces import read_trace
 from sched_jax.papers import asrpt as study
+from sched_jax.papers.asrpt_delay import virtual_ends
 from sched_jax.registry import at_home_in
 from sched_jax.scenario.building import build
 from sched_jax.workload.prediction import Predictor, identify
@@ -14,12 +15,12 @@ from sched_jax.workload.prediction import Predictor, identify
 HEADER = "job_id,submit_time,num_gpus,duration,model"
 
 
-def starts(trace_file, rows, **knobs):
+def starts(trace_file, rows, name="asrpt", **knobs):
     """On two nodes of four, where `bert` is communication-heavy; jobs take their durations."""
     padding = [(f"late{i}", 1e6 + i, 1, 1, "ncf") for i in range(6 - len(rows))]  # one compilation
     trace = trace_file([*rows, *padding], HEADER)
     scenario = sj.make_scenario(trace=trace, cluster={"nodes": 2}, physics="ideal")
-    results = sj.compare(scenario, {"it": sj.make_policy("asrpt", **knobs)})
+    results = sj.compare(scenario, {"it": sj.make_policy(name, **knobs)})
     return results.jobs["start_time"].tolist()[: len(rows)]
 
 
@@ -29,6 +30,16 @@ def test_jobs_start_as_they_end_on_the_virtual_machine(trace_file):
     rows = [("a", 0, 1, 800), ("b", 10, 1, 160), ("c", 15, 1, 80), ("d", 20, 1, 240)]
     found = starts(trace_file, [(*row, "ncf") for row in rows])
     assert found == pytest.approx([160, 40, 25, 70], abs=0.01)
+    assert virtual_ends(np.array([0, 10, 15, 20]), np.array([100, 20, 10, 30])) == pytest.approx(
+        [160, 40, 25, 70]
+    )
+
+
+def test_the_work_conserving_variant_starts_whatever_fits_in_the_machines_order(trace_file):
+    # `wide` waits for all eight GPUs, so `small` passes it. Then the shorter of two goes first.
+    rows = [("a", 0, 6, 80), ("wide", 10, 8, 400), ("small", 20, 2, 8), ("short", 30, 8, 300)]
+    found = starts(trace_file, [(*row, "bert") for row in rows], "asrpt_wc")
+    assert found == pytest.approx([0, 380, 20, 80], abs=0.01)
 
 
 def test_the_head_of_the_queue_blocks(trace_file):
@@ -140,7 +151,7 @@ def test_a_predictor_feeds_sjf_on_any_trace_with_users(trace_file):
         ({"name": "pipeline", "estimator": {"refit_every": 60}}, "needs a trace"),
         ({"name": "pipeline", "workload": {"one_gpu_share": 2}}, "between 0 and 1"),
         ({"physics": {"fixed_nic_share": True}}, "only to the jobs of scenario=pipeline"),
-        ({"workload": {"history": 5}}, "needs scenario=pipeline, or a trace"),
+        ({"workload": {"history": 5}}, "needs scenario=llm or scenario=pipeline, or a trace"),
     ],
 )
 def test_bad_input(changes, message):

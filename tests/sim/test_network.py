@@ -187,8 +187,8 @@ def test_best_case_on_uneven_nodes():
     [
         ({"nodes": 0}, "cluster.nodes"),
         ({"nodes": 2.5}, "whole number"),
-        ({"gpus_per_node": 0}, "between 1 and 65,535"),
-        ({"nodes": 16384, "gpus_per_node": 8}, "between 1 and 65,535"),
+        ({"gpus_per_node": 0}, "between 1 and 1,048,576"),
+        ({"nodes": 16384, "gpus_per_node": 65}, "between 1 and 1,048,576"),
         ({"gpu_type": ["t4", "a100", "v100"]}, "do not divide 4 nodes"),
         ({"nic_gbps": "fast"}, "cluster.nic_gbps must be a number"),
     ],

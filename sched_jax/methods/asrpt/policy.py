@@ -101,6 +101,12 @@ class Asrpt(Policy):
         zeros = jnp.zeros(observation.num_slots, jnp.float32)
         return Machine.empty(observation.num_slots), Delays(zeros, zeros)
 
+    def head(
+        self, observation: Observation, machine: Machine, queued: Array, free: Array
+    ) -> Int[Array, ""]:
+        """Finds the job that must start next: the first to have ended on the virtual machine."""
+        return first_true(narrow(queued & (machine.ticket != _VIRTUAL), -machine.ticket))
+
     def decide(
         self, memory: tuple[Machine, Delays], observation: Observation, key: PRNGKeyArray
     ) -> tuple[tuple[Machine, Delays], Decision]:
@@ -112,16 +118,16 @@ class Asrpt(Policy):
         wiring = Wiring.of(cluster, False) if stages is None else stages.wiring
         Carry = tuple[Array, Array, Array, Delays, Array]
 
-        def head(queued: Array) -> Array:
-            return first_true(narrow(queued, -machine.ticket))
+        def head(carry: Carry) -> Array:
+            return self.head(observation, machine, queued=carry[2], free=carry[1].sum())
 
         def head_fits(carry: Carry) -> Array:
-            _, free, queued, *_ = carry
-            return queued.any() & (get_row(wanted, head(queued)) <= free.sum())
+            slot = head(carry)
+            return (slot < len(wanted)) & (get_row(wanted, slot) <= carry[1].sum())
 
         def try_head(carry: Carry) -> Carry:
             gpu_job, free, queued, delays, wake_after = carry
-            slot = head(queued)
+            slot = head(carry)
             pipeline = _as_pipeline(observation, slot, wiring)
             gpus, size, age, delay = get_row((wanted, sizes, observation.age, delays), slot)
             bearable = self.threshold * pipeline.best_seconds * (1 + 1e-5)
@@ -146,10 +152,27 @@ class Asrpt(Policy):
                 jnp.where(starts, wake_after, jnp.minimum(wake_after, until - age)),
             )
 
-        queued = observation.present & (observation.gpus == 0) & (machine.ticket != _VIRTUAL)
+        queued = observation.present & (observation.gpus == 0)
         start = (observation.gpu_job, observation.free_gpus, queued, delays, machine.next_end)
         gpu_job, _, _, delays, wake_after = lax.while_loop(head_fits, try_head, start)
         return (machine, delays), Decision(gpu_job, wake_after=wake_after)
+
+
+class WorkConserving(Asrpt):
+    """Our variant, in which the virtual machine orders the jobs but holds none back.
+
+    Of the jobs that fit, those that have ended there start first, and then those nearest their end.
+    """
+
+    patience: float = knob(0.0, 0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+    blocking: bool = knob(False)
+
+    def head(
+        self, observation: Observation, machine: Machine, queued: Array, free: Array
+    ) -> Int[Array, ""]:
+        fits, is_virtual = queued & (observation.request.gpus <= free), machine.ticket == _VIRTUAL
+        left = jnp.where(is_virtual, machine.left, -1)
+        return first_true(narrow(fits, -left, -machine.ticket, -observation.arrival_rank))
 
 
 def _as_pipeline(observation: Observation, slot: Int[Array, ""], wiring: Wiring) -> Pipeline:

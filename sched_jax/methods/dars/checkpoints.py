@@ -13,6 +13,7 @@ from .network import initial_params
 from .policy import Dars
 
 TRAINED = Path(__file__).with_name("trained")
+_LIKE_GENAI = ("genai", "contended")  # the scenarios that get the network trained in `genai`
 
 
 def write_weights(path: Path, policy: Dars, about: Mapping[str, Any]) -> None:
@@ -23,7 +24,7 @@ def make_dars(
     name: str, scenario: Scenario | None, checkpoint: Path | None, knobs: Mapping[str, Any]
 ) -> Dars:
     """Makes DARS from a checkpoint, or else from the network that ships for the scenario."""
-    home = "genai" if scenario is not None and scenario.preset == "genai" else "pollux"
+    home = "genai" if scenario is not None and scenario.preset in _LIKE_GENAI else "pollux"
     path = checkpoint or TRAINED / f"{name}_{home}.safetensors"
     header, arrays = read_network_file(path, name)
     weights = Weights(shaped_like(shapes_of(initial_params), arrays, path))

@@ -16,7 +16,7 @@ from ...cluster.cluster import mean_over_nodes
 from ...nets.sets import Members, times
 from ...ops.rows import first_true, gather, get_row, narrow
 from ...ops.segments import segment_reduce
-from ...placement.place import rearrange
+from ...placement.place import rearrange, take_nodes
 from ...placement.placers import Need
 from ...policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds
 from ...policies.queue import Queue
@@ -153,4 +153,4 @@ def project(
         )
         return first_true(narrow(need.free > 0, jnp.nan_to_num(score))), need.gpus
 
-    return rearrange(seen, granted, moves, lambda _: next_node, gpu_type)
+    return rearrange(seen, granted, moves, lambda need: take_nodes(seen, need, next_node, gpu_type))

@@ -16,5 +16,7 @@ class Meta(Waterfill):
     ) -> tuple[Queue, Decision]:
         if observation.scaling.shape[1] > 1:
             return super().decide(memory, observation, key)
-        in_order = Priority(Rule.named("arrival"), placer=self.placer)
+        in_order = Priority(Rule.named("arrival"), placer=self.placer).replace(
+            migrations=self.migrations, migration_cost=self.migration_cost
+        )
         return in_order.decide(memory, observation, key)

@@ -6,7 +6,6 @@ from jaxtyping import PRNGKeyArray
 
 from ...ops.kernels import fused
 from ...ops.rows import gather, get_row
-from ...placement.place import place
 from ...policies.base import Elastic, by_arrival, knob
 from ...policies.greedy import grow_by_gain, speed_on
 from ...policies.knapsack import Offer, choose, sizes_and_speeds
@@ -58,7 +57,7 @@ class Optimus(Elastic):
                     lambda: grow_by_gain(queue, fewest, free, time_saved),
                 )
             )
-        return queue, Decision(place(observation, gpus, self.placer))
+        return queue, Decision(self.place(observation, gpus))
 
     def _with_servers(self, observation: Observation) -> Decision:
         assert observation.servers is not None and observation.request.servers is not None

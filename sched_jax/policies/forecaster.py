@@ -1,0 +1,83 @@
+"""A rule of our own: sizes, places and moves jobs by the forecast effect on speeds and links."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..ops.rows import gather, get_row, stable_mean
+from ..ops.segments import segment_reduce
+from ..placement.by_forecast import ByForecast
+from ..placement.forecast import forecast, pace_of, slowness_by_type
+from ..placement.migration import MAX_MIGRATIONS
+from ..placement.place import held_type
+from ..placement.placers import ModelPlacer, Placer
+from ..sim.interface import Decision, Observation, Services
+from .base import Elastic, knob, static_knob
+from .knapsack import Offer, choose, is_regular, pools, sizes_and_speeds, work_left
+from .queue import Queue
+
+
+class Forecaster(Elastic):
+    """Maximises a weighted sum of the speeds that jobs are forecast to reach on a busy network."""
+
+    placer: Placer | ModelPlacer | str = knob(ByForecast())  # type: ignore[no-untyped-call]
+    migrations: int = static_knob(2, 0, 2, 4, high=MAX_MIGRATIONS)
+    work_exponent: float = knob(0.2, 0.0, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0, high=4)
+    rank_exponent: float = knob(1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, high=16)
+    keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4)
+    # The speed, in GPUs, that is given up to save one uplink's full bandwidth of traffic.
+    traffic_penalty: float = knob(0.0, 0.0, 0.3, 1.0, 2.0, 4.0, 8.0, 16.0)
+    # The share of its value that a size loses unless it is a power of two or whole nodes.
+    odd_discount: float = knob(0.1, 0.0, 0.03, 0.1, 0.2, 0.5, high=0.99)
+
+    def services(self) -> Services:
+        return super().services().replace(one_gpu_type=True)
+
+    def decide(
+        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Queue, Decision]:
+        cluster, links = observation.cluster, observation.cluster.topology
+        per_gpu = observation.scaling[:, 0] / observation.request.min_gpus
+        work, kind_held = work_left(observation), held_type(observation)
+        queue = memory.sorted(observation.present, work, observation.arrival_rank)
+        now = forecast(observation, observation.gpu_job, observation.gpus)
+        slowness, in_a_rack = slowness_by_type(observation), _most_in_a_rack(observation)
+        uplink = links.widest(RACK_LEVEL)
+        uplink_load = gather(now.link_load, links.link_above[RACK_LEVEL])
+        across_racks = uplink / (1 + stable_mean(uplink_load, cluster.has_gpu.any(axis=1)))
+        across_racks = jnp.minimum(across_racks, links.widest(NIC_LEVEL))
+
+        def offer(position: Array, slot: Array) -> Offer:
+            gpus, usable, _ = sizes_and_speeds(observation, slot)
+            left, remaining, unit = get_row((work, observation.remaining, per_gpu), slot)
+            held, kind, seconds_now = get_row((observation.gpus, kind_held, now.seconds), slot)
+            slow = get_row(slowness, slot)
+            pace, racks = pace_of(observation, slot, gpus), jnp.ceil(gpus / in_a_rack[:, None])
+            bandwidth = cluster.best_case(gpus)[1]
+            bandwidth = jnp.where(racks > 1, jnp.minimum(bandwidth, across_racks), bandwidth)
+            seconds = pace.seconds(slow[:, None], bandwidth)
+            is_held = (gpus == held) & (jnp.arange(len(slow))[:, None] == kind)
+            seconds = jnp.where(is_held, seconds_now, seconds)
+            sent = jnp.where(racks > 1, racks * pace.edge_bytes / seconds / uplink, 0)
+            # A job must run at some time, so the traffic that it cannot avoid is free.
+            worth = 1 / (seconds * unit) - self.traffic_penalty * (sent - sent[:, :1].min())
+            worth *= 1 - self.odd_discount * ~is_regular(gpus, cluster.node_size)
+            paused = remaining * seconds / (remaining * seconds + self.migration_cost)
+            worth *= jnp.where(is_held, 1 + self.keep_bonus, paused)
+            log_weight = self.rank_exponent * jnp.log(1 - position / queue.length)
+            weight = jnp.exp(log_weight - self.work_exponent * jnp.log(left / 3600))
+            # Any job may run on idle GPUs, however little it is worth there.
+            return Offer(gpus, jnp.where(usable, weight * jnp.maximum(worth, 1e-6), -jnp.inf), 0.0)
+
+        choice = choose(queue, offer, *pools(observation))
+        return queue, Decision(self.place(observation, choice.gpus, choice.gpu_type))
+
+
+def _most_in_a_rack(observation: Observation) -> Float[Array, " types"]:
+    """Gives the most GPUs of each type that any one rack has."""
+    cluster, num_types = observation.cluster, len(observation.cluster.gpu_types)
+    gpus: Int[Array, " nodes"] = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
+    cell = cluster.gpu_type * cluster.num_racks + cluster.rack
+    by_cell = segment_reduce("add", gpus, cell, num_types * cluster.num_racks)
+    return jnp.maximum(by_cell.reshape(num_types, -1).max(axis=1), 1).astype(jnp.float32)
