@@ -8,6 +8,7 @@ defaults:
 replicas: 1024
 seed: 0
 data: null
+bound: false
 study: null
 controls: null
 out: results/leaderboards
@@ -20,8 +21,9 @@ hydra:
 
       scenario=NAME  pollux by default
       replicas=1024  seed=0  out=DIR  overwrite=true
+      bound=true     adds the gap to the lower bound on mean JCT
       data=DIR       holds pollux/, to set pollux_paper beside the published results
       study=dars     in place of the ranking, dars_SCENARIO.md: other loads and sizes, the frontier,
                      with data=DIR the Pollux workloads, and with controls=DIR the checkpoints there
       study=meta     meta_interference.md, from the checkpoints in controls=DIR
-      study=asrpt    asrpt_pipeline.md: sweeps, mappers and, with data=DIR, predictors on Helios
+      study=asrpt    in llm or pipeline: sweeps, mappers and, with data=DIR, the Helios trace

@@ -22,6 +22,8 @@ _BY_SCENARIO = {
     "parameter_server": ["drf", "tetris", "optimus"],
     "interference": ["bin_pack", "load_balance", "tetris", "least_interference", "harmony", "meta"],
     "pipeline": ["wcs_submit", "wcs_duration", "wcs_workload", "spjf", "spwf", "asrpt"],
+    "llm": ["wcs_submit", "wcs_duration", "wcs_workload", "spjf", "spwf", "asrpt", "asrpt_wc"],
+    "contended": ["optimus", "waterfill", "forecaster", "meta", "dars"],
 }
 
 

@@ -27,10 +27,13 @@ def run(config: DictConfig) -> None:
         check_choice("study", study, STUDIES)
     elif values["controls"] is not None:
         raise InputError("controls= goes with study=dars or study=meta")
+    if (bound := check_flag("bound", values["bound"])) and study:
+        raise InputError("bound=true goes with the ranking, not with study=")
     file_name = f"{study}_{name}.md" if study else f"{name}.md"
     path = new_file(values["out"], file_name, check_flag("overwrite", values["overwrite"]))
     used = {key: values[key] for key in ("study", "replicas", "seed") if values[key] is not None}
     used |= {key: "DIR" for key in ("data", "controls") if values[key]}
+    used |= {"bound": "true"} if bound else {}
     command = " ".join(f"{key}={value}" for key, value in ({"scenario": name} | used).items())
     scenario = make_scenario(name)
     data, controls = (
@@ -38,7 +41,9 @@ def run(config: DictConfig) -> None:
     )
     replicas = check_count("replicas", values["replicas"], 1, MAX_REPLICAS)
     setup = Setup(replicas, check_count("seed", values["seed"], 0, 2**32 - 1), data=data)
-    sections = STUDIES[study](setup, name, controls) if study else leaderboard(setup, name)
+    sections = (
+        STUDIES[study](setup, name, controls) if study else leaderboard(setup, name, bound=bound)
+    )
     load = "each task's load" if study == "meta" else f"`load={scenario.load}`"
     heading = [
         f"# `{study}` in `{name}`" if study else f"# Leaderboard: `{name}`",

@@ -27,14 +27,19 @@ SCENARIOS = {
     "genai": {"name": "genai"},
     "interference": {"name": "interference"},
     "pipeline": {"name": "pipeline"},
+    "contended": {"name": "contended"},
+    "llm": {"name": "llm", "workload": {"burst_size": 4, "one_gpu_share": 0.3}},
     "servers": {"name": "parameter_server", "physics": {"round": None}},
     "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
 }
+_ELSEWHERE = ("harmony", "oracle_greedy", "forecaster", "asrpt_wc")
 _POLICIES = {
-    "pollux": [name for name in POLICIES if name not in ("harmony", "oracle_greedy")],
+    "pollux": [name for name in POLICIES if name not in _ELSEWHERE],
     "genai": ["sia", "waterfill", "dars"],
     "interference": [*at_home_in("interference"), "tetris"],
     "pipeline": at_home_in("pipeline"),
+    "contended": ["forecaster"],
+    "llm": ["asrpt_wc"],
     "servers": ["optimus", "drf", "tetris"],
     "rounds": ["tiresias", "optimus", "pollux"],
 }
@@ -46,6 +51,7 @@ _EXHAUSTIVE = {
     *((name, "interference") for name in ("load_balance", "bin_pack", "least_interference")),
     ("meta", "interference"),
     ("tetris", "interference"),
+    ("asrpt_wc", "pipeline"),
     ("drf", "servers"),
     ("optimus", "rounds"),
     ("pollux", "rounds"),
@@ -64,7 +70,8 @@ CASES = [pair for pair in PAIRS if IS_EXHAUSTIVE or pair not in _EXHAUSTIVE]
 
 
 def scenario(case, load=4.0, pause=30.0, **cluster):
-    settings = SCENARIOS[case] | {"workload": {"jobs": JOBS, "arrivals": "bursty"}, "load": load}
+    settings = SCENARIOS[case] | {"load": load}
+    settings["workload"] = settings.get("workload", {}) | {"jobs": JOBS, "arrivals": "bursty"}
     settings["physics"] = settings.get("physics", {}) | {"pause": pause}
     settings["cluster"] = settings.get("cluster", {}) | cluster
     return sj.make_scenario(**settings)

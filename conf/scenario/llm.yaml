@@ -4,7 +4,7 @@ scenario:
   name: llm
   preset: llm
 
-load: 0.75
+load: 0.55
 knowledge: online
 cluster:
   nodes: 16
@@ -17,14 +17,16 @@ cluster:
   nic_gbps: 200
   uplink_gbps: 400
 workload:
-  jobs: 600
+  jobs: 800
   sizes: llm
-  arrivals: poisson
-  mean_duration: 1414
+  one_gpu_share: 0.75
+  arrivals: bursty
+  burst_size: 96
+  mean_duration: 1400
   sigma: 1.0
   model: resnet50
 physics:
   contention: 1.0
-  pause: 60.0
+  pause: 120.0
 estimator:
   predictor: forest

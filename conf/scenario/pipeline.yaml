@@ -12,7 +12,7 @@ cluster:
   gpu_type: a100
   cpus_per_node: 96
   memory_gb: 1024
-  nodes_per_rack: 16384  # one switch, at any size
+  nodes_per_rack: 16384  # one switch
   inside_node_gbps: 2400
   nic_gbps: 10
   uplink_gbps: 9

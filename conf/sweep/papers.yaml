@@ -1,11 +1,11 @@
 # @package _global_
-# The methods that run in genai, and the best heuristic, at three loads.
+# The papers' methods and the best heuristics in `contended`, at three loads.
 defaults:
-  - override /scenario: genai
+  - override /scenario: contended
 
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      policy: dars,meta,optimus,asrpt,waterfill
-      load: 0.3,0.45,0.55
+      policy: dars,meta,optimus,asrpt,waterfill,forecaster
+      load: 0.4,0.5,0.63

@@ -50,7 +50,7 @@ def relax(world: World, jobs: Jobs, compiler: Compiler) -> Relaxed:
     # pause. The engine counts a pause down in float32, and may lose a little of it at each event.
     pause = float(world.physics.pause)
     pause *= max(1 - ROUNDING * (pause / INSTANT + 2 * len(submit)), 0)
-    rate = (1 + _SPEED_MARGIN) / (jobs.duration / speed + pause)
+    rate = (1 + _SPEED_MARGIN) / (np.asarray(jobs.duration) / speed + pause)
     fastest = rate.max(axis=(0, 1))
     work = np.maximum(1 - INSTANT * fastest, 0)  # a job may end an instant early
     start = _first_decision(world, submit)
@@ -73,7 +73,8 @@ def _first_decision(world: World, submit: Float[np.ndarray, " jobs"]) -> Float[n
         return submit
     length = float(np.float32(world.physics.round))
     slack = 2 * INSTANT + 4 * ROUNDING * (submit + length)
-    return np.maximum(np.ceil((submit - slack) / length) * length - slack, submit)
+    next_round: np.ndarray = np.ceil((submit - slack) / length) * length
+    return np.asarray(np.maximum(next_round - slack, submit))
 
 
 def _speed_table(

@@ -74,9 +74,10 @@ def _drawn(runner: Runner, replicas: Int[np.ndarray, " chunk"]) -> Iterator[tupl
     else:
         jobs = runner.compiler.call(programs.draw, runner.source, seed, replicas, devices=1)
     leaves, structure = jax.tree.flatten(jax.device_get((jobs, changes)))
+    no_policy = Policy()  # type: ignore[no-untyped-call]
     for row in np.flatnonzero(replicas >= 0):
         own_jobs, own = jax.tree.unflatten(structure, [leaf[row] for leaf in leaves])
-        yield runner.world if own is None else own.applied(runner.world, Policy())[0], own_jobs
+        yield runner.world if own is None else own.applied(runner.world, no_policy)[0], own_jobs
 
 
 def lower_bounds(runner: Runner, replicas: int) -> Float[np.ndarray, " replicas"]:

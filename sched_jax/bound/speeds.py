@@ -12,7 +12,7 @@ from ..cluster.cluster import NIC_LEVEL
 from ..errors import InputError
 from ..ops.rows import get_row
 from ..sim.effects import Effect, Interference
-from ..sim.job_models import ParameterServers, Pipelines, Ring
+from ..sim.job_models import Hybrids, ParameterServers, Pipelines, Ring
 from ..sim.state import World
 from ..workload.jobs import Request
 from ..workload.pipeline import Pipeline
@@ -102,7 +102,12 @@ def _pipeline(world: World, request: Request, profile: Pipeline, gpus: Array) ->
 
 
 # By exact type, since a subclass may time its steps in another way.
-_TOP_SPEEDS: dict[type, TopSpeed] = {Ring: _ring, ParameterServers: _servers, Pipelines: _pipeline}
+_TOP_SPEEDS: dict[type, TopSpeed] = {
+    Ring: _ring,
+    ParameterServers: _servers,
+    Pipelines: _pipeline,
+    Hybrids: _pipeline,
+}
 
 
 def check_provable(world: World) -> None:

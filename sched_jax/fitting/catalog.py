@@ -9,6 +9,7 @@ from ..errors import InputError, check_number
 from ..io.table import read_table
 from ..workload.catalog import FORMAT_VERSION
 from . import gavel, genai, pollux, servers
+from .language_models import fit_language_models
 from .least_squares import fit_step_times
 from .losses import convergence_errors
 
@@ -20,22 +21,26 @@ _OWN_MIN_ROWS = 8  # one more than the parameters
 def fit_catalog(data: Path) -> dict[str, Any]:
     """Fits the shipped profiles to the measurements in a folder.
 
-    It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `gavel`, `dl2` and `loss_curves`.
+    It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `llm_layouts`, `gavel`, `dl2` and
+    `loss_curves`.
     """
     rings = {name: pollux.fit_model(data, name) for name in pollux.MODELS} | genai.fit_models(data)
     types, slowdowns = gavel.fit_types(data / "gavel" / "simulation_throughputs.json")
     rings |= types
     with_servers = servers.fit_models(data)
     logs = sorted((data / "loss_curves").glob("*.log*"))
+    costs, layout_errors = fit_language_models(data / "llm_layouts")
+    errors = {name: own for name, (_, own) in (rings | with_servers).items()}
     return {
         "format_version": FORMAT_VERSION,
         "credit": _CREDIT,
         "models": {name: model for name, (model, _) in rings.items()},
         "server_models": {name: model for name, (model, _) in with_servers.items()},
-        "errors": {name: errors for name, (_, errors) in (rings | with_servers).items()},
+        "errors": errors | layout_errors,
         "convergence_errors": {log.name.split(".")[0]: convergence_errors(log) for log in logs},
         "mix": pollux.fit_mix(data / "pollux" / "workloads"),
         "slowdowns": slowdowns,
+        "language_models": costs,
     }
 
 

@@ -31,7 +31,9 @@ def _read(path: Path, *numbers: str, texts: tuple[str, ...] = ("model",)) -> pd.
 
 def read_runs(folder: Path) -> dict[str, pd.DataFrame]:
     """Reads the runs on each GPU type. Of Ultra-Scale's, it keeps each size's fastest layout."""
-    h100 = _read(folder / "ultrascale/h100_layouts.csv", "nodes", "zero", "tokens_per_s", "memory_gb")
+    h100 = _read(
+        folder / "ultrascale/h100_layouts.csv", "nodes", "zero", "tokens_per_s", "memory_gb"
+    )
     h100 = h100.loc[h100.groupby(["model", "nodes"])["tokens_per_s"].idxmax()]
     h100 = layouts.with_shapes(h100, layouts.LLAMAS).assign(**layouts.LLAMA_RUN)
     gh200 = layouts.with_shapes(_read(folder / "sailor/gh200_layouts.csv", "step_seconds"), _SAILOR)

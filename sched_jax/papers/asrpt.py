@@ -17,6 +17,7 @@ from ..report.table import change, mean_of
 from ..scenario.building import build, make_scenario
 from ..sim.runner import Runner
 from ..workload.prediction import PREDICTORS, UNSEEN_RULES, Predictor, identify
+from .asrpt_delay import delay_section
 from .asrpt_mapping import NICS, asrpt_mapping, mapping_section
 from .claims import Claim, Paper, falls, within
 from .experiment import Outside, Setup, figure
@@ -27,36 +28,46 @@ _KNOBS = ("paper's", "tuned")
 _PANELS = _PAPERS, _TUNED = [f"With the {knobs} knobs" for knobs in _KNOBS]
 _LARGE = {"cluster": {"nodes": 250}, "workload": {"jobs": 7500}}
 _FEWER_WHEN_LARGE = 16
-_SWEEPS: dict[str, dict[str, dict[str, Any]]] = {
-    "Job count": {
-        **{f"{jobs:,}": {"workload": {"jobs": jobs}} for jobs in (200, 800, 3200)},
-        "7,500, on 250 nodes": _LARGE,
-    },
-    "Share of one-GPU jobs": {
-        f"{x:.0%}": {"workload": {"one_gpu_share": x}} for x in (0, 0.4, 0.8)
-    },
-    "NIC speed": {
-        **{f"{speed} Gb/s": {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)},
-        "10 Gb/s, fixed shares": {"physics": {"fixed_nic_share": True}},
-    },
-    "Predictor": {
-        **{f"`{name}`": {"estimator": {"predictor": name}} for name in PREDICTORS},
-        "`forest`, `unseen=user`": {"estimator": {"unseen": "user"}},
-    },
-}
+_STUDIED = ("llm", "pipeline")
+_JOBS = {"llm": (200, 800, 2400), "pipeline": (200, 800, 3200)}
+_NIC_GBPS = {"llm": (50, 200, 800), "pipeline": (1, 10, 50)}
 _PREDICTORS = ("forest", "mean", "median")
 _HISTORY_SHARE = 0.8  # as in the paper
 _ERROR = Panel("", "mean absolute error (s)", "dots", level=0)
 
 
-def _totals(setup: Setup, changes: dict[str, Any], knobs: str) -> tuple[list[Any], pd.DataFrame]:
-    """Gives the total JCTs, in hours, of `asrpt` and each baseline, and the best baseline's."""
-    scenario = make_scenario("pipeline", **changes)
+def _sweeps(scenario: str) -> dict[str, dict[str, dict[str, Any]]]:
+    """Gives the changes to a scenario that the study tries, by section and by row."""
+    speeds = _NIC_GBPS[scenario]
+    return {
+        "Job count": {
+            **{f"{jobs:,}": {"workload": {"jobs": jobs}} for jobs in _JOBS[scenario]},
+            **({"7,500, on 250 nodes": _LARGE} if scenario == "pipeline" else {}),
+        },
+        "Share of one-GPU jobs": {
+            f"{x:.0%}": {"workload": {"one_gpu_share": x}} for x in (0, 0.4, 0.8)
+        },
+        "NIC speed": {
+            **{f"{speed} Gb/s": {"cluster": {"nic_gbps": speed}} for speed in speeds},
+            f"{speeds[1]} Gb/s, fixed shares": {"physics": {"fixed_nic_share": True}},
+        },
+        "Predictor": {
+            **{f"`{name}`": {"estimator": {"predictor": name}} for name in PREDICTORS},
+            "`forest`, `unseen=user`": {"estimator": {"unseen": "user"}},
+        },
+    }
+
+
+def _totals(
+    setup: Setup, changes: dict[str, Any], knobs: str, preset: str = "pipeline"
+) -> tuple[list[Any], pd.DataFrame]:
+    """Gives total JCTs in hours: of both forms of `asrpt` and each baseline, then the least."""
+    scenario = make_scenario(preset, **changes)
     tuned_for = scenario if knobs == "tuned" else None
     policies = {name: make_policy(name, tuned_for) for name in at_home_in("pipeline")}
-    runs = setup.run("pipeline", policies, **changes).values()
+    runs = setup.run(preset, policies, **changes).values()
     each = [rows.assign(total=rows["mean_jct"] * scenario.workload.jobs / 3600) for rows in runs]
-    return each, min(each[1:], key=lambda rows: rows["total"].mean())
+    return each, min(each[2:], key=lambda rows: rows["total"].mean())
 
 
 def _predicted(path: Path, predictors: Sequence[Predictor]) -> tuple[int, np.ndarray, list[Any]]:
@@ -71,25 +82,35 @@ def _predicted(path: Path, predictors: Sequence[Predictor]) -> tuple[int, np.nda
 
 
 def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
-    if scenario != "pipeline" or controls:
-        raise InputError("study=asrpt needs scenario=pipeline, and takes no controls")
-    errors = prediction_section(setup.in_data(HELIOS)) if setup.data else []
+    if scenario not in _STUDIED or controls:
+        raise InputError("study=asrpt needs scenario=pipeline or llm, and takes no controls")
+    on_helios = []
+    if setup.data:
+        trace = setup.in_data(HELIOS)
+        on_helios = delay_section(trace) if scenario == "llm" else prediction_section(trace)
 
     def cells(changes: dict[str, Any], knobs: str) -> list[str]:
         own = setup.divided(_FEWER_WHEN_LARGE) if changes is _LARGE else setup
-        each, best = _totals(own, changes, knobs)
+        each, best = _totals(own, changes, knobs, scenario)
         return [*(mean_of(rows, "total") for rows in each), change(against(best, each[0], "total"))]
 
-    header = [*(f"`{name}`" for name in at_home_in("pipeline")), "`asrpt` against the best other"]
+    header = [
+        *(f"`{name}`" for name in at_home_in("pipeline")),
+        "`asrpt` against the best baseline",
+    ]
     parts = [
         "Total JCT in hours. Each setting is run with the paper's knobs, as we recall them, "
         "and with those tuned on the\ndefault scenario. Arrivals are spaced to keep the "
-        f"load. The large cluster has a {_FEWER_WHEN_LARGE}th of the replicas."
+        "load."
     ]
-    for title, settings in _SWEEPS.items():
+    if scenario == "pipeline":
+        parts[0] += f" The large cluster has a {_FEWER_WHEN_LARGE}th of the replicas."
+    for title, settings in _sweeps(scenario).items():
         rows = [[at, knobs, *cells(settings[at], knobs)] for knobs in _KNOBS for at in settings]
         parts += [f"## {title}", markdown.table(["", "knobs", *header], rows, 2)]
-    return [*parts, *mapping_section(setup.seed), *errors]
+    if scenario == "pipeline":
+        parts += mapping_section(setup.seed)
+    return [*parts, *on_helios]
 
 
 def prediction_section(path: Path) -> list[str]:

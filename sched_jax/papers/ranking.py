@@ -1,22 +1,23 @@
 """Experiments that belong to no one paper: every policy's rank on a scenario, and throughput."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 
-from ..registry import POLICIES, at_home_in, make_policy
+from ..registry import POLICIES, make_policy, names_where
 from ..report import markdown
 from ..report.charts import Chart, Panel
+from ..report.stats import BOUND
 from ..run.comparison import Comparison, runnable_policies
 from ..scenario.building import make_scenario
-from ..scenario.knobs import knobs_of
+from ..scenario.knobs import knobs_of, scenario_knobs
 from ..scenario.presets import SCENARIOS
 from . import optimus, pollux
 from .experiment import Setup, figure
 from .points import Point, mean, relative, samples
+from .room import room_section
 
-# These run anywhere, but a leaderboard ranks them only in the scenario that they were made for.
-_AT_HOME = {name: at_home_in(name) for name in ("interference", "pipeline")}
 _TIMINGS = 3
 
 
@@ -25,17 +26,23 @@ def _runs(setup: Setup, scenario: str, without: Sequence[str] = ()) -> dict[str,
     return setup.run(scenario, {name: setup.networks.policy(name, scenario) for name in names})
 
 
-def leaderboard(setup: Setup, scenario: str) -> list[str]:
+def leaderboard(setup: Setup, scenario: str, *, bound: bool = False) -> list[str]:
     """Gives the ranking and then the scenario's own experiments, as sections of Markdown."""
     own = pollux.sections(setup) if scenario == "pollux_paper" and setup.data else []
-    elsewhere = [name for home in _AT_HOME if home != scenario for name in _AT_HOME[home]]
+    # Specialists run anywhere, but are ranked only in the scenarios that they were made for.
+    elsewhere = names_where(lambda record: record.homes and scenario not in record.homes)
     runs = _runs(setup, scenario, elsewhere)
     if scenario == "genai":
         own = _contention_section(setup.divided(4), runs)  # enough to rank by, in half the time
     if scenario == optimus.SCENARIO:
         own = optimus.sections(setup)
+    if scenario in ("contended", "llm"):
+        own = room_section(setup, scenario, runs)
+    rows = pd.concat(runs.values())
+    if bound:
+        rows = rows.join(_bounds(setup, scenario, next(iter(runs))), on="replica")
     return [
-        markdown.ranking(pd.concat(runs.values())),
+        markdown.ranking(rows),
         *own,
         "## Knobs",
         "Those that differ from the [defaults](../policies.md#knobs), by tuning or by convention.",
@@ -43,8 +50,17 @@ def leaderboard(setup: Setup, scenario: str) -> list[str]:
     ]
 
 
+def _bounds(setup: Setup, scenario: str, policy: str) -> pd.Series:
+    options: dict[str, Any] = {"replicas": setup.replicas, "seed": setup.seed, "job_replicas": 1}
+    rows = Comparison(scenario, [policy], bound=True, **options).run(progress=True).replicas
+    return rows.set_index("replica")[BOUND]
+
+
 def _changed(name: str, scenario: str) -> str:
     defaults, used = knobs_of(POLICIES[name].default), knobs_of(make_policy(name, scenario))
+    tuned = scenario_knobs(name, make_scenario(scenario))
+    if "placer" in tuned:  # a placer that another policy lends is known only by this name
+        used = {"placer": tuned["placer"]} | used
     return " ".join(f"`{k}={markdown.knob(v)}`" for k, v in used.items() if v != defaults[k])
 
 

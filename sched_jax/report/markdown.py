@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from .stats import pair_with_first, summarise
-from .table import METRICS, change, with_interval
+from .stats import BOUND, GAP, pair_with_first, summarise
+from .table import GAP_HEADING, METRICS, change, gap, with_interval
 
 _RANKED_METRICS = ("p99_jct", "utility", "restarts", "cross_rack_bytes")
 
@@ -34,16 +34,18 @@ def ranking(replicas: pd.DataFrame) -> str:
         f(replicas).set_index(["policy", "metric"]) for f in (summarise, pair_with_first)
     )
     metrics = [metric for metric in _RANKED_METRICS if replicas[metric].any()]
+    has_bound = BOUND in replicas
     rows = [
         [
             policy,
             with_interval(means.loc[policy, "mean_jct"]),
             "" if policy == order[0] else change(changes.loc[policy, "mean_jct"]),
+            *([gap(means.loc[policy, GAP])] if has_bound else []),
             *(with_interval(means.loc[policy, metric], METRICS[metric][1]) for metric in metrics),
         ]
         for policy in order
     ]
-    titles = (METRICS[metric][0] for metric in metrics)
+    titles = [GAP_HEADING] * has_bound + [METRICS[metric][0] for metric in metrics]
     return table(["policy", "mean JCT (s)", "against the best", *titles], rows)
 
 

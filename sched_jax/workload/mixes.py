@@ -8,7 +8,8 @@ from .catalog import shipped, shipped_mix
 from .tasks import task
 
 RECURRING = ("pipeline", "llm")  # the mixes whose jobs have users, groups and stages
-MIXES = ("pollux", "genai", "parameter_server", "interference", *RECURRING)
+MIXES = ("pollux", "genai", "parameter_server", "interference", "contended", *RECURRING)
+WITH_TARGETS = ("genai", "contended")  # the mixes whose jobs have priorities and targets
 
 # Assumed: model, GPUs, batch size, mean hours when ideally placed, share of the jobs.
 _GENAI = [
@@ -27,6 +28,21 @@ _GENAI = [
     ("mpt_3b", 32, 512, 10, 0.03),
     ("mpt_7b", 64, 768, 12, 0.02),
 ]
+# Assumed: model, its fewest, requested and most GPUs, batch size, mean hours, share of the jobs.
+_CONTENDED = [
+    # small jobs, of types that interfere on a node
+    ("transformer_b32", 1, 2, 4, 64, 1.5, 0.14),
+    ("transformer_b256", 1, 2, 4, 512, 1.5, 0.12),
+    ("lm_b20", 1, 2, 4, 40, 1.5, 0.12),
+    ("resnet50_b32", 1, 2, 4, 64, 1.5, 0.10),
+    # fine-tuning; a rack has 16 GPUs of each type, so the last two must cross an uplink
+    ("gpt2", 2, 4, 8, 256, 1, 0.10),
+    ("mpt_1b", 4, 8, 16, 128, 0.75, 0.07),
+    ("mpt_3b", 8, 16, 32, 192, 0.75, 0.07),
+    ("mpt_7b", 12, 16, 32, 256, 1, 0.08),
+    ("mpt_13b", 20, 24, 48, 256, 1, 0.13),
+    ("mpt_30b", 24, 32, 48, 256, 1, 0.07),
+]
 _SERVER_JOB_WORKERS = (2, 4)  # assumed, with as many servers
 _SERVER_JOB_SECONDS = 7200.0
 _WORKER_SHARES = {2: 0.5, 4: 0.35, 8: 0.15}  # assumed, for jobs that interfere
@@ -39,6 +55,10 @@ def kinds_of(mix: str, task_number: int, mean_duration: float) -> pd.DataFrame:
     if mix == "genai":
         kinds = pd.DataFrame(_GENAI, columns=["model", "num_gpus", "batch_size", "hours", "share"])
         return kinds.assign(duration=3600 * kinds.pop("hours"), adaptive=True)
+    if mix == "contended":
+        sizes = ["min_gpus", "num_gpus", "max_gpus", "batch_size"]
+        kinds = pd.DataFrame(_CONTENDED, columns=["model", *sizes, "hours", "share"])
+        return kinds.assign(duration=3600 * kinds.pop("hours"))
     if mix == "interference":
         # Every task lists every type, so that all have one shape and share a compilation.
         shares = task(task_number).shares

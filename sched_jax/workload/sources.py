@@ -19,7 +19,7 @@ from .custom import MAX_SIZES, Custom, outline
 from .generate import DURATIONS, Generator
 from .jobs import MAX_SECONDS, Jobs, Request
 from .language_models import GPU_TYPE, language_models
-from .mixes import RECURRING, kinds_of
+from .mixes import RECURRING, WITH_TARGETS, kinds_of
 from .pacing import Pacing, exact
 from .pipeline import Pipeline
 from .prediction import Predictor, identify
@@ -137,7 +137,8 @@ def _kinds(spec: WorkloadSpec, cluster: Cluster, notes: list[str]) -> pd.DataFra
     kinds = kinds_of(spec.sizes, spec.task, spec.mean_duration)
     if kinds["num_gpus"].max() > cluster.num_gpus:
         notes.append(f"Generated jobs request at most the cluster's {cluster.num_gpus} GPUs.")
-    return kinds.assign(num_gpus=kinds["num_gpus"].clip(upper=cluster.num_gpus))
+    counts = kinds.filter(["num_gpus", "min_gpus"]).clip(upper=cluster.num_gpus)
+    return kinds.assign(**counts)
 
 
 def _recurring_kinds(
@@ -173,6 +174,11 @@ def generated(
     else:
         kinds = _kinds(spec, cluster, notes)
         models = _with_default_on_all_types(models, spec.model, kinds, cluster, notes)
+        if spec.sizes == "contended":  # its small models were measured only on V100
+            models = {**models} | {
+                name: with_assumed_speeds(models[name], models, cluster.gpu_types)
+                for name in kinds["model"]
+            }
         jobs, profiles, names = ring_jobs(kinds, models, spec, cluster)
     shares = (kinds["share"] / kinds["share"].sum()).to_numpy()
     mean_gap = float(shares @ _gpu_seconds(jobs)) / (load * cluster.num_gpus)
@@ -195,8 +201,8 @@ def generated(
         num_jobs=spec.jobs,
         arrivals=spec.arrivals,
         durations=law,
-        converge=spec.sizes in ("genai", "parameter_server"),
-        deadlines=spec.sizes == "genai",
+        converge=spec.sizes in (*WITH_TARGETS, "parameter_server"),
+        deadlines=spec.sizes in WITH_TARGETS,
     )
     servers = jobs.request.servers
     return Workload(

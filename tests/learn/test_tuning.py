@@ -12,10 +12,11 @@ from sched_jax.scenario.presets import SCENARIOS
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_every_policy_ships_tuned_for_every_scenario_that_it_runs(scenario):
+def test_every_policy_ships_tuned_for_the_scenarios_that_rank_it(scenario):
     tuned = read_checkpoint(Path(sj.__file__).parent / f"policies/tuned/{scenario}.json")
     runnable = runnable_policies(sj.make_scenario(scenario))
-    assert list(tuned) == [name for name in runnable if POLICIES[name].tunable]
+    ranked = (name for name in runnable if scenario in (POLICIES[name].homes or SCENARIOS))
+    assert {name for name in ranked if POLICIES[name].tunable} <= set(tuned) <= set(runnable)
     for name, knobs in tuned.items():
         assert (
             json.loads(json.dumps(knobs_of(sj.make_policy(name, scenario)))).items()

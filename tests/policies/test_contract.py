@@ -25,6 +25,7 @@ from matrix import (
 )
 
 import sched_jax as sj
+from sched_jax.bound.replicas import lower_bounds
 from sched_jax.runtime import native
 from sched_jax.sim import runner as runner_module
 
@@ -129,6 +130,16 @@ def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
     states = steps_of(run, Recorded(sj.make_policy(name)), run.draw(chunk), chunk)
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][2])
     assert len(set(batch["mean_jct"])) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", dict.fromkeys(case for _, case in CASES))
+def test_no_policy_beats_the_lower_bound(case):
+    for load in (0.5, 4.0):
+        bound = lower_bounds(runner(case, load=load), 3)
+        names = [name for name, own in CASES if own == case]
+        best = np.min([outcome(name, case, 3, load=load)["mean_jct"] for name in names], axis=0)
+        assert (bound <= best).all() and (bound > 0.2 * best).all()
 
 
 def test_no_result_depends_on_the_chunk_or_the_cores():

@@ -130,6 +130,9 @@ def test_the_shipped_profiles_are_what_the_fit_gives(shared, monkeypatch):
     assert fitted["server_models"].keys() == shipped["server_models"].keys()
     for name, model in fitted["server_models"].items():
         assert model["costs"] == pytest.approx(shipped["server_models"][name]["costs"], rel=1e-3)
+    for kind, costs in fitted["language_models"]["seconds"].items():
+        assert costs == pytest.approx(shipped["language_models"]["seconds"][kind], rel=0.01, abs=0)
+        assert fitted["errors"][f"llm_{kind}"]["step_time"] <= 0.15
     for name in POLLUX_MODELS:
         assert fitted["errors"][name]["step_time"] <= 0.10
 
