@@ -152,7 +152,7 @@ def rearrange(
         carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0))
         gpu_job, *_ = lax.while_loop(lambda carry: carry[3] > 0, place_next, carry)
         if observation.cluster.is_fleet:  # one mark is enough, and spares a pass
-            return set_row(gpu_job, 0, jnp.where(fits, gpu_job[0], OVERCOMMITTED))
+            return set_row(gpu_job, jnp.int32(0), jnp.where(fits, gpu_job[0], OVERCOMMITTED))
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
     return if_any(changed, place_changed) if observation.cluster.is_fleet else fused(place_changed)

@@ -68,7 +68,8 @@ def _worst_on_gpus(
 
     if not cluster.is_fleet:
         return worst(gpu_job, cluster.has_gpu)
-    return fold_changes(add_block, jnp.int32(0), gpu_job, before, cluster.has_gpu)
+    no_fault: Array = jnp.int32(0)
+    return fold_changes(add_block, no_fault, gpu_job, before, cluster.has_gpu)
 
 
 def find_fault(
