@@ -5,6 +5,7 @@ import pytest
 from paths import STORED
 
 import sched_jax as sj
+from sched_jax.placement.by_forecast import ByForecast
 from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import runnable_policies
 from sched_jax.scenario.knobs import knobs_of, read_checkpoint
@@ -18,10 +19,11 @@ def test_every_policy_ships_tuned_for_the_scenarios_that_rank_it(scenario):
     ranked = (name for name in runnable if scenario in (POLICIES[name].homes or SCENARIOS))
     assert {name for name in ranked if POLICIES[name].tunable} <= set(tuned) <= set(runnable)
     for name, knobs in tuned.items():
-        assert (
-            json.loads(json.dumps(knobs_of(sj.make_policy(name, scenario)))).items()
-            >= knobs.items()
-        )
+        policy = sj.make_policy(name, scenario)
+        used = json.loads(json.dumps(knobs_of(policy)))
+        if isinstance(getattr(policy, "placer", None), ByForecast):
+            used["placer"] = "forecaster"
+        assert used.items() >= knobs.items()
 
 
 def test_other_jobs_get_the_defaults(trace_file):
