@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from matrix import IS_EXHAUSTIVE
 
 import sched_jax as sj
 from sched_jax.learn import episodes
@@ -101,7 +102,7 @@ def test_nan_ends_the_command_and_keeps_a_checkpoint(command, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["actor_critic", "ppo"])
+@pytest.mark.parametrize("method", ["actor_critic", "ppo"] if IS_EXHAUSTIVE else ["ppo"])
 def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_path, monkeypatch):
     """The reward is made the jobs' mean first term, or its negative, so its effect is known."""
     last_terms = {}
