@@ -25,7 +25,7 @@ from ..workload.profile import Profile
 from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
 from .interface import Servers, Services, Stages
 from .network import PlacedSteps, Placement, snap_to_one
-from .stages import on_slowest_link, pipeline_step
+from .stages import PipelineStep, on_slowest_link, pipeline_step
 from .state import Facts, Slots, State, World
 
 P = TypeVar("P")
@@ -192,13 +192,9 @@ class Hybrids(Pipelines):
     def steps(
         self, world: World, slots: Slots, profile: Pipeline, placement: Placement
     ) -> PlacedSteps:
-        assert placement.gpu_stage is not None
-        step = pipeline_step(world, slots, placement.gpu_job, placement.gpu_stage)
-        return PlacedSteps(
-            on_slowest_link(step, world.cluster, profile, placement),
-            on_fixed_shares=step.seconds_with_fixed_shares,
-            node_bytes=step.node_bytes,
-        )
+        placed = super().steps(world, slots, profile, placement)
+        assert isinstance(placed.step, PipelineStep)
+        return placed._replace(step=on_slowest_link(placed.step, world.cluster, profile, placement))
 
 
 def job_model_of(profiles: object) -> JobModel[Any]:
