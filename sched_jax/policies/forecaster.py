@@ -23,7 +23,7 @@ class Forecaster(Elastic):
 
     placer: Placer | ModelPlacer | str = knob(ByForecast())  # type: ignore[no-untyped-call]
     migrations: int = static_knob(2, 0, 2, 4, high=MAX_MIGRATIONS)
-    work_exponent: float = knob(0.2, 0.0, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0, high=4)
+    work_exponent: float = knob(0.2, 0.0, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0, 1.5, high=4)
     rank_exponent: float = knob(1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, high=16)
     keep_bonus: float = knob(0.1, 0.0, 0.02, 0.05, 0.1, 0.15, 0.25, 0.4)
     # The speed, in GPUs, that is given up to save one uplink's full bandwidth of traffic.
