@@ -45,9 +45,10 @@ _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # whose partial results are scalar loops
     **_WITHOUT_YNN,
 }
+# Do not add xla_cpu_copy_insertion_use_region_analysis. It saves a twentieth of the time, but lets
+# an inner loop read a value that the outer loop has already overwritten.
 _OPTIMISATIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,  # compiles a fifth faster than 3, and runs as fast
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the loop's state
     "xla_cpu_prefer_vector_width": 512,  # a seventh faster where the CPU has AVX-512
 }
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.

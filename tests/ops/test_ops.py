@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sched_jax.ops import lanes, rows, segments, tournament
 from sched_jax.policies.queue import Queue, order_by_repair, order_by_sort
+from sched_jax.runtime import native
 
 OPTIMISED = True
 
@@ -82,3 +83,20 @@ def test_gather_first_reaches_the_count_in_any_block(count):
     values, indices = np.arange(100.0, 170.0, dtype=np.float32), np.arange(70)[::-1].copy()
     found = jax.jit(rows.gather_first)(values, indices, count)
     np.testing.assert_array_equal(found[:count], values[indices][:count])
+
+
+def test_an_inner_loop_of_a_kernel_reads_the_outer_counter_before_it_is_raised():
+    def stamp(due):
+        def turn(carry):
+            step, stamps = carry
+            return step + 1, rows.update_rows(due == step, lambda i, _: (i, step), stamps)
+
+        start = (jnp.int32(0), jnp.zeros_like(due))
+        with lanes.serial():
+            return native.kernel(
+                lambda: jax.lax.while_loop(lambda c: c[0] <= due.max(), turn, start)
+            )
+
+    due = np.int32([2, 0, 1, 1, 3])
+    ((_, stamps),) = native.lower(stamp, (due,), one_kernel=True).compile()(due)
+    np.testing.assert_array_equal(stamps, due)
