@@ -25,5 +25,7 @@ hydra:
       data=DIR       holds pollux/, to set pollux_paper beside the published results
       study=dars     in place of the ranking, dars_SCENARIO.md: other loads and sizes, the frontier,
                      with data=DIR the Pollux workloads, and with controls=DIR the checkpoints there
+      study=allocation
+                     the same for policy.space=allocation, in pollux, genai or contended
       study=meta     meta_interference.md, from the checkpoints in controls=DIR
       study=asrpt    in llm or pipeline: sweeps, mappers and, with data=DIR, the Helios trace

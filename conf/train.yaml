@@ -9,6 +9,8 @@ policies: null
 objective: null
 replicas: 128
 train: {}
+tensorboard: false
+callback: null
 hosts: {}
 
 hydra:
@@ -22,8 +24,15 @@ hydra:
       objective=jct       or utility; each trial runs 128 replicas by default
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank
 
-      policy=dars         trains anew, or from policy.checkpoint=FILE; validates on the replicas.
+      policy._target_=FILE.py:NAME, or policy=dars policy.space=allocation
+                          trains anew, or from policy.checkpoint=FILE; validates on the replicas.
                           The same command with the same out goes on after a kill
+      train.method=       ppo, sac, actor_critic, clone or evolve
+      train.KEY=          episodes batch group updates choices rate temperature horizon bootstrap
+                          foresight spread utility_share loads window validations teacher
+      tensorboard=true    logs each validation; callback._target_=FILE.py:NAME gets it too
+
+      policy=dars         clones waterfill in the space of terms, and then improves on it
       train.KEY=          method episodes clone_updates rate spread temperature utility_share
                           loads window validations
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from sched_jax import InputError, Policy, Priority
+from sched_jax import InputError, Policy, Priority, load_params
 from sched_jax.registry import as_placer
 from sched_jax.runtime.digests import file_digest
 from sched_jax.scenario.conf_files import flattened
@@ -150,6 +150,9 @@ def _part(found: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _policy(found: Any, knobs: dict[str, Any]) -> Any:
+    if "checkpoint" in knobs and not _takes(found, "checkpoint"):
+        checkpoint = knobs.pop("checkpoint")
+        return load_params(_policy(found, knobs), str(checkpoint))
     if callable(knobs.get("placer")):
         knobs["placer"] = as_placer(knobs["placer"], None)
     if isinstance(found, Policy):
@@ -157,6 +160,11 @@ def _policy(found: Any, knobs: dict[str, Any]) -> Any:
     if callable(found) and _lacks_arguments(found, knobs):
         return with_knobs("fifo_skip", Priority(found), knobs)
     return _part(found, knobs)
+
+
+def _takes(found: Any, name: str) -> bool:
+    parameters = inspect.signature(found if callable(found) else type(found)).parameters
+    return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
 
 def _lacks_arguments(found: Callable[..., Any], arguments: Mapping[str, Any]) -> bool:

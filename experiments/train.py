@@ -10,6 +10,7 @@ from sched_jax import InputError, Policy, Scenario, make_policy
 from sched_jax.errors import as_tuple, check_flag
 from sched_jax.io.versioned import write_file
 from sched_jax.learn.checkpoints import CHECKPOINT_FILE
+from sched_jax.learn.goals import Objective
 from sched_jax.registry import POLICIES, names_where
 from sched_jax.report.table import change, grid, with_interval
 from sched_jax.run.comparison import Comparison, runnable_policies
@@ -21,6 +22,7 @@ from sched_jax.scenario.knobs import CHECKPOINT_VERSION, knobs_of
 
 from .common import new_file, out_folder, policy_from, scenario_from, show
 from .config import keys_of, settings
+from .targets import built
 
 _TRAINED = names_where(lambda record: record.trainer)
 
@@ -30,31 +32,41 @@ def run(config: DictConfig) -> None:
     values = settings(config, keys_of("train"))
     hosts.join(values["hosts"])
     scenario = scenario_from(values)
-    has_policy = HydraConfig.get().runtime.choices["policy"] is not None
+    is_own = "_target_" in (values["policy"] or {})
+    has_policy = is_own or HydraConfig.get().runtime.choices["policy"] is not None
     if has_policy == (values["policies"] is not None) or (values["policy"] and not has_policy):
         raise InputError("give either policy=NAME, with its knobs, or policies=[A,B] or all")
-    if "_target_" in (values["policy"] or {}):
-        raise InputError("train takes built-in policies; sweep the knobs of your own with Optuna")
-    if has_policy and values["policy"].get("name") in _TRAINED:
+    if is_own or (has_policy and values["policy"].get("name") in _TRAINED):
         _train(values, scenario)
-    elif values["train"]:
-        raise InputError(f"the train keys apply only to {', '.join(_TRAINED)}")
+    elif values["train"] or values["tensorboard"]:
+        raise InputError(
+            f"the train keys apply only to {', '.join(_TRAINED)} and networks of your own"
+        )
     else:
         _tune(values | {"objective": values["objective"] or "jct"}, scenario)
 
 
 def _train(values: dict[str, Any], scenario: Scenario) -> None:
-    knobs = dict(values["policy"])
-    name = knobs.pop("name")
+    knobs, keys, objective = dict(values["policy"]), values["train"], values["objective"]
     if values["trim"]:
-        raise InputError(f"trim does not apply to training {name}")
-    if "objective" in knobs_of(POLICIES[name].default) and values["objective"] is not None:
-        knobs.setdefault("objective", values["objective"])
-    elif values["objective"] not in (None, "jct"):
-        raise InputError(f"{name} trains only for objective=jct")
+        raise InputError("trim does not apply to training a network")
+    if "_target_" in knobs:
+        policy: Any = policy_from("policy", knobs, scenario)
+        knobs = {}
+        if objective is not None and isinstance(keys, dict):
+            keys = {"utility_share": Objective.named(objective).index, **keys}
+    else:
+        knobs = built("policy", knobs, {})
+        policy = knobs.pop("name")
+        if "objective" in knobs_of(POLICIES[policy].default) and objective is not None:
+            knobs.setdefault("objective", objective)
+        elif objective not in (None, "jct"):
+            raise InputError(f"{policy} trains only for objective=jct")
     folder = out_folder(values["out"])
-    options = {key: values[key] for key in ("replicas", "seed", "overwrite")}
-    train(name, scenario, folder, knobs=knobs, recipe=values["train"], progress=True, **options)
+    options = {key: values[key] for key in ("replicas", "seed", "overwrite", "tensorboard")}
+    if values["callback"] is not None:
+        options["callback"] = built("callback", values["callback"], {})
+    train(policy, scenario, folder, knobs=knobs, recipe=keys, progress=True, **options)
     show(f"Wrote {folder / CHECKPOINT_FILE}")
 
 

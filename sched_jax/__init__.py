@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .envs.environment import make_env, make_sim, make_vector_env
     from .errors import InputError, PolicyError
+    from .learn.actor import Actor
+    from .learn.checkpoints import load_params
     from .papers.dars import plot_denoising
     from .placement.own import Placer
     from .placement.place import place
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from .run.contract import check_policy
     from .run.results import Results, load_results
     from .run.runs import load_runs
-    from .run.training import adapt, train
+    from .run.training import adapt, make_trainer, train
     from .scenario.building import make_scenario
     from .scenario.presets import Scenario
     from .sim.core import Sim, replica_key
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from .workload.step_time import StepTimeModel
 
 __all__ = [
+    "Actor",
     "Decision",
     "Effect",
     "InputError",
@@ -46,6 +49,7 @@ __all__ = [
     "check_policy",
     "compare",
     "decide",
+    "load_params",
     "load_results",
     "load_runs",
     "make_env",
@@ -53,6 +57,7 @@ __all__ = [
     "make_policy",
     "make_scenario",
     "make_sim",
+    "make_trainer",
     "make_vector_env",
     "place",
     "plot_denoising",

@@ -12,7 +12,7 @@ from jax import Array
 from .errors import InputError, check_choice
 from .methods.asrpt.policy import Asrpt, WorkConserving
 from .methods.dars.checkpoints import make_dars
-from .methods.dars.policy import Dars
+from .methods.dars.terms.policy import Dars
 from .methods.meta.checkpoints import IN_ORDER, META, make_learned, make_oracle, read_placer
 from .methods.optimus.policy import Optimus
 from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule

@@ -34,7 +34,7 @@ SCENARIOS = {
 }
 _ELSEWHERE = ("harmony", "oracle_greedy", "forecaster", "asrpt_wc")
 _POLICIES = {
-    "pollux": [name for name in POLICIES if name not in _ELSEWHERE],
+    "pollux": [*(name for name in POLICIES if name not in _ELSEWHERE), "dars_allocation"],
     "genai": ["sia", "waterfill", "dars"],
     "interference": [*at_home_in("interference"), "tetris"],
     "pipeline": at_home_in("pipeline"),
@@ -47,6 +47,7 @@ _QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
 # Each of these costs programs of its own, for code that other cases run too.
 _EXHAUSTIVE = {
     ("sia", "genai"),
+    ("dars", "genai"),
     ("waterfill", "genai"),
     *((name, "interference") for name in ("load_balance", "bin_pack", "least_interference")),
     ("meta", "interference"),
@@ -58,6 +59,11 @@ _EXHAUSTIVE = {
 }
 PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
 IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
+
+
+def policy_of(name):
+    is_allocation = name == "dars_allocation"
+    return sj.make_policy("dars", space="allocation") if is_allocation else sj.make_policy(name)
 
 
 def cases(pairs, quick=_QUICK):
@@ -112,7 +118,7 @@ def runner(case, seed=0, load=4.0, pause=30.0, **options):
 def outcome(name, case, replicas, **options):
     """Gives each metric by replica, and each column of the jobs by replica and job."""
     run = runner(case, **options)
-    chunks = run.run({name: Recorded(sj.make_policy(name))}, replicas)[name]
+    chunks = run.run({name: Recorded(policy_of(name))}, replicas)[name]
     tables = [chunk.metrics | chunk.jobs for chunk in chunks]
     return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
 

@@ -88,6 +88,7 @@ def main():
         sim = sj.make_sim(scenario(case), window=7)
         for name in names:
             jax.eval_shape(trace, sim, sj.make_policy(name))
+    jax.eval_shape(trace, sj.make_sim("contended", window=7), sj.make_policy("dars", "contended"))
     with serial():
         jax.eval_shape(trace, sj.make_sim(window=7), sj.make_policy("optimus"))
     print(len(checked), *(f"{where}: {why}" for where, why in untrue.items()), sep="\n")

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from sched_jax.learn.task import Experience
+from sched_jax.methods.dars.terms.experience import Experience
 from sched_jax.nets import diffusion
 
 STEPS = 4

@@ -16,6 +16,7 @@ _FACTORS = (1, 3, 10)
 _JOBS, _NODES = 160, 16
 _MANY_REPLICAS = 256  # times the benchmark's
 _PAPER_NODES, _PAPER_JOBS = 250, 7_500  # of A-SRPT
+_DARS_NODES, _DARS_JOBS = 208, 1_300  # ten times as many nodes are past 2,048
 
 
 @reusing_traces()
@@ -32,6 +33,7 @@ def scaling(replicas: int) -> pd.DataFrame:
         *(("jobs", "asrpt", x, _pipeline(x), 1) for x in ends),
         *(("nodes", "optimus", x, pollux(x, x), replicas) for x in _FACTORS),
         *(("nodes", "srtf", x, pollux(x, x), replicas) for x in ends),
+        *(("nodes", "dars", x, _contended(x), 1) for x in ends),
     ]
     rows = []
     for grown, policy, factor, scenario, count in cases:
@@ -41,6 +43,14 @@ def scaling(replicas: int) -> pd.DataFrame:
     table = pd.DataFrame(rows)
     first = table.groupby(["grown", "policy"])["seconds"].transform("first")
     return table.assign(ratio=table["seconds"] / first)
+
+
+def _contended(factor: int) -> dict[str, Any]:
+    return {
+        "name": "contended",
+        "workload": {"jobs": factor * _DARS_JOBS},
+        "cluster": {"nodes": factor * _DARS_NODES},
+    }
 
 
 def _pipeline(factor: int) -> dict[str, Any]:

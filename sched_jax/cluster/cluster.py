@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.rows import gather
+from ..ops.rows import gather, get_row
 
 NIC_LEVEL = 0
 RACK_LEVEL = 1
@@ -37,12 +37,22 @@ class Topology(struct.PyTreeNode):
     @property
     def bandwidth(self) -> Float[Array, "nodes nodes"]:
         """The slowest link between each pair of nodes. The diagonal is the bandwidth in a node."""
-        apart = self.link_above[:, :, None] != self.link_above[:, None, :]
-        above = gather(self.capacity, self.link_above)
-        narrower = jnp.minimum(above[:, :, None], above[:, None, :])
+        return self._bandwidth(self.link_above[:, :, None], self.measured)
+
+    def bandwidth_from(self, node: Int[Array, ""]) -> Float[Array, " nodes"]:
+        """Gives one row of the bandwidth matrix, without computing the others."""
+        own_links = get_row(self.link_above.T, node)[:, None, None]
+        return self._bandwidth(own_links, get_row(self.measured, node))[0]
+
+    def _bandwidth(
+        self, own_links: Int[Array, "levels rows 1"], measured: Array | None
+    ) -> Float[Array, "rows nodes"]:
+        links = self.link_above[:, None, :]
+        apart = own_links != links
+        narrower = jnp.minimum(gather(self.capacity, own_links), gather(self.capacity, links))
         matrix = jnp.where(apart, narrower, jnp.inf).min(axis=0)
-        if self.measured is not None:
-            matrix = jnp.minimum(matrix, self.measured)
+        if measured is not None:
+            matrix = jnp.minimum(matrix, measured)
         return jnp.where(apart[NIC_LEVEL], matrix, self.inside_node)
 
 

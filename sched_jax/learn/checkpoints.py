@@ -1,9 +1,10 @@
 """The file format that all trained networks share."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -11,9 +12,13 @@ from jaxtyping import PRNGKeyArray
 from ..errors import InputError
 from ..io.tensors import Arrays, read_tensors, shaped_like, write_tensors
 from ..nets.weights import Params
+from ..sim.interface import Policy
+
+Own = TypeVar("Own", bound=Policy)
 
 WEIGHTS_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.safetensors"
+OWN_POLICY = "own"  # in place of a built-in policy's name
 
 
 def write_network_file(path: Path, policy: str, header: Mapping[str, Any], tree: Any) -> None:
@@ -28,6 +33,28 @@ def read_network_file(path: Path, *policies: str) -> tuple[dict[str, Any], Array
     if header.get("policy") not in policies:
         raise InputError(f"{path}: holds {header.get('policy')}, but not {' or '.join(policies)}")
     return header, arrays
+
+
+def load_params(policy: Own, checkpoint: str | os.PathLike[str]) -> Own:
+    """Gives a policy of your own with the parameters that `train` saved for it.
+
+    Args:
+        policy: The policy, whose `params` must have the shapes that it was trained with.
+        checkpoint: The file `checkpoint.safetensors`, or the folder that holds it.
+
+    Returns:
+        A copy of the policy with those `params`.
+    """
+    path = Path(checkpoint).expanduser()
+    path = path / CHECKPOINT_FILE if path.is_dir() else path
+    if not jax.tree.leaves(getattr(policy, "params", None)):
+        raise InputError(f"{type(policy).__name__} has no params to load {path} into")
+    header, arrays = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs")
+    if header.get("policy") != OWN_POLICY:
+        raise InputError(f"{path}: holds {header.get('policy')}; give it to make_policy instead")
+    with jax.enable_x64(False):
+        like = jax.eval_shape(lambda: {"params": policy.params})  # type: ignore[attr-defined]
+    return policy.replace(**shaped_like(like, arrays, path))
 
 
 def part_of(arrays: Arrays, name: str, like: Any, path: Path) -> Any:

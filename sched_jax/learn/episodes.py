@@ -35,18 +35,27 @@ class Totals(struct.PyTreeNode):
     cross_node_bytes: Float[Array, "*batch"]
     cross_rack_bytes: Float[Array, "*batch"]
     finished: Bool[Array, "*batch"]
-    faulty: Bool[Array, "*batch"]
+    fault: Int[Array, "*batch"]
+    jobs: Int[Array, "*batch"]
+    ended_share: Float[Array, "*batch"]
+
+    @property
+    def faulty(self) -> Any:
+        return self.fault != Fault.NONE
 
 
 class Plan(struct.PyTreeNode):
     """The policy, the seed and the load of each episode in a batch."""
 
     policy: Any  # with a leading axis on each knob and weight
-    seed: Int[np.ndarray, "*batch"]
-    replica: Int[np.ndarray, "*batch"]
-    load_factor: Float[np.ndarray, "*batch"]
+    seed: Int[np.ndarray | Array, "*batch"]
+    replica: Int[np.ndarray | Array, "*batch"]
+    load_factor: Float[np.ndarray | Array, "*batch"]
     shares: Float[np.ndarray, "*batch kinds"] | None = None  # of a generator's kinds of job
     stand_in: Any = None  # a learned model of speeds, which replaces the true physics
+
+
+Program = Callable[[Sim, Plan, Episode], Any]  # plays one episode that has begun
 
 
 def stacked(tree: Any, count: int) -> Any:
@@ -85,7 +94,9 @@ def totals(episode: Episode) -> Totals:
         cross_node_bytes=sent(state.accounts.node_bytes, slots.account.node_bytes),
         cross_rack_bytes=sent(state.accounts.rack_bytes, slots.account.rack_bytes),
         finished=episode.finished,
-        faulty=state.fault != Fault.NONE,
+        fault=state.fault,
+        jobs=jnp.int32(len(jct)),
+        ended_share=state.ended / len(jct),
     )
 
 
@@ -115,24 +126,30 @@ def _step_fn(sim: Sim, plan: Plan) -> Callable[[Episode], Episode]:
     return partial(sim.replace(world=sim.world.replace(stand_in=plan.stand_in)).step, plan.policy)
 
 
-def _play(sim: Sim, plans: Plan, begun: Episode, *, vectorised: bool, devices: int) -> Any:
-    def play(plan: Plan, episode: Episode) -> Totals:
-        step = _step_fn(sim, plan)
-        return totals(while_any(lambda now: ~now.done, lambda now, _: step(now), episode))
-
-    return for_each_replica(play, vectorised, devices, plans, begun)
+def play(sim: Sim, plan: Plan, episode: Episode) -> Totals:
+    step = _step_fn(sim, plan)
+    return totals(while_any(lambda now: ~now.done, lambda now, _: step(now), episode))
 
 
-def _record(sim: Sim, plans: Plan, begun: Episode, *, vectorised: bool, devices: int) -> Any:
-    def record(plan: Plan, episode: Episode) -> Any:
-        def step(before: Episode, _: None) -> tuple[Episode, Any]:
-            after = _step_fn(sim, plan)(before)
-            decided = after.state.decisions > before.state.decisions
-            return after, (after.state.memory[1], decided, totals(after))
+def _record(sim: Sim, plan: Plan, episode: Episode) -> Any:
+    def step(before: Episode, _: None) -> tuple[Episode, Any]:
+        after = _step_fn(sim, plan)(before)
+        decided = after.state.decisions > before.state.decisions
+        return after, (after.state.memory[1], decided, totals(after))
 
-        return lax.scan(step, episode, length=2 * len(episode.jobs.duration) + 1)[1]
+    return lax.scan(step, episode, length=2 * len(episode.jobs.duration) + 1)[1]
 
-    return for_each_replica(record, vectorised, devices, plans, begun)
+
+def _run_each(
+    sim: Sim, plans: Plan, begun: Episode, *, program: Program, vectorised: bool, devices: int
+) -> Any:
+    return for_each_replica(partial(program, sim), vectorised, devices, plans, begun)
+
+
+def run_plans(program: Program, sim: Sim, plans: Plan) -> Any:
+    """Runs a batch of episodes side by side, as a pure function."""
+    begun = _begin(sim, plans, vectorised=True, devices=1)
+    return _run_each(sim, plans, begun, program=program, vectorised=True, devices=1)
 
 
 @dataclass
@@ -149,7 +166,7 @@ class Episodes:
 
     def play(self, plans: Plan) -> Totals:
         """Runs each episode to its end, and gives its metrics."""
-        played: Totals = self._in_chunks(_play, plans)
+        played: Totals = self.run(play, plans)
         return played
 
     def record(self, plans: Plan) -> tuple[Any, Bool[Array, "episodes steps"], Totals]:
@@ -158,10 +175,10 @@ class Episodes:
         That is the second part of the policy's memory, whether the policy decided, and the totals.
         There is a step for each arrival and each completion; other events cut the record short.
         """
-        recorded: tuple[Any, Array, Totals] = self._in_chunks(_record, plans)
+        recorded: tuple[Any, Array, Totals] = self.run(_record, plans)
         return recorded
 
-    def _in_chunks(self, program: Callable[..., Any], plans: Plan) -> Any:
+    def run(self, program: Program, plans: Plan) -> Any:
         count, devices = len(plans.replica), jax.local_device_count() if self.vectorised else 1
         size = devices * -(-count // (hosts.count() * devices)) if self.vectorised else self.chunk
         plans, stepped = jax.tree.map(np.asarray, plans), self.sim.replace(source=None)
@@ -171,7 +188,9 @@ class Episodes:
             rows = np.arange(first, first + size) % count
             chunk = jax.tree.map(lambda array: array[rows], plans)
             begun = call(_begin, self.sim, chunk)
-            played = call(program, stepped, chunk, begun, one_kernel=not self.vectorised)
+            played = call(
+                _run_each, stepped, chunk, begun, program=program, one_kernel=not self.vectorised
+            )
             return jax.device_get(played)
 
         with ThreadPoolExecutor(usable_cores()) as pool:

@@ -30,15 +30,15 @@ class Evolution:
 
     def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
         noise_key, episode_key = jax.random.split(key)
-        noise, pairs = _perturb(state.params, noise_key, self.sigma, self.episodes // 2)
+        noise, pairs = perturb(state.params, noise_key, self.sigma, self.episodes // 2)
         losses = self.task.paired_losses(pairs, episode_key)
         chex.assert_shape(losses, (self.episodes // 2, 2))
-        updated: TrainState = _update(state, noise, losses, decayed(self.rate, done))
+        updated: TrainState = update(state, noise, losses, decayed(self.rate, done))
         return updated
 
 
 @partial(guarded_jit, static_argnames="count")
-def _perturb(params: Params, key: PRNGKeyArray, sigma: float, count: int) -> tuple[Params, Params]:
+def perturb(params: Params, key: PRNGKeyArray, sigma: float, count: int) -> tuple[Params, Params]:
     flat, unravel = ravel_pytree(params)
     noise = jax.random.normal(key, (count, len(flat)))
     pairs = flat + sigma * jnp.stack([noise, -noise], axis=1)
@@ -51,7 +51,7 @@ def normalize_fitness(values: Float[Array, " pairs"], differences: Float[Array, 
 
 
 @guarded_jit
-def _update(
+def update(
     state: TrainState, noise: Params, losses: Float[Array, "pairs 2"], rate: Array
 ) -> TrainState:
     differences = losses[:, 0] - losses[:, 1]

@@ -30,6 +30,7 @@ _MAX_VALIDATION_REPLICAS = 16_384
 _SECONDS_BETWEEN_SAVES = 30
 
 Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
+Callback = Callable[[dict[str, float]], object]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class TrainArgs:
     replicas: int
     overwrite: bool
     log: Callable[[str], None]
+    callback: Callback  # gets each new row of the curve
+    find_policy: Callable[[str], Policy]  # gives a built-in one by name, as tuned for the scenario
 
     def config(self, policies: Mapping[str, Policy], own: Mapping[str, Any]) -> dict[str, Any]:
         """Describes the run as a comparison is described, with the method's `own` entries."""
@@ -74,7 +77,12 @@ class Run:
     keep_last: bool = False  # in place of the best, where validations cannot be compared
 
     def train(
-        self, like: Params, first: Callable[[PRNGKeyArray], Params], *, resume: bool
+        self,
+        like: Params,
+        first: Callable[[PRNGKeyArray], Params],
+        *,
+        resume: bool,
+        callback: Callback = lambda row: None,
     ) -> Curve:
         """Trains, and gives the curve. `first` makes the initial parameters, shaped as `like`."""
         first_key, start_key, key = jax.random.split(jax.random.key(self.seed), 3)
@@ -113,6 +121,7 @@ class Run:
                 self._save(state, best, iterations=iteration, curve=curve, seconds=saved - began)
             if iteration in due:
                 self.publish(best, curve)
+                callback(dict(curve[-1]))
         return curve
 
     def _save(self, state: TrainState, best: Params, **progress: Any) -> None:
@@ -132,6 +141,17 @@ class Run:
             raise TrainingError(
                 f"training reached NaN in iteration {iteration}; {kept}. Try a lower train.rate"
             )
+
+
+def progress_line(row: Mapping[str, float], total: int, teacher: str) -> str:
+    metrics = sorted(row.keys() - {"episodes", "seconds", "loss", "finished"})
+    changes = [f"{key} {row[key]:+.1%}" for key in metrics]
+    if row.get("finished", 1) < 1:
+        changes.append(f"{1 - row['finished']:.0%} of the episodes unfinished")
+    return (
+        f"{row['episodes']:,} of {total:,} episodes, {row['seconds']:,.0f} s: "
+        f"loss {row['loss']:+.4f}; against {teacher}, {', '.join(changes)}"
+    )
 
 
 def training_and_validation(seed: object) -> tuple[int, int]:

@@ -69,6 +69,19 @@ def when(condition: Flag, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     return select(condition, compute(), otherwise)
 
 
+def materialised(tree: Tree, index: Array) -> Tree:
+    """Gives the same arrays, but stops a CPU from computing them again inside each of their users.
+
+    XLA's fusion ignores barriers there, and respects only a branch. `index` may be any traced
+    number that is never negative.
+    """
+    if not is_serial():
+        return tree
+    return cast(
+        Tree, lax.cond(index >= 0, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+    )
+
+
 def while_any(
     goes_on: Callable[[Tree], Bool[Array, ""]], body: Callable[[Tree, Flag], Tree], start: Tree
 ) -> Tree:

@@ -1,17 +1,17 @@
-"""DARS (Yuan et al., IEEE TMC 2025) against the best heuristics and against its controls."""
+"""DARS (Yuan et al., IEEE TMC 2025): its claims, and the experiments with `space=terms`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ..errors import InputError
-from ..methods.dars.denoising import denoising_steps, draw_strip
-from ..methods.dars.policy import Dars
-from ..policies.base import Elastic
-from ..registry import POLICIES, make_policy
+from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
+from ..methods.dars.allocation.policy import AllocationDars
+from ..methods.dars.terms.denoising import denoising_steps, draw_strip
+from ..methods.dars.terms.policy import Dars
+from ..registry import make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import against
@@ -21,10 +21,17 @@ from ..scenario.knobs import TUNED
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from . import pollux
-from .claims import Claim, Paper, decided, falls, rises
+from .claims import Claim, Paper, falls, rises
+from .dars_allocation import (
+    beats_ppo_and_sac,
+    best_of,
+    dars_allocation,
+    dars_learning,
+    on_workloads,
+)
 from .experiment import Setup, figure
 from .networks import dars_controls
-from .points import Point, mean, relative, samples
+from .points import Point, mean, relative
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure as Picture
@@ -36,16 +43,14 @@ _METRICS = {"Utility": ("utility", 1.0), "Bandwidth": ("cross_rack_bytes", 1e12)
 _COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
 _UTILITY, _BYTES = "mean utility", "bytes across racks (TB)"
 _GOAL = "In genai; dars has bandwidth_weight=0.1. Bars are 95% intervals over replicas."
-_METHODS = {
-    "evolve": "diffusion, evolution strategies",
-    "actor_critic": "diffusion, actor-critic",
-    "ppo": "PPO",
-    "sac": "SAC",
-}
+
+
+def _terms(setup: Setup, scenario: str, **knobs: Any) -> Policy:
+    return setup.networks.policy("dars", scenario, space="terms", **knobs)
 
 
 def _dars(setup: Setup, scenario: str, **knobs: Any) -> pd.DataFrame:
-    return setup.run(scenario, {"dars": setup.networks.policy("dars", scenario, **knobs)})["dars"]
+    return setup.run(scenario, {"dars": _terms(setup, scenario, **knobs)})["dars"]
 
 
 def _utility_waterfill(**knobs: Any) -> Policy:
@@ -73,10 +78,6 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     ]
 
 
-def _best(runs: Runs) -> str:
-    return str(min(runs, key=lambda name: runs[name]["mean_jct"].mean()))
-
-
 def _conditions_section(setup: Setup, scenario: str, workloads: list[Path]) -> list[str]:
     preset = make_scenario(scenario)
     assert preset.load is not None
@@ -87,14 +88,17 @@ def _conditions_section(setup: Setup, scenario: str, workloads: list[Path]) -> l
     }
     conditions, rows = {}, []
     for label, changes in shifts.items():
-        rival = _best(setup.divided(16).run(scenario, _RIVALS, **changes))
-        conditions[label] = setup.run(scenario, ["dars", rival], **changes)
-    for label, runs in (conditions | _on_workloads(setup, workloads)).items():
-        dars, best = runs.pop("dars"), _best(runs)
+        rival = best_of(setup.divided(16).run(scenario, _RIVALS, **changes))
+        both = {"dars": _terms(setup, scenario), rival: make_policy(rival, scenario)}
+        conditions[label] = setup.run(scenario, both, **changes)
+    if workloads:
+        conditions |= on_workloads(setup, _terms(setup, scenario))
+    for label, runs in conditions.items():
+        dars, best = runs.pop("dars"), best_of(runs)
         rows.append(
             [label, best, mean_of(runs[best]), mean_of(dars), change(against(runs[best], dars))]
         )
-    gain = change(against(*setup.run(scenario, ["optimus", "dars"]).values()))
+    gain = change(against(setup.run(scenario, ["optimus"])["optimus"], _dars(setup, scenario)))
     return [
         "## Mean JCT",
         f"Against `optimus`: {gain}. Below, nothing is retrained or retuned. The heuristic is the "
@@ -102,21 +106,6 @@ def _conditions_section(setup: Setup, scenario: str, workloads: list[Path]) -> l
         + ("; on the Pollux workloads, the best of all elastic ones." if workloads else "."),
         markdown.table(["", "heuristic", "its JCT (s)", "dars (s)", "change"], rows, 2),
     ]
-
-
-def _on_workloads(setup: Setup, workloads: list[Path]) -> dict[str, Runs]:
-    if not workloads:
-        return {}
-    each = replace(setup, replicas=max(setup.replicas // len(workloads), 1))
-    names = ["dars", *(name for name in POLICIES if isinstance(POLICIES[name].default, Elastic))]
-    runs = [each.run("pollux", names, trace=path) for path in workloads]
-    joined = {name: pd.concat([run[name] for run in runs], ignore_index=True) for name in names}
-    resampled = {name: rows.assign(replica=rows.index) for name, rows in joined.items()}
-    as_they_are = {name: resampled[name][joined[name]["replica"] == 0] for name in names}
-    return {
-        f"the {len(workloads)} Pollux workloads as they are": as_they_are,
-        f"the same, {each.replicas} replicas of each": resampled,
-    }
 
 
 def _frontier_section(setup: Setup) -> list[str]:
@@ -186,21 +175,8 @@ def _sampling_section(setup: Setup, scenario: str) -> list[str]:
     ]
 
 
-@figure(
-    "DARS: learning curves, from a clone of waterfill",
-    Chart({"": Panel("training episodes", "validation JCT against waterfill (%)", level=0)}),
-    "Bars are 95% intervals over three seeds.",
-    reads_a_log=True,
-)
-def dars_learning(setup: Setup) -> Iterator[Point]:
-    curves = setup.networks.learning_curves()
-    for (method, episodes), rows in curves.groupby(["method", "episodes"], sort=False):
-        ours, at = samples(1 + rows["mean_jct"]), ("", _METHODS[method], episodes)
-        yield relative(at, ours, ("waterfill", ours.assign(value=1.0)), "value")
-
-
 def _against_heuristics(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
-    dars = setup.networks.policy("dars", "genai", objective="utility", bandwidth_weight=0.1)
+    dars = _terms(setup, "genai", objective="utility", bandwidth_weight=0.1)
     rules = {"waterfill": _utility_waterfill(), "optimus": make_policy("optimus", "genai")}
     for x, changes in settings.items():
         runs = setup.run("genai", {"dars": dars, **rules}, **changes)
@@ -251,7 +227,7 @@ def dars_frontier(setup: Setup) -> Iterator[Point]:
 
 @figure("DARS: one decision", draw_strip, "In pollux.")
 def denoising(setup: Setup) -> list[Point]:
-    dars = setup.networks.policy("dars", "pollux")
+    dars = _terms(setup, "pollux")
     assert isinstance(dars, Dars)
     return list(denoising_steps(make_scenario("pollux"), dars, setup.seed).to_dict("records"))
 
@@ -260,38 +236,40 @@ def plot_denoising(policy: Policy, scenario: Scenario | str = "pollux", seed: in
     """Draws one decision of a `dars` policy, step by step from noise to the allocation.
 
     Args:
-        policy: A `dars` policy whose sampler is `ddim` or `ddpm`.
+        policy: A `dars` policy of either space. For `terms`, its sampler is `ddim` or `ddpm`.
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         seed: Sets the jobs and the noise.
 
     Returns:
         A Matplotlib figure.
     """
-    if not isinstance(policy, Dars) or policy.sampler == "gaussian":
-        raise InputError("plot_denoising takes a dars policy with the sampler ddim or ddpm")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+    if isinstance(policy, AllocationDars):
+        return draw_allocations(revealing_steps(scenario, policy, seed))
+    if not isinstance(policy, Dars) or policy.sampler == "gaussian":
+        raise InputError("plot_denoising takes a dars policy, whose sampler is not gaussian")
     return draw_strip(denoising_steps(scenario, policy, seed))
 
 
-def _beats_ppo_and_sac(table: pd.DataFrame) -> tuple[str, str]:
-    last = table[table["x"] == table["x"].iloc[-1]].set_index("series")
-    own, others = last.loc["diffusion, actor-critic"], last.loc[["PPO", "SAC"]]
-    ours = f"{change(own)} against `waterfill`; the better of them {others['change'].min():+.1%}"
-    return ours, decided(own["high"] < others["low"].min(), own["low"] > others["high"].min())
-
-
-FIGURES = [dars_learning, dars_load, dars_size, dars_steps, dars_frontier, denoising]
+FIGURES = [
+    dars_learning,
+    dars_load,
+    dars_size,
+    dars_steps,
+    dars_frontier,
+    denoising,
+    dars_allocation,
+]
 PAPER = Paper(
     "DARS",
-    "All but the idea and the two objectives is reconstructed: the network, the projection, the "
-    "training and the\nscenario. What ships was trained by evolution strategies, and a network "
-    "trained with one step does as well as with three.",
+    "All but the idea and the two objectives is reconstructed: the network, the training and the "
+    "scenario. The\nlearning curves are of `space=allocation`, and the rest of `space=terms`.",
     [
         Claim(
             "More utility than the best heuristic", dars_load, rises(("Utility", "dars", "0.45"))
         ),
         Claim("Fewer bytes across racks than it", dars_load, falls(("Bandwidth", "dars", "0.45"))),
-        Claim("A diffusion actor does better than PPO and SAC", dars_learning, _beats_ppo_and_sac),
+        Claim("A diffusion actor does better than PPO and SAC", dars_learning, beats_ppo_and_sac),
         Claim(
             "Run with three steps, it has a lower JCT than with one",
             dars_steps,

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..io.tensors import read_tensors
 from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..learn.run import is_from_other_code, read_resume
+from ..methods.dars.checkpoints import network_for
 from ..methods.meta.checkpoints import shipped_file
 from ..methods.meta.recipe import Recipe
 from ..registry import POLICIES, make_policy
@@ -21,45 +22,20 @@ from ..runtime.digests import file_digest, value_digest
 from ..scenario.building import make_scenario
 from ..scenario.provenance import versions
 from ..sim.interface import Policy
+from .stages import FIRST_STAGE, STAGES
 
 STEADY, SHIFTED = (0, 1, 2, 3), (4, 5, 6, 7)  # test tasks; each shifts to its match in SHIFTED
 SHIPPED = Path(__file__).parent / "shipped"
-_METHODS = ("evolve", "actor_critic", "ppo", "sac")
-_SEEDS = (0, 1, 2)
-_CONTROL = {"episodes": 1024, "loads": 1, "window": 32, "validations": 4}
-_HARMONY_EPISODES = 49_152 // len(STEADY)
-# The stages that made each shipped network, as arguments of `train`.
-_STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
-    ("dars", "pollux"): [
-        {
-            "replicas": 256,
-            "recipe": {"episodes": 49_152, "rate": 0.003, "loads": [0.7, 3], "window": 64}
-            | {"utility_share": 0.15, "validations": 4},
-        }
-    ],
-    ("dars", "genai"): [
-        {
-            "recipe": {"episodes": 20_480, "rate": 0.007, "loads": [0.7, 1.3]}
-            | {"utility_share": 0.25, "validations": 5}
-        },
-        {
-            "replicas": 192,
-            "seed": 1,
-            "recipe": {"episodes": 4096, "rate": 0.002, "spread": 0.015, "loads": 1}
-            | {"utility_share": 0.1, "validations": 1},
-        },
-    ],
-    ("meta", "interference"): [{}],
-    ("harmony", "interference"): [{}],
-    ("least_interference", "interference"): [{}],
-    ("meta", "genai"): [
-        {
-            "replicas": 64,
-            "recipe": {"episodes": 3072, "tasks": 2, "window": 96, "rate": 0.03}
-            | {"step_rate": 0.05, "validations": 2},
-        }
-    ],
+# The method, denoising steps and best rate of each learning curve. The rivals decide in one step.
+LEARNERS = {
+    "DARS, by PPO": ("ppo", 32, 0.008),
+    "DARS, by actor-critic": ("actor_critic", 32, 0.003),
+    "PPO": ("ppo", 1, 0.02),
+    "SAC": ("sac", 1, 0.001),
 }
+_SEEDS = (0, 1, 2)
+_CONTROL = {"episodes": 1600, "loads": [1, 2], "window": 32, "validations": 5}
+_HARMONY_EPISODES = 49_152 // len(STEADY)
 
 
 @dataclass(frozen=True)
@@ -107,7 +83,7 @@ def dars_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
     for path in sorted(folder.rglob(CHECKPOINT_FILE)):
         header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
         config, knobs = header["config"], header["knobs"]
-        if config["scenario"] == scenario:
+        if config["scenario"] == scenario and knobs.get("space", "terms") == "terms":
             method, episodes = config["train"]["method"], config["train"]["episodes"]
             parts = [
                 f"`{method}`, {episodes:,} episodes" if episodes else "cloning alone",
@@ -128,7 +104,7 @@ class Shipped:
         return make_policy(name, scenario, **knobs)
 
     def learning_curves(self) -> pd.DataFrame:
-        """Gives DARS's validations, by method and seed."""
+        """Gives DARS's validations, by learner and seed."""
         return pd.read_csv(SHIPPED / "dars_curves.csv")
 
     def controls(self) -> Controls:
@@ -145,22 +121,23 @@ class Retrained(Shipped):
     folder: Path
 
     def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
-        if POLICIES[name].trainer:
-            home = "pollux" if name == "dars" else "interference"
-            knobs["checkpoint"] = self._network(
-                name, scenario if (name, scenario) in _STAGES else home
-            )
+        if name == "dars":
+            space = make_policy(name, scenario, **knobs).space  # type: ignore[attr-defined]
+            knobs["checkpoint"] = self._network(*network_for(space, scenario))
+        elif POLICIES[name].trainer:
+            home = scenario if (name, scenario) in STAGES else "interference"
+            knobs["checkpoint"] = self._network(name, home)
         return make_policy(name, scenario, **knobs)
 
     def learning_curves(self) -> pd.DataFrame:
-        curves, goal = [], {"objective": "jct", "bandwidth_weight": 0}
-        for method, seed in itertools.product(_METHODS, _SEEDS):
-            recipe, label = _CONTROL | {"method": method}, f"curves/{method}_{seed}"
-            path = self._train(
-                label, "dars", "pollux", knobs=goal, recipe=recipe, replicas=64, seed=seed + 1
-            )
-            curve = pd.read_csv(path.with_name("curve.csv"))[["episodes", "mean_jct"]]
-            curves.append(curve.assign(method=method, seed=seed + 1))
+        curves, goal = [], {"space": "allocation", "objective": "jct", "bandwidth_weight": 0}
+        for (learner, (method, steps, rate)), seed in itertools.product(LEARNERS.items(), _SEEDS):
+            recipe = _CONTROL | {"method": method, "rate": rate}
+            options = {"knobs": goal | {"steps": steps}, "recipe": recipe}
+            label = f"curves/{method}_{steps}_{seed}"
+            path = self._train(label, "dars", "pollux", replicas=64, seed=seed + 1, **options)
+            curve = pd.read_csv(path.with_name("curve.csv"))[["episodes", "seconds", "mean_jct"]]
+            curves.append(curve.assign(learner=learner, seed=seed + 1))
         return pd.concat(curves, ignore_index=True)
 
     def controls(self) -> Controls:
@@ -175,9 +152,13 @@ class Retrained(Shipped):
 
     def _network(self, name: str, scenario: str) -> Path:
         path = self._network("meta", scenario) if name == "least_interference" else None
-        for number, stage in enumerate(_STAGES[name, scenario], 1):
-            knobs = {} if path is None else {"checkpoint": path}
-            path = self._train(f"{name}_{scenario}_{number}", name, scenario, knobs=knobs, **stage)
+        if name == "allocation":
+            path = self._train(name, "dars", "pollux", knobs={"space": name}, **FIRST_STAGE)
+        for number, stage in enumerate(STAGES[name, scenario], 1):
+            knobs, stage = {} if path is None else {"checkpoint": path}, dict(stage)
+            place = make_scenario(scenario, workload=stage.pop("workload", None))
+            label, policy = f"{name}_{scenario}_{number}", "dars" if name == "allocation" else name
+            path = self._train(label, policy, place, knobs=knobs, **stage)
         assert path is not None
         return path
 

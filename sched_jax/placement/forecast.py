@@ -48,6 +48,7 @@ class Forecast(struct.PyTreeNode):
     seconds: Float[Array, " slots"]  # for a second of work; it means nothing without GPUs
     ideal: Float[Array, " slots"]  # the same if the job were alone and ideally linked
     link_load: Float[Array, " links"]  # the share of its capacity that its jobs would use alone
+    sending: Float[Array, " slots"]  # bytes a second over each edge of its ring, if it were alone
 
 
 def forecast(
@@ -66,4 +67,4 @@ def forecast(
     load, own = rings.load(gather(rate, rings.job) / rings.capacity)
     shared = rings.bottleneck(rings.capacity / (1 + gather(load, rings.link) - own))
     ideal = pace.seconds(1.0, cluster.best_case(jnp.maximum(gpus, 1))[1])
-    return Forecast(pace.seconds(slowness, shared), ideal, load)
+    return Forecast(pace.seconds(slowness, shared), ideal, load, rate)

@@ -1,17 +1,25 @@
-"""Trains a learned policy, or adapts the meta-learned placer, in one call."""
+"""Trains a policy, or adapts the meta-learned placer, in one call."""
 
 import os
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from ..errors import InputError, check_choice, check_flag
-from ..learn.checkpoints import CHECKPOINT_FILE
-from ..learn.run import TrainArgs
+from ..learn.actor import Actor
+from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params
+from ..learn.goals import Goals
+from ..learn.policies import train_policy, trainer_for
+from ..learn.recipe import Recipe
+from ..learn.run import TrainArgs, training_and_validation
+from ..learn.tensorboard import tensorboard_writer
+from ..learn.trainer import Trainer
 from ..methods.meta.checkpoints import allocator_of, shipped_file
 from ..methods.meta.loop import Loop
 from ..methods.meta.training import adapted, read_start, recipe_for_adapting
@@ -24,7 +32,7 @@ from ..sim.interface import Policy
 
 
 def train(
-    name: str,
+    name: str | Policy,
     scenario: Scenario | str,
     out: str | os.PathLike[str],
     *,
@@ -34,13 +42,16 @@ def train(
     seed: int = 0,
     overwrite: bool = False,
     progress: bool = False,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    tensorboard: bool = False,
 ) -> Policy:
-    """Trains `dars` or a learned placer, writes its files to `out`, and gives the policy.
+    """Trains a policy, writes its files to `out`, and gives the trained policy.
 
     The same call with the same `out` resumes a run that was interrupted.
 
     Args:
-        name: `dars`, `meta`, `harmony` or `least_interference`.
+        name: `dars`, `meta`, `harmony`, `least_interference`, or a policy of your own. That must
+            have a field `params`. If it is an `Actor`, every method applies, and else `evolve`.
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         out: The folder for the checkpoint, the resume file and the learning curve.
         knobs: The command line's `policy.` keys. With `checkpoint`, training starts from that file.
@@ -49,23 +60,93 @@ def train(
         seed: Sets the initial network and the episodes, which differ from those of `compare`.
         overwrite: Whether to replace another run in `out`.
         progress: Whether to print a line on standard error after each validation.
+        callback: A function that gets each new row of the learning curve, as a dict.
+        tensorboard: Whether to log those rows for TensorBoard too, under `out`.
 
     Returns:
         The policy with the trained network.
     """
-    check_choice("learned policy", name, names_where(lambda record: record.trainer))
-    if not isinstance(recipe, Mapping | None):
-        raise InputError(f"train takes keys, such as train.KEY=VALUE, not {recipe!r}")
+    if not isinstance(name, Policy):
+        check_choice("learned policy", name, names_where(lambda record: record.trainer))
+    if not (callback is None or callable(callback)):
+        raise InputError(f"callback must be a function, not {callback!r}")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    folder, knobs, keys = Path(out).expanduser(), dict(knobs or {}), recipe or {}
+    folder, knobs, keys = Path(out).expanduser(), dict(knobs or {}), _keys(recipe)
     start = as_path(knobs.pop("checkpoint", None))
-    overwrite, say = check_flag("overwrite", overwrite), log if progress else lambda line: None
-    args = TrainArgs(name, scenario, start, knobs, keys, folder, seed, replicas, overwrite, say)
-    trainer = pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")
-    with jax.enable_x64(False), reusing_traces():
-        trainer(args)
+    with ExitStack() as stack, jax.enable_x64(False), reusing_traces():
+        listeners = [callback] if callback else []
+        if check_flag("tensorboard", tensorboard):
+            listeners.append(stack.enter_context(tensorboard_writer(folder / "tensorboard")))
+
+        def tell(row: dict[str, float]) -> None:
+            for listener in listeners if hosts.is_first() else ():
+                listener(dict(row))
+
+        args = TrainArgs(
+            OWN_POLICY if isinstance(name, Policy) else name,
+            *(scenario, start, knobs, keys, folder, seed, replicas),
+            overwrite=check_flag("overwrite", overwrite),
+            log=log if progress else lambda line: None,
+            callback=tell,
+            find_policy=partial(_teacher, scenario),
+        )
+        if isinstance(name, Policy):
+            return _train_own(name, args)
+        pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")(args)
     trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
     return hosts.by_first(lambda: make_policy(name, scenario, **trained))
+
+
+def _keys(recipe: object) -> Mapping[str, Any]:
+    if not isinstance(recipe, Mapping | None):
+        raise InputError(f"train takes keys, such as train.KEY=VALUE, not {recipe!r}")
+    return recipe or {}
+
+
+def _teacher(scenario: Scenario, name: str) -> Policy:
+    check_choice("train.teacher", name, POLICIES)
+    return make_policy(name, scenario)
+
+
+def _own_recipe(policy: Policy, scenario: Scenario, keys: Mapping[str, Any]) -> Recipe:
+    defaults = {"method": "ppo" if isinstance(policy, Actor) else "evolve"}
+    if scenario.preset == "parameter_server":
+        defaults["teacher"] = "optimus"
+    return Recipe.of({**defaults, **keys})
+
+
+def _train_own(policy: Policy, args: TrainArgs) -> Policy:
+    if args.knobs:
+        raise InputError(f"set {', '.join(args.knobs)} on the policy itself, not under knobs")
+    recipe = _own_recipe(policy, args.scenario, args.keys)
+    start = policy if args.checkpoint is None else load_params(policy, args.checkpoint)
+    goals = Goals(recipe.utility_share)
+    header = {"knobs": {}, "own_parts": [type(policy).__name__]}
+    train_policy(args, start, recipe, goals, args.find_policy(recipe.teacher), header)
+    trained = hosts.by_first(lambda: load_params(policy, args.folder).params)  # type: ignore[attr-defined]
+    return policy.replace(params=trained)
+
+
+def make_trainer(
+    policy: Policy, scenario: Scenario | str = "pollux", recipe: Mapping[str, Any] | None = None
+) -> Trainer:
+    """Makes the pure functions that `train` repeats, for a training loop of your own.
+
+    Args:
+        policy: A policy with a field `params`, as for `train`.
+        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        recipe: The command line's `train.` keys. Those about a whole run have no effect.
+
+    Returns:
+        An object with `init(params, key)` and `step(state, key, done)`, which can be jitted,
+        scanned and vmapped. The parameters are in `state.params`.
+    """
+    if not isinstance(policy, Policy):
+        raise InputError(f"make_trainer takes a Policy, not {policy!r}")
+    scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+    settings, seed = _own_recipe(policy, scenario, _keys(recipe)), training_and_validation(0)[0]
+    teacher = _teacher(scenario, settings.teacher)
+    return trainer_for(policy, scenario, settings, Goals(settings.utility_share), teacher, seed)
 
 
 def log(line: str) -> None:

@@ -48,7 +48,7 @@ def test_scaling_is_worked_out_from_the_timings(command, tmp_path, monkeypatch):
     monkeypatch.setattr(scale, "time_comparison", made_up)
     monkeypatch.setattr(scale, "_PAPER_NODES", 16)
     status, out, _ = command("bench", "parts=[scaling]", "out=b")
-    assert status == 0 and out.count(" 10.0x") == 5 and (tmp_path / "b/scaling.png").exists()
+    assert status == 0 and out.count(" 10.0x") == 6 and (tmp_path / "b/scaling.png").exists()
     assert "exists" in command("bench", "parts=[scaling]", "out=b")[2]
 
 

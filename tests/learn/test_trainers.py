@@ -11,11 +11,12 @@ from toy_task import START, ToyTask
 import sched_jax
 from sched_jax import InputError
 from sched_jax.errors import TrainingError
-from sched_jax.learn import ppo, run
-from sched_jax.learn.clone import clone
-from sched_jax.learn.critics import ActorCritic
+from sched_jax.learn import run
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.task import decayed
+from sched_jax.methods.dars.terms import ppo
+from sched_jax.methods.dars.terms.clone import clone
+from sched_jax.methods.dars.terms.critics import ActorCritic
 
 OPTIMISED = True
 TRAINERS = {
@@ -63,7 +64,9 @@ def test_nothing_that_learns_or_fits_is_compiled_without_the_guard_for_sums():
     """test_closed_loop.py has a sum that comes out wrong without it."""
     root = Path(sched_jax.__file__).parent
     files = [
-        path for name in ("learn", "fitting", "papers") for path in (root / name).rglob("*.py")
+        path
+        for name in ("learn", "methods/dars", "fitting", "papers")
+        for path in (root / name).rglob("*.py")
     ]
     assert len(files) > 10
     assert [path.name for path in files if re.search(r"\bjit\b", path.read_text())] == []

@@ -84,7 +84,7 @@ def test_commands(page, command, tmp_path, monkeypatch):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(Episodes, "_in_chunks", begin)
+    monkeypatch.setattr(Episodes, "run", begin)
     monkeypatch.setattr("sched_jax.experiments.train.tune", begin)
     monkeypatch.setattr(gallery, "computed", begin)
     monkeypatch.setattr(suite, "one_core", begin)

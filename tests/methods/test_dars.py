@@ -12,10 +12,10 @@ from observations import LINEAR, SLOTS, elastic
 
 import sched_jax as sj
 from sched_jax.cluster.spec import ClusterSpec
-from sched_jax.methods.dars import network
-from sched_jax.methods.dars.exact_knapsack import best_sizes
-from sched_jax.methods.dars.projection import NUM_TERMS, Terms, decode, encode
-from sched_jax.methods.dars.view import closeness_of
+from sched_jax.methods.dars.terms import network
+from sched_jax.methods.dars.terms.exact_knapsack import best_sizes
+from sched_jax.methods.dars.terms.projection import NUM_TERMS, Terms, decode, encode
+from sched_jax.methods.dars.terms.view import closeness_of
 from sched_jax.nets.weights import Weights
 from sched_jax.policies.knapsack import Offer
 

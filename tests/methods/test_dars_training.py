@@ -12,8 +12,8 @@ import sched_jax as sj
 from sched_jax.learn import episodes
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.run import read_resume
-from sched_jax.methods.dars.projection import NUM_TERMS
-from sched_jax.methods.dars.task import Mix, Scheduling
+from sched_jax.methods.dars.terms.projection import NUM_TERMS
+from sched_jax.methods.dars.terms.task import Mix, Scheduling
 from sched_jax.papers.dars import study
 from sched_jax.papers.experiment import Setup
 from sched_jax.scenario.building import build
@@ -117,7 +117,7 @@ def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_pat
     monkeypatch.setattr(Scheduling, "collect", rewarding)
     keys = {"method": method, "episodes": 128, "clone_updates": 0, "rate": 2e-4, "validations": 1}
     if method == "actor_critic":  # a young critic's gradient moves every term as much
-        monkeypatch.setattr("sched_jax.learn.critics._WARM_UP", 0.75)
+        monkeypatch.setattr("sched_jax.methods.dars.terms.critics._WARM_UP", 0.75)
         keys |= {"episodes": 512}
     for sign in (1, -1):
         options = {"recipe": RECIPE | keys, "replicas": 4}
@@ -148,7 +148,7 @@ def test_a_window_that_most_episodes_overflow_is_refused(tmp_path):
         ("simulate policy=dars policy.bandwidth_weight=2", "between 0 and 1"),
         ("simulate policy=dars policy.objective=speed", "unknown objective"),
         ("simulate policy=dars policy.weights=3", "unknown knob"),
-        ("simulate policy=dars cluster.nodes=2000", "at most 1,024 nodes"),
+        ("simulate policy=dars policy.space=terms cluster.nodes=2000", "at most 1,024 nodes"),
         ("simulate policy=dars scenario=parameter_server", "parameter servers"),
         ("leaderboard study=dars controls=nowhere", "holds no checkpoint.safetensors"),
         ("leaderboard study=dars scenario=pollux_paper", "needs scenario=pollux or genai"),

@@ -13,7 +13,16 @@ from matplotlib.figure import Figure as Picture
 from paths import ROOT, trained_file
 
 from sched_jax import make_policy
-from sched_jax.papers import asrpt_mapping, claims, computing, dars, gallery, meta_runs, networks
+from sched_jax.papers import (
+    asrpt_mapping,
+    claims,
+    computing,
+    dars,
+    dars_allocation,
+    gallery,
+    meta_runs,
+    networks,
+)
 from sched_jax.papers.catalogue import FIGURES
 from sched_jax.papers.experiment import Setup
 from sched_jax.run.comparison import Comparison
@@ -53,6 +62,8 @@ def made_up(monkeypatch):
     monkeypatch.setattr(meta_runs.Placers, "steps_from", lambda *_: [rows("it")] * 6)
     monkeypatch.setattr(Comparison, "run", timed)
     monkeypatch.setattr(dars, "denoising_steps", lambda *_: steps)
+    gpus = steps.assign(revealed=2 * step, bay=job, gpu_type="t4", uplink_load=0.5)
+    monkeypatch.setattr(dars_allocation, "revealing_steps", lambda *_: gpus)
     monkeypatch.setattr(asrpt_mapping, "against_the_optimum", lambda *_, **__: mapped)
 
 

@@ -19,6 +19,7 @@ from matrix import (
     chunk_of,
     first,
     outcome,
+    policy_of,
     runner,
     scenario,
     steps_of,
@@ -30,8 +31,8 @@ from sched_jax.runtime import native
 from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
-PROGRAMS = [*{(jax.tree.structure(sj.make_policy(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
-WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill", "dars")]
+PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
+WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -79,7 +80,7 @@ def link_traffic(cluster, gpu_job, node_bytes):
 def test_invariants(name, case, seed, load, pause):
     run, chunk = runner(case, seed, load, pause), chunk_of(3)
     cluster, drawn = run.world.cluster, run.draw(chunk)
-    jobs, states = first(drawn), steps_of(run, Recorded(sj.make_policy(name)), drawn, chunk)
+    jobs, states = first(drawn), steps_of(run, Recorded(policy_of(name)), drawn, chunk)
     work, resumes, ends = np.zeros(JOBS), np.zeros(JOBS), np.zeros(JOBS)
     bays = cluster.has_gpu.shape[1]
     held = np.full((cluster.num_nodes, bays + run.world.seats), -1)
@@ -127,7 +128,7 @@ def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
     batch = outcome(name, case, 3)
     np.testing.assert_equal(outcome(name, case, 1), {k: v[:1] for k, v in batch.items()})
     run, chunk = runner(case), chunk_of(2)
-    states = steps_of(run, Recorded(sj.make_policy(name)), run.draw(chunk), chunk)
+    states = steps_of(run, Recorded(policy_of(name)), run.draw(chunk), chunk)
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][2])
     assert len(set(batch["mean_jct"])) == 3
 
@@ -150,7 +151,14 @@ def test_no_result_depends_on_the_chunk_or_the_cores():
     np.testing.assert_equal(states[-1].end.to_float64(), batch["end_time"][37])
 
 
-@cases([("tiresias", "pollux"), ("asrpt", "pipeline"), ("dars", "genai"), ("tetris", "servers")])
+@cases(
+    [
+        ("tiresias", "pollux"),
+        ("asrpt", "pipeline"),
+        ("dars_allocation", "pollux"),
+        ("tetris", "servers"),
+    ]
+)
 def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeypatch):
     sizes, overlay = set(), runner_module._overlay
 
@@ -187,7 +195,7 @@ init, step = batched(sj.Sim.init), batched(sj.Sim.step)
 
 
 def run_lanes(name, case, step=step):
-    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    (sims, keys), policy = lanes(case), policy_of(name)
     episodes = init(sims, policy, keys)
     for _ in range(500):
         before = episodes
@@ -225,7 +233,7 @@ def test_batching_by_vmap_gives_the_results_of_serial(name, case):
 
 
 def module_for(platforms, name, case, step):
-    (sims, keys), policy = lanes(case), sj.make_policy(name)
+    (sims, keys), policy = lanes(case), policy_of(name)
     traced = step.trace(sims, policy, init.eval_shape(sims, policy, keys))
     return traced.lower(lowering_platforms=platforms).as_text()
 
@@ -243,7 +251,7 @@ def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeyp
 def test_the_pallas_kernels_give_the_plain_results(name, case, monkeypatch):
     plain = run_lanes(name, case).state
     monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
-    (sims, keys), policy, interpreted = lanes(case), sj.make_policy(name), batched(sj.Sim.step)
+    (sims, keys), policy, interpreted = lanes(case), policy_of(name), batched(sj.Sim.step)
     traced = interpreted.trace(sims, policy, init.eval_shape(sims, policy, keys))
     assert str(traced.jaxpr).count("pallas_call") >= 1 + ((name, case) in WITH_KERNELS)
     state = run_lanes(name, case, interpreted).state

@@ -12,10 +12,10 @@ from jax.flatten_util import ravel_pytree
 import sched_jax as sj
 from sched_jax.learn import episodes, evolve
 from sched_jax.learn import maml as meta
-from sched_jax.learn.clone import clone
 from sched_jax.learn.task import TrainState
-from sched_jax.methods.dars.task import Mix, Scheduling
-from sched_jax.methods.dars.training import Recipe
+from sched_jax.methods.dars.terms.clone import clone
+from sched_jax.methods.dars.terms.task import Mix, Scheduling
+from sched_jax.methods.dars.terms.training import Recipe
 from sched_jax.methods.meta import samples
 from sched_jax.methods.meta.checkpoints import allocator_of
 from sched_jax.methods.meta.exploring import Explorer
@@ -31,17 +31,13 @@ def rollouts(monkeypatch):
     lowered_ones = []
 
     def in_chunks(self, program, plans):
-        def simulate(sim, plans):
-            begun = episodes._begin(sim, plans, vectorised=True, devices=1)
-            return program(sim, plans, begun, vectorised=True, devices=1)
-
-        simulate, arguments = jax.jit(simulate), (self.sim, plans)
+        simulate, arguments = jax.jit(partial(episodes.run_plans, program)), (self.sim, plans)
         like = simulate.eval_shape(*arguments)
         check_for_accelerators(lowered(simulate, *arguments))
         lowered_ones.append(program.__name__)
         return jax.tree.map(lambda array: np.ones(array.shape, array.dtype), like)
 
-    monkeypatch.setattr(episodes.Episodes, "_in_chunks", in_chunks)
+    monkeypatch.setattr(episodes.Episodes, "run", in_chunks)
     return lowered_ones
 
 
@@ -65,8 +61,8 @@ def test_training_dars(rollouts):
         check_for_accelerators(lowered(trainer._learn, learner, experience, KEY, jnp.float32(1)))
 
     def evolution(params, losses):
-        noise, pairs = evolve._perturb(params, KEY, 0.1, 2)
-        return pairs, evolve._update(TrainState.of(params), noise, losses, 0.1)
+        noise, pairs = evolve.perturb(params, KEY, 0.1, 2)
+        return pairs, evolve.update(TrainState.of(params), noise, losses, 0.1)
 
     check_for_accelerators(lowered(evolution, dars.params, jnp.ones((2, 2))))
 
@@ -81,7 +77,7 @@ def test_training_a_placer(rollouts):
     loop.own_task.models = jax.device_get([loop.model(found)])
     flat, adaptation = ravel_pytree(params)[0], loop.recipe.adaptation(loop.own_task)
     probe = adaptation.probe(params, flat[None], np.zeros(1, int), KEY)
-    assert rollouts == ["_record", "_play"]
+    assert rollouts == ["_record", "play"]
 
     refit = partial(samples.refit, types=loop.types)
     check_for_accelerators(lowered(refit, found.ensemble, found.samples, KEY))

@@ -1,33 +1,104 @@
-"""Writes the network of DARS to a file, and makes the policy from one."""
+"""Makes DARS, in either of its spaces, from a checkpoint or from a network that ships."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
+import jax
+
+from ...errors import InputError, check_choice
 from ...io.tensors import shaped_like
 from ...learn.checkpoints import read_network_file, shapes_of, write_network_file
 from ...nets.weights import Weights
 from ...scenario.knobs import default_knobs, knobs_of, with_knobs
 from ...scenario.presets import Scenario
-from .network import initial_params
-from .policy import Dars
+from ...sim.interface import Policy
+from .allocation.policy import AllocationDars
+from .terms.network import initial_params
+from .terms.policy import MAX_NODES, Dars
 
 TRAINED = Path(__file__).with_name("trained")
-_LIKE_GENAI = ("genai", "contended")  # the scenarios that get the network trained in `genai`
+SPACES = ("allocation", "terms")
+_ONLY_IN = {"sampler": "terms"} | dict.fromkeys(("samples", "denoiser", "schedule"), "allocation")
+# The space with the lower mean JCT, where that is not `terms`.
+BETTER_SPACE = {"genai": "allocation", "contended": "allocation"}
+# The scenario in which the network for another was trained, where that is not `pollux`.
+_HOMES = {
+    "terms": {"genai": "genai", "contended": "genai"},
+    "allocation": {"genai": "genai", "contended": "contended"},
+}
 
 
 def write_weights(path: Path, policy: Dars, about: Mapping[str, Any]) -> None:
     write_network_file(path, "dars", {"knobs": knobs_of(policy), **about}, policy.params)
 
 
+def network_for(space: str, preset: str | None) -> tuple[str, str]:
+    """Names the network that ships for a scenario, and the scenario in which it was trained."""
+    return "dars" if space == "terms" else space, _HOMES[space].get(preset or "", "pollux")
+
+
+def shipped_file(space: str, preset: str | None) -> Path:
+    return TRAINED / f"{'_'.join(network_for(space, preset))}.safetensors"
+
+
+def space_of(checkpoint: Path | None, knobs: Mapping[str, Any], default: str) -> str:
+    """Finds the space that a checkpoint or the knobs call for, and refuses a contradiction."""
+    calls = {f"policy.{knob}": _ONLY_IN[knob] for knob in knobs if knob in _ONLY_IN}
+    if knobs.get("space") is not None:
+        check_choice("dars.space", knobs["space"], SPACES)
+        calls[f"policy.space={knobs['space']}"] = knobs["space"]
+    if checkpoint is not None:
+        stored = read_network_file(checkpoint, "dars")[0]["knobs"]
+        calls[str(checkpoint)] = stored.get("space", "terms")
+    if len(set(calls.values())) > 1:
+        needs = ", ".join(f"{cause} is for {space}" for cause, space in calls.items())
+        raise InputError(f"dars can have only one space, but {needs}")
+    return next(iter(calls.values()), default)
+
+
+def untrained(
+    scenario: Scenario | None, knobs: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+) -> AllocationDars:
+    """Makes DARS with `space=allocation`, as yet without weights."""
+    knobs = {**_conventions(scenario), **(stored or {}), **knobs, "space": "allocation"}
+    denoiser, schedule = knobs.pop("denoiser", None), knobs.pop("schedule", None)
+    if not isinstance(denoiser, nn.Module | None):
+        raise InputError(f"dars.denoiser must be a flax.linen module, not {denoiser!r}")
+    if schedule is not None and not callable(schedule):
+        raise InputError(f"dars.schedule must be a function, not {schedule!r}")
+    return with_knobs("dars", AllocationDars(denoiser=denoiser, schedule=schedule), knobs)
+
+
+def _conventions(scenario: Scenario | None) -> Mapping[str, Any]:
+    return {} if scenario is None else scenario.conventions.get("dars", {})
+
+
 def make_dars(
     name: str, scenario: Scenario | None, checkpoint: Path | None, knobs: Mapping[str, Any]
-) -> Dars:
+) -> Policy:
     """Makes DARS from a checkpoint, or else from the network that ships for the scenario."""
-    home = "genai" if scenario is not None and scenario.preset in _LIKE_GENAI else "pollux"
-    path = checkpoint or TRAINED / f"{name}_{home}.safetensors"
+    preset, conventions = scenario and scenario.preset, _conventions(scenario)
+    is_large = scenario is not None and scenario.cluster.nodes > MAX_NODES
+    default = "allocation" if is_large else BETTER_SPACE.get(preset or "", "terms")
+    default = space_of(None, conventions, default)
+    space = space_of(checkpoint, knobs, default)
+    path = checkpoint or shipped_file(space, preset or None)
     header, arrays = read_network_file(path, name)
-    weights = Weights(shaped_like(shapes_of(initial_params), arrays, path))
-    conventions = {} if scenario is None else scenario.conventions.get(name, {})
     start = {**conventions, **header["knobs"]} if checkpoint else {**header["knobs"], **conventions}
-    return with_knobs(name, Dars(weights=weights), {**default_knobs(name), **start, **knobs})
+    if space == "terms":
+        weights = Weights(shaped_like(shapes_of(initial_params), arrays, path))
+        knobs = {**default_knobs(name), **start, **knobs, "space": space}
+        return with_knobs(name, Dars(weights=weights), knobs)
+    dars, own_parts = untrained(None, knobs, start), header.get("own_parts", ())
+    for part in own_parts:
+        if getattr(dars, part) is None:
+            raise InputError(f"{path}: was trained with your own {part}; give it as policy.{part}")
+    if dars.denoiser is not None and "denoiser" not in own_parts:
+        raise InputError(
+            f"{path}: is for the built-in denoiser; train your own, and give its checkpoint"
+        )
+    with jax.enable_x64(False):
+        like = {"params": jax.eval_shape(lambda: dars.initial_params(jax.random.key(0)))}
+    return dars.replace(**shaped_like(like, arrays, path))

@@ -146,5 +146,5 @@ def _learn(
     run = Run(
         trainer, iterations, recipe.validations, seed, config, folder, validate, publish, True
     )
-    curve = run.train(blank, lambda _: blank, resume=resume)
+    curve = run.train(blank, lambda _: blank, resume=resume, callback=args.callback)
     return trainer.measured(latest[0], 1), curve

@@ -8,15 +8,15 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ...errors import PolicyError
-from ...nets import diffusion
-from ...nets.weights import Params, Weights
-from ...ops.option import Option
-from ...ops.rows import get_row, update_rows
-from ...policies.base import knob, static_knob
-from ...policies.knapsack import work_left
-from ...policies.queue import Queue
-from ...sim.interface import Decision, Observation, Policy, Services
+from ....errors import PolicyError
+from ....learn.goals import Objective
+from ....nets import diffusion
+from ....nets.weights import Params, Weights
+from ....ops.rows import get_row, update_rows
+from ....policies.base import knob, static_knob
+from ....policies.knapsack import work_left
+from ....policies.queue import Queue
+from ....sim.interface import Decision, Observation, Policy, Services
 from . import network
 from .network import Rows
 from .projection import NUM_TERMS, project
@@ -24,10 +24,6 @@ from .view import Standing, View, closeness_of, describe, without_padding
 
 MAX_NODES = 1024  # it holds a node-by-node matrix
 SAMPLERS = ("ddim", "ddpm", "gaussian")
-
-
-class Objective(Option):
-    NAMES = ("jct", "utility")
 
 
 class Memory(struct.PyTreeNode):
@@ -40,6 +36,7 @@ class Memory(struct.PyTreeNode):
 class Dars(Policy):
     _: KW_ONLY
     weights: Weights | None = None
+    space: str = static_knob("terms", choices=("terms",))
     objective: Objective = knob(Objective.named("jct"))
     bandwidth_weight: float = knob(0.0, high=1)
     steps: int = static_knob(3, low=1, high=100)

@@ -5,14 +5,14 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ...cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ...nets.sets import Members, times
-from ...ops.kernels import fused
-from ...ops.rows import gather, get_row, set_row
-from ...ops.segments import segment_reduce
-from ...policies.knapsack import work_left
-from ...policies.queue import Queue
-from ...sim.interface import Observation
+from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ....nets.sets import Members, times
+from ....ops.kernels import fused
+from ....ops.rows import gather, get_row, set_row
+from ....ops.segments import segment_reduce
+from ....policies.knapsack import work_left
+from ....policies.queue import Queue
+from ....sim.interface import Observation
 
 JOB_FEATURES = 40
 NODE_FEATURES = 5

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 from jaxtyping import Float, PRNGKeyArray
 
-from ..nets.weights import Params
-from ..runtime.compiler import guarded_jit
-from .task import Experience, Task, TrainState, decayed
+from ....learn.task import TrainState, decayed
+from ....nets.weights import Params
+from ....runtime.compiler import guarded_jit
+from .experience import Experience, Task
 
 _DISCOUNT = 0.95
 _TRACE_DECAY = 0.9

@@ -12,16 +12,16 @@ from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...errors import check_count
-from ...learn.episodes import start_with_key
-from ...nets import diffusion
-from ...ops.lanes import serial
-from ...ops.rows import gather
-from ...runtime.compiler import guarded_jit
-from ...runtime.devices import on_cpu
-from ...scenario.matching import build_for
-from ...scenario.presets import Scenario
-from ...sim.core import Episode, Sim
+from ....errors import check_count
+from ....learn.episodes import start_with_key
+from ....nets import diffusion
+from ....ops.lanes import serial
+from ....ops.rows import gather
+from ....runtime.compiler import guarded_jit
+from ....runtime.devices import on_cpu
+from ....scenario.matching import build_for
+from ....scenario.presets import Scenario
+from ....sim.core import Episode, Sim
 from . import network
 from .policy import Dars
 from .projection import NUM_TERMS

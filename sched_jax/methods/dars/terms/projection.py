@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from ...cluster.cluster import mean_over_nodes
-from ...nets.sets import Members, times
-from ...ops.rows import first_true, gather, get_row, narrow
-from ...ops.segments import segment_reduce
-from ...placement.place import rearrange, take_nodes
-from ...placement.placers import Need
-from ...policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds
-from ...policies.queue import Queue
-from ...sim.interface import Observation
+from ....cluster.cluster import mean_over_nodes
+from ....nets.sets import Members, times
+from ....ops.rows import first_true, gather, get_row, narrow
+from ....ops.segments import segment_reduce
+from ....placement.place import rearrange, take_nodes
+from ....placement.placers import Need
+from ....policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds
+from ....policies.queue import Queue
+from ....sim.interface import Observation
 from .exact_knapsack import best_sizes
 from .view import Standing, room_near
 

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ...ops.kernels import fused
-from ...ops.lanes import Flag, highest_of_lanes, is_serial
-from ...ops.rows import first_true, gather, get_row, greatest, set_row
-from ...policies.knapsack import Offer
+from ....ops.kernels import fused
+from ....ops.lanes import Flag, highest_of_lanes, is_serial
+from ....ops.rows import first_true, gather, get_row, greatest, set_row
+from ....policies.knapsack import Offer
 
 
 def best_sizes(

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from ...nets.weights import Params, Weights
-from ...ops.rows import get_row
-from ...policies.knapsack import work_left
-from ...policies.waterfill import Waterfill
-from ...sim.interface import Decision, Observation, Policy, Services
+from ....nets.weights import Params, Weights
+from ....ops.rows import get_row
+from ....policies.knapsack import work_left
+from ....policies.waterfill import Waterfill
+from ....sim.interface import Decision, Observation, Policy, Services
 from . import network
 from .network import Rows
 from .policy import Dars, Memory

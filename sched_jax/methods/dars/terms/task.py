@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ...learn.episodes import Episodes, Plan, Totals, check_overflows, new_replicas, stacked
-from ...learn.task import Action, Experience
-from ...nets.diffusion import DenoiseFn
-from ...nets.weights import Params, Weights
-from ...policies.waterfill import Waterfill
+from ....learn.episodes import Episodes, Plan, Totals, check_overflows, new_replicas, stacked
+from ....learn.goals import Objective
+from ....nets.diffusion import DenoiseFn
+from ....nets.weights import Params, Weights
+from ....policies.waterfill import Waterfill
 from . import network
-from .policy import Dars, Objective
+from .experience import Action, Experience
+from .policy import Dars
 from .recorders import RECORDED_JOBS, Explorer, Teacher, explore
 from .view import View
 

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
-from ..nets.diffusion import denoising_errors
-from ..nets.weights import Params
-from ..runtime.compiler import guarded_jit
-from .task import Experience, Task, TrainState, decayed
+from ....learn.task import TrainState, decayed
+from ....nets.diffusion import denoising_errors
+from ....nets.weights import Params
+from ....runtime.compiler import guarded_jit
+from .experience import Experience, Task
 
 _BATCH = 32
 _RATE = 6e-3

@@ -15,9 +15,10 @@ import optax
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from ..nets.weights import Params
-from ..runtime.compiler import guarded_jit
-from .task import Experience, Task, TrainState, decayed
+from ....learn.task import TrainState, decayed
+from ....nets.weights import Params
+from ....runtime.compiler import guarded_jit
+from .experience import Experience, Task
 
 _DISCOUNT = 0.95
 _RETURN_STEPS = 3

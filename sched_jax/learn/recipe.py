@@ -1,0 +1,64 @@
+"""The settings of the trainers that take any policy."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import InputError, as_tuple, check_number
+from ..policies.base import knob, static_knob
+from ..scenario.knobs import with_checked
+
+# The defaults that depend on the method.
+METHODS: dict[str, dict[str, Any]] = {
+    "ppo": {"rate": 0.003, "temperature": 0.0},
+    "sac": {"rate": 0.001, "temperature": 0.001},
+    "actor_critic": {"rate": 0.003, "temperature": 0.0},
+    "clone": {"rate": 0.01, "group": 1},
+    "evolve": {"rate": 0.01, "batch": 128, "group": 2},
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The `train.` keys, with their defaults and ranges."""
+
+    method: str = static_knob("ppo", choices=tuple(METHODS))
+    episodes: int = knob(2048, high=10**9)
+    batch: int = knob(16, low=1, high=2**16)  # episodes in an iteration
+    group: int = knob(4, low=1, high=256)  # of them, which have the same jobs
+    updates: int = knob(8, low=1, high=1024)  # in an iteration, each on its own share of the data
+    choices: int = knob(4, low=1, high=1000)  # of each kind, that are kept for each job
+    rate: float = knob(0.0, high=1e9)
+    temperature: float = knob(0.0, high=1e9)
+    horizon: float = knob(1500.0, low=1, high=1e9)  # seconds, over which costs are discounted
+    bootstrap: float = knob(
+        3000.0, low=1e-3, high=1e12
+    )  # seconds, after which the critic takes over
+    foresight: float = knob(60_000.0, high=1e9)  # seconds of costs that set the backlog's prices
+    spread: float = knob(0.02, low=1e-6, high=10)  # of the noise on the parameters
+    utility_share: float = knob(0.0, high=1)
+    loads: tuple[float, float] = (1.0, 1.0)
+    window: int = knob(64, low=1, high=4096)
+    validations: int = knob(10, low=1, high=1000)
+    teacher: str = "waterfill"  # the policy to clone, and to compare with in validation
+
+    @staticmethod
+    def of(changes: Mapping[str, Any]) -> "Recipe":
+        keys = dict(changes)
+        teacher, loads = str(keys.pop("teacher", Recipe.teacher)), load_range(keys.pop("loads", 1))
+        recipe = with_checked("train", Recipe(loads=loads, teacher=teacher), keys)
+        recipe = with_checked("train", recipe, METHODS[recipe.method] | keys)
+        if recipe.method == "evolve" and recipe.group != 2:
+            raise InputError("train.method=evolve compares pairs, so train.group must be 2")
+        if recipe.batch % recipe.group:
+            raise InputError(
+                f"train.batch={recipe.batch} must be a multiple of train.group={recipe.group}"
+            )
+        return recipe
+
+
+def load_range(given: object) -> tuple[float, float]:
+    loads = [check_number("train.loads", load, 0.01, 100) for load in as_tuple(given)]
+    if len(loads) not in (1, 2) or loads[0] > loads[-1]:
+        raise InputError(f"train.loads must be [LOW,HIGH], not {loads}")
+    return loads[0], loads[-1]

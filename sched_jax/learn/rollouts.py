@@ -1,0 +1,181 @@
+"""Records an episode in which an `Actor` explores: the costs of its steps, and its choices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from ..errors import PolicyError
+from ..ops.lanes import Flag, while_any
+from ..ops.rows import get_row, set_row, update_rows
+from ..sim.core import Episode, Sim
+from ..sim.interface import Decision, Observation, Policy, Services
+from ..sim.state import State
+from .actor import Actor, Choices, log_probabilities, of_chosen
+from .costs import backlog, critic_features, step_costs
+from .episodes import Plan, Totals, totals
+
+STEPS_PER_JOB = 3  # an episode with more steps is cut short
+_LEAST_CHANCE = 0.03  # that a choice is kept
+
+
+class Explorer(Policy):
+    """Lets an actor draw its choices, and keeps those of the last decision in its memory."""
+
+    actor: Actor
+    stream: Int[Array, ""]  # episodes with the same jobs explore differently
+    horizon: Float[Array, ""]  # of the discount, which the critic's features depend on
+    teacher: Policy | None = None  # if given, its choices are kept in place of the actor's
+
+    def services(self) -> Services:
+        return self.actor.services()
+
+    def init(self, observation: Observation) -> Any:
+        memories = self.actor.init(observation), self.teacher and self.teacher.init(observation)
+        like = jax.eval_shape(self.decide, (*memories, None), observation, jax.random.key(0))
+        return *memories, jax.tree.map(jnp.zeros_like, like[0][2])
+
+    def decide(
+        self, memory: Any, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Any, Decision]:
+        key, theirs = jax.random.fold_in(key, self.stream), memory[1]
+        acted = self.actor.act(memory[0], observation, key)
+        if not (isinstance(acted, tuple) and len(acted) == 3):
+            raise PolicyError("act() must return a memory, a Decision and the choices")
+        own, decision, choices = acted
+        kinds = choices if isinstance(choices, tuple) else (choices,)
+        if not all(isinstance(kind, Choices) for kind in kinds):
+            raise PolicyError("the third result of act() must be what choose() returned")
+        if self.teacher is not None:
+            theirs, taught = self.teacher.decide(theirs, observation, key)
+            labels = jax.tree.leaves(self.actor.label(choices, observation, taught))
+            if [jnp.shape(label) for label in labels] != [kind.chosen.shape for kind in kinds]:
+                raise PolicyError("label() must return one option for each choice")
+            kinds = tuple(
+                k.replace(chosen=jnp.int32(x)) for k, x in zip(kinds, labels, strict=True)
+            )
+        return (own, theirs, tuple(map(_in_rows, kinds))), decision
+
+
+def _in_rows(choices: Choices) -> Choices:
+    axes = choices.chosen.ndim
+    rows: Choices = jax.tree.map(
+        lambda leaf: jnp.reshape(leaf, (-1, *jnp.shape(leaf)[axes:])), choices
+    )
+    return rows
+
+
+class Sample(struct.PyTreeNode):
+    """Recorded choices of one kind. Weighted, they stand for all that were made."""
+
+    choices: Choices
+    step: Int[Array, "*rows"]
+    log_probability: Float[Array, "*rows"]
+    weight: Float[Array, "*rows"]  # 0 in a row that is not used
+
+
+class Steps(struct.PyTreeNode):
+    """The start of each step, and one more entry for the end of the episode."""
+
+    time: Float[Array, "*steps"]  # infinite past the end
+    features: Float[Array, "*steps features"]  # the critic's
+    backlog: Float[Array, "*steps backlog"]
+    cleared: Float[Array, "*steps backlog"]  # of it, in the step
+    costs: Float[Array, "*steps 3"]
+
+
+class Rollout(struct.PyTreeNode):
+    steps: Steps
+    samples: tuple[Sample, ...]
+    totals: Totals
+
+
+Reservoir = tuple[Sample, Int[Array, ""]]  # and the number of choices that were offered to it
+
+
+def _offer(
+    actor: Actor, reservoir: Reservoir, choices: Choices, step: Array, due: Array, key: PRNGKeyArray
+) -> Reservoir:
+    """Adds a decision's choices to a sample, by reservoir sampling. Its last row is a bin.
+
+    A choice that was nearly certain has nearly no gradient, so it is seldom kept, and then counts
+    for more.
+    """
+    sample, offered = reservoir
+    rows, is_real = len(sample.step) - 1, due & (choices.allowed.sum(axis=1) > 1)
+    lot, place = jax.random.uniform(key, (2, len(is_real)))
+
+    def judge(index: Array, _: Array) -> tuple[Array, Array]:
+        choice = get_row(choices, index)
+        return index, of_chosen(log_probabilities(actor, actor.params, choice), choice)
+
+    log_probability = update_rows(is_real, judge, jnp.zeros_like(lot))
+    chance = jnp.clip(2 * (1 - jnp.exp(log_probability)), _LEAST_CHANCE, 1)
+    is_kept = is_real & (lot < chance) & (log_probability > -1e6)
+
+    def keep(index: Array, _: Sample) -> tuple[Array, Sample]:
+        number = offered + jnp.sum(is_kept & (jnp.arange(len(lot)) < index))
+        drawn = (get_row(place, index) * (number + 1)).astype(jnp.int32)
+        row = jnp.where(number < rows, number, jnp.minimum(drawn, rows))
+        choice, likelihood, weight = get_row((choices, log_probability, 1 / chance), index)
+        return row, Sample(choice, step, likelihood, weight)
+
+    return update_rows(is_kept, keep, sample), offered + is_kept.sum(dtype=jnp.int32)
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Plays an episode under an `Explorer`."""
+
+    rows: int  # in each sample, with its bin
+
+    def __call__(self, sim: Sim, plan: Plan, begun: Episode) -> Rollout:
+        explorer, length = plan.policy, STEPS_PER_JOB * len(begun.jobs.duration)
+        key = jax.random.fold_in(jax.random.key(plan.replica), explorer.stream)
+        Carry = tuple[Array, Episode, Steps, list[Reservoir]]
+
+        def entry(before: Episode, after: State | None) -> Steps:
+            features = critic_features(sim.world, before, explorer.horizon)
+            left = backlog(sim.world, before.state)
+            if after is None:
+                return Steps(before.now, features, left, 0 * left, jnp.zeros(3, jnp.float32))
+            cleared = left - backlog(sim.world, before.state, after)
+            return Steps(before.now, features, left, cleared, step_costs(before.state, after))
+
+        def advance(carry: Carry, active: Flag) -> Carry:
+            step, before, steps, reservoirs = carry
+            after = sim.step(explorer, before)
+            row = entry(before, after.state)
+            due = active & (after.state.decisions > before.state.decisions)
+            keys = jax.random.split(jax.random.fold_in(key, step), len(reservoirs))
+            reservoirs = [
+                _offer(explorer.actor, reservoir, choices, step, due, keys[kind])
+                for kind, (reservoir, choices) in enumerate(
+                    zip(reservoirs, after.state.memory[2], strict=True)
+                )
+            ]
+            return step + active, after, set_row(steps, step, row, where=active), reservoirs
+
+        def blank(like: Any, rows: int) -> Any:
+            return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), like)
+
+        zero, nothing = jnp.int32(0), jnp.float32(0)
+        steps = blank(jax.eval_shape(entry, begun, None), length + 1)
+        reservoirs = [
+            (blank(Sample(get_row(kind, zero), zero, nothing, nothing), self.rows), zero)
+            for kind in begun.state.memory[2]
+        ]
+        start = (zero, begun, steps.replace(time=steps.time + jnp.inf), reservoirs)
+        step, ended, steps, reservoirs = while_any(
+            lambda carry: ~carry[1].done & (carry[0] < length), advance, start
+        )
+        is_used = jnp.arange(self.rows) < self.rows - 1
+        samples = tuple(
+            sample.replace(weight=sample.weight * is_used * jnp.maximum(seen / (self.rows - 1), 1))
+            for sample, seen in reservoirs
+        )
+        return Rollout(set_row(steps, step, entry(ended, None)), samples, totals(ended))

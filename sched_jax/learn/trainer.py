@@ -1,0 +1,195 @@
+"""One iteration of training for any policy, as pure functions that can be jitted and vmapped."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
+from jaxtyping import Float, PRNGKeyArray
+
+from ..sim.core import Sim
+from ..sim.interface import Policy
+from . import evolve
+from .advantages import Critics, advantages
+from .episodes import Plan, Program, Totals, play, run_plans
+from .goals import Goal, Goals, costly_bytes
+from .losses import cloning_loss, ppo_loss, soft_losses
+from .recipe import Recipe
+from .rollouts import Explorer, Recorder, Rollout, Sample
+from .task import TrainState, decayed
+
+_EPOCHS = 2
+_Q_RATE = 0.002
+_OWN_LOAD_SHARE = 0.5  # of the episodes
+_UNFINISHED_LOSS = 3.0
+_REPORTED = ("mean_jct", "utility", "finished")
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """A method of training, as pure functions. `make_trainer` makes it."""
+
+    sim: Sim
+    policy: Any
+    recipe: Recipe
+    goals: Goals
+    seed: int  # of the jobs
+    teacher: Policy | None = None
+
+    def init(self, params: Any, key: PRNGKeyArray) -> TrainState:
+        """Gives the state before the first iteration. Its field `params` holds the parameters."""
+        params = jax.tree.map(jnp.asarray, params)
+        if self.recipe.method in ("evolve", "clone"):
+            return TrainState.of(params)
+        extras: dict[str, Any] = {"critic": Critics.empty()}
+        if self.recipe.method != "ppo":
+            flat, unravel = ravel_pytree(params)
+            noise = 0.01 * jax.random.normal(key, (2, len(flat)))
+            extras["twins"] = TrainState.of(jax.vmap(unravel)(flat + noise))
+        return TrainState.of(params, extras)
+
+    def step(
+        self, state: TrainState, key: PRNGKeyArray, done: ArrayLike = 0.0
+    ) -> tuple[TrainState, dict[str, Array]]:
+        """Runs a batch of episodes and learns from them, all on the device.
+
+        Args:
+            state: What `init` or an earlier step gave.
+            key: Sets the jobs and the exploration.
+            done: The share of the run that lies behind, from which the learning rate follows.
+
+        Returns:
+            The next state, and the means of `mean_jct`, `utility` and `finished` in the batch.
+        """
+        state, totals = self.step_with_totals(state, key, done)
+        return state, {name: jnp.float32(getattr(totals, name)).mean() for name in _REPORTED}
+
+    def step_with_totals(
+        self, state: TrainState, key: PRNGKeyArray, done: ArrayLike
+    ) -> tuple[TrainState, Totals]:
+        with jax.enable_x64(False):
+            played = run_plans(self.program, self.sim, self.plan(state, key))
+            return self.update(state, played, key, done), totals_of(played)
+
+    @property
+    def program(self) -> Program:
+        if self.recipe.method == "evolve":
+            return play
+        updates = self.recipe.updates
+        rows = -(-self.recipe.choices * self.sim.source.num_jobs // updates) * updates
+        return Recorder(max(rows, 2 * updates))
+
+    def draw(self, key: PRNGKeyArray, groups: int, group: int) -> tuple[Plan, Goal]:
+        """Plans groups of episodes that have the same jobs and goal, as yet without a policy."""
+        replica_key, goal_key, load_key = jax.random.split(key, 3)
+        (low, high), (lot, place) = self.recipe.loads, jax.random.uniform(load_key, (2, groups))
+        plan = Plan(
+            None,
+            jnp.full(groups, self.seed, jnp.uint32),
+            jax.random.randint(replica_key, (groups,), 0, 2**30),
+            jnp.where(lot < _OWN_LOAD_SHARE, 1, low * (high / low) ** place),
+        )
+        drawn = (plan, self.goals.draw(goal_key, groups))
+        repeated: tuple[Plan, Goal] = jax.tree.map(lambda x: x.repeat(group, axis=0), drawn)
+        return repeated
+
+    def _draw_batch(self, key: PRNGKeyArray) -> tuple[Plan, Goal]:
+        groups = self.recipe.batch // self.recipe.group
+        return self.draw(jax.random.fold_in(key, 0), groups, self.recipe.group)
+
+    def _perturbed(self, state: TrainState, key: PRNGKeyArray) -> tuple[Any, Any]:
+        sigma, pairs = self.recipe.spread, self.recipe.batch // 2
+        return evolve.perturb(state.params, jax.random.fold_in(key, 1), sigma, pairs)
+
+    def plan(self, state: TrainState, key: PRNGKeyArray) -> Plan:
+        count, (plan, goal) = self.recipe.batch, self._draw_batch(key)
+        policies = self.goals.told(copies(self.policy.replace(params=state.params), count), goal)
+        if self.recipe.method == "evolve":
+            pairs = self._perturbed(state, key)[1]
+            params = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), pairs)
+            return plan.replace(policy=policies.replace(params=params))
+        shared = copies((self.recipe.horizon, self.teacher), count)
+        return plan.replace(policy=Explorer(policies, jnp.arange(count), *shared))
+
+    def update(self, state: TrainState, played: Any, key: PRNGKeyArray, done: Any) -> TrainState:
+        recipe, goal = self.recipe, self._draw_batch(key)[1]
+        rate = decayed(recipe.rate, done)
+        if recipe.method == "evolve":
+            losses = _episode_losses(played, goal).reshape(-1, 2)
+            return evolve.update(state, self._perturbed(state, key)[0], losses, rate)
+        gains = jnp.zeros_like(played.steps.time)
+        if recipe.method != "clone":
+            gains, critic = advantages(state.extras["critic"], played, goal, recipe)
+            state = state.replace(extras=state.extras | {"critic": critic})
+        total = sum(sample.weight.sum() for sample in played.samples) / recipe.updates + 1e-6
+        data = [(s, jnp.take_along_axis(gains, s.step, axis=1)) for s in played.samples]
+
+        def descend(number: Array, state: TrainState) -> TrainState:
+            def share(array: Array) -> Any:
+                parts = array.reshape(-1, recipe.updates, *array.shape[2:])
+                return lax.dynamic_index_in_dim(parts, number % recipe.updates, 1, keepdims=False)
+
+            return self._descend(state, jax.tree.map(share, data), total, rate, done)
+
+        learnt: TrainState = lax.fori_loop(0, _EPOCHS * recipe.updates, descend, state)
+        return learnt
+
+    def _descend(
+        self,
+        state: TrainState,
+        data: list[tuple[Sample, Array]],
+        total: Any,
+        rate: Array,
+        done: Any,
+    ) -> TrainState:
+        method, actor = self.recipe.method, self.policy
+        temperature = self.recipe.temperature * (1 - done)
+        twins = state.extras.get("twins") if method != "clone" else None
+
+        def by_choice(params: Any, critics: Any, sample: Sample, gains: Array) -> Array:
+            if method == "clone":
+                return cloning_loss(actor, params, sample)
+            if method == "ppo":
+                return ppo_loss(actor, params, sample, gains, temperature)
+            return jnp.add(*soft_losses(actor, params, critics, sample, gains, temperature))
+
+        def loss(params: Any, critics: Any) -> Array:
+            sums = [
+                jnp.where(s.weight > 0, s.weight * by_choice(params, critics, s, gains), 0).sum()
+                for s, gains in data
+            ]
+            return jnp.asarray(sum(sums) / total)
+
+        own, of_critics = jax.grad(loss, (0, 1))(state.params, twins and twins.params)
+        if twins is not None:
+            state = state.replace(
+                extras=state.extras | {"twins": twins.descend(of_critics, _Q_RATE)}
+            )
+        return state.descend(own, rate)
+
+
+def copies(tree: Any, count: int) -> Any:
+    def stack(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        return jnp.broadcast_to(jnp.asarray(array, array.dtype), (count, *array.shape))
+
+    return jax.tree.map(stack, tree)
+
+
+def totals_of(played: Totals | Rollout) -> Totals:
+    return played.totals if isinstance(played, Rollout) else played
+
+
+def _episode_losses(totals: Totals, goal: Goal) -> Float[Array, " episodes"]:
+    """Gives each episode's loss, in which metrics count by their logarithms.
+
+    An episode that did not finish loses to any that did, and the more so the fewer jobs it ended.
+    """
+    sent = costly_bytes(totals.cross_rack_bytes, totals.cross_node_bytes)
+    metrics = jnp.stack([totals.mean_jct, 1 / (totals.utility + 1e-3), sent + 1], axis=-1)
+    loss = (goal.weights() * jnp.log(metrics + 1e-6)).sum(axis=-1)
+    worst = jnp.where(totals.finished, loss, -100).max()
+    return jnp.where(totals.finished, loss, worst + _UNFINISHED_LOSS * (2 - totals.ended_share))

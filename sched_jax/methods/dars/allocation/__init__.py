@@ -1,0 +1,1 @@
+"""DARS with `space=allocation`: the sample is each job's GPU count, GPU type and nodes."""

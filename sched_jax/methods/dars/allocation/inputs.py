@@ -1,0 +1,66 @@
+"""The form of the denoiser's inputs, and the record of one job that its features are made from."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from ....ops.rows import gather, get_row, greatest
+from ....placement.forecast import slowness_by_type
+from ....sim.interface import Observation
+from ....workload.jobs import Request
+
+_LARGEST = 6.0  # of a feature
+Features = Mapping[str, ArrayLike]
+
+
+class Inputs(struct.PyTreeNode):
+    """One choice, as the denoiser sees it."""
+
+    context: Float[Array, "*choices context"]
+    options: Float[Array, "*choices features options"]
+    part: str = struct.field(pytree_node=False)  # "sizes" or "nodes"
+
+
+def stacked(features: Features) -> Float[Array, " features *options"]:
+    """Stacks features of shapes that broadcast, and keeps them finite and small."""
+
+    def bounded(feature: ArrayLike) -> Array:
+        row = jnp.asarray(feature)
+        if row.dtype == bool:
+            return row.astype(jnp.float32)
+        return jnp.where(row > -_LARGEST, jnp.where(row < _LARGEST, row, _LARGEST), -_LARGEST)
+
+    return jnp.stack(jnp.broadcast_arrays(*map(bounded, features.values())), dtype=jnp.float32)
+
+
+class Job(struct.PyTreeNode):
+    """The job whose turn it is."""
+
+    turn: Int[Array, ""]
+    slot: Int[Array, ""]
+    request: Request
+    remaining: Float[Array, ""]
+    per_gpu: Float[Array, ""]  # its speed for each GPU at its smallest size
+    best_speed: Float[Array, ""]
+    type_slowness: Float[Array, " types"]
+    node_slowness: Float[Array, " nodes"]
+
+    @staticmethod
+    def of(observation: Observation, turn: Int[Array, ""], slot: Int[Array, ""]) -> "Job":
+        request, remaining, scaling, slowness = get_row(
+            (
+                observation.request,
+                observation.remaining,
+                observation.scaling,
+                slowness_by_type(observation),
+            ),
+            slot,
+        )
+        by_node = gather(slowness, observation.cluster.gpu_type)
+        per_gpu = scaling[0] / request.min_gpus
+        remaining = jnp.maximum(remaining, 1)
+        return Job(turn, slot, request, remaining, per_gpu, greatest(scaling), slowness, by_node)

@@ -1,0 +1,79 @@
+"""The forward process: which jobs of the running allocation are masked, and in what order."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ....ops.kernels import fused
+from ....ops.rows import gather, get_row, greatest, set_row
+from ....policies.queue import Queue
+from ....sim.interface import Observation
+
+# Each masked job costs a pass over the nodes, so this limit keeps a decision's cost linear.
+MOST_MASKED = 32
+
+
+class Masked(struct.PyTreeNode):
+    slots: Int[Array, " turns"]  # in the queue's order; entries past `count` mean nothing
+    count: Int[Array, ""]
+    omits_waiting: Array  # whether some jobs without GPUs were left out
+
+
+def mask_jobs(observation: Observation, queue: Queue, decisions: Int[Array, ""]) -> Masked:
+    """Masks all jobs, or if there are too many, some that run and the first that wait.
+
+    The running ones are spread evenly over the queue, and change with each decision.
+    """
+    running = jnp.sum(observation.gpus > 0, dtype=jnp.int32)
+    waiting = queue.length - running
+    of_running = jnp.minimum(running, jnp.maximum(MOST_MASKED - waiting, MOST_MASKED // 2))
+    of_waiting = jnp.minimum(waiting, MOST_MASKED - of_running)
+    period, count = jnp.maximum(running, 1), of_running + of_waiting
+    Carry = tuple[Array, Array, Array, Array, Array]
+
+    def visit(carry: Carry) -> Carry:
+        position, taken, waited, phase, slots = carry
+        slot = get_row(queue.order, position)
+        runs = get_row(observation.gpus, slot) > 0
+        is_masked = jnp.where(runs, phase < of_running, waited < of_waiting)
+        phase = (phase + runs * of_running) % period
+        return position + 1, taken + is_masked, waited + ~runs, phase, set_row(slots, taken, slot)
+
+    def visit_all() -> Array:
+        zero, slots = jnp.int32(0), jnp.zeros(MOST_MASKED, jnp.int32)
+        start = (zero, zero, zero, decisions % period * of_running % period, slots)
+        return lax.while_loop(lambda c: (c[1] < count) & (c[0] < queue.length), visit, start)[4]
+
+    return Masked(fused(visit_all), count, of_waiting < waiting)
+
+
+class Behind(struct.PyTreeNode):
+    """Sums over the jobs that are still masked after each turn."""
+
+    fewest_gpus: Float[Array, "*turns"]
+    requested_gpus: Float[Array, "*turns"]
+    log_work: Float[Array, "*turns"]
+    next_log_work: Float[Array, "*turns"]  # of the next job alone
+    scaling: Float[Array, "*turns"]  # the logarithm of the most speed, in GPUs' worth
+    next_slot: Int[Array, "*turns"]
+    last_slot: Int[Array, "*turns"]
+
+    @staticmethod
+    def of(observation: Observation, masked: Masked, work: Float[Array, " slots"]) -> "Behind":
+        request, scaling = gather((observation.request, observation.scaling), masked.slots)
+        log_work = jnp.log(gather(work, masked.slots))
+        most = jnp.log(jax.vmap(greatest)(scaling) / scaling[:, 0] * request.min_gpus)
+        own = jnp.stack([request.min_gpus, request.gpus, log_work, most], axis=1)
+
+        def add(done: Array, sums: Array) -> Array:
+            turn = masked.count - 1 - done
+            return set_row(sums, turn - 1, get_row(sums, turn) + get_row(own, turn))
+
+        sums = fused(lambda: lax.fori_loop(0, masked.count - 1, add, jnp.zeros_like(own))).T
+        is_last = jnp.arange(MOST_MASKED) >= masked.count - 1
+        following = jnp.where(is_last, log_work, jnp.roll(log_work, -1))
+        last = jnp.full_like(masked.slots, get_row(masked.slots, masked.count - 1))
+        next_slot = jnp.where(is_last, last, jnp.roll(masked.slots, -1))
+        return Behind(sums[0], sums[1], sums[2], following, sums[3], next_slot, last)

@@ -1,0 +1,128 @@
+"""Tabulates and draws one decision, from the masked allocation to the revealed one."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from ....cluster.cluster import RACK_LEVEL
+from ....errors import InputError, check_count
+from ....ops.lanes import select, serial
+from ....runtime.compiler import guarded_jit
+from ....runtime.devices import on_cpu
+from ....scenario.matching import build_for
+from ....scenario.presets import Scenario
+from ....sim.core import Episode, Sim
+from .policy import AllocationDars
+
+MAX_GPUS = 4096
+_MOST_JOBS = 20  # present, for a decision that is still legible
+_EVENTS = 200  # among which the decision is chosen
+_PANELS = 4
+_MASKED, _LOAD = "0.78", "firebrick"  # colours
+
+
+def revealing_steps(scenario: Scenario, dars: AllocationDars, seed: int) -> pd.DataFrame:
+    """Tabulates, by step and GPU, the early decision that moves the most jobs.
+
+    `job` is the turn of the GPU's holder, or -1. Jobs from `revealed` on are still masked.
+    """
+    world, workload = build_for(scenario, {"dars": dars})
+    cluster, key = world.cluster, jax.random.key(check_count("seed", seed, 0, 2**32 - 1))
+    if cluster.num_gpus > MAX_GPUS:
+        raise InputError(f"a picture takes at most {MAX_GPUS:,} GPUs, not {cluster.num_gpus:,}")
+    sim = Sim(world, workload.source, min(workload.source.num_jobs, 128))
+    with serial() if on_cpu() else nullcontext():
+        revealed, turn, load = jax.device_get(guarded_jit(partial(_lay_out, sim))(dars, key))
+    step, bay, node = np.indices(turn.shape).reshape(3, -1)
+    rack, kind, exists = map(np.asarray, (cluster.rack, cluster.gpu_type, cluster.has_gpu))
+    table = pd.DataFrame({"step": step, "revealed": revealed[step], "rack": rack[node]}).assign(
+        node=node,
+        bay=bay,
+        gpu_type=np.array(cluster.gpu_types)[kind[node]],
+        job=np.maximum(turn.ravel(), -1),
+        uplink_load=load[step, node].round(3),
+    )
+    return table[exists[node, bay]].reset_index(drop=True)
+
+
+def _lay_out(sim: Sim, dars: AllocationDars, key: PRNGKeyArray) -> tuple[Array, ...]:
+    Carry = tuple[Episode, Episode, Array]
+
+    def step(_: Array, carry: Carry) -> Carry:
+        before, best, most = carry
+        after, slots = sim.step(dars, before), before.state.slots
+        moved = jnp.sum(slots.present & (after.state.slots.account.starts > slots.account.starts))
+        score = (moved + slots.present.sum() / 4) * (slots.present.sum() <= _MOST_JOBS)
+        return after, *select(score > most, (before, score), (best, most))
+
+    first = sim.init(dars, key)
+    _, episode, _ = lax.fori_loop(0, _EVENTS, step, (first, first, jnp.float32(0)))
+    _, reverse, start = dars.mask(episode.state.memory, sim.observe(episode))
+    ends = jnp.append(0, dars.revealed_after(reverse.masked.count))
+    revealed = ends[np.linspace(0, dars.steps, _PANELS).round().astype(int)]
+    drafts = lax.map(
+        lambda turns: reverse.run(start, None, records=False, turns=turns)[0], revealed
+    )
+    return revealed, drafts.turn, drafts.load[:, RACK_LEVEL]
+
+
+def draw_allocations(steps: pd.DataFrame) -> Figure:
+    """Draws each step as a map of the cluster, with a row of nodes for each rack."""
+    figure = Figure(figsize=(12, 4.3), layout="constrained")
+    panels = figure.subplots(1, steps["step"].nunique(), sharey=True, squeeze=False)[0]
+    jobs = int(steps["revealed"].max())
+    for axes, (_, gpus) in zip(panels, steps.groupby("step"), strict=True):
+        revealed = int(gpus["revealed"].iloc[0])
+        _draw_cluster(axes, gpus, revealed)
+        title = {0: "all masked: the running allocation", jobs: "all revealed: the decision"}
+        axes.set_title(title.get(revealed, f"{revealed} of {jobs} jobs revealed"), fontsize=11)
+    panels[0].set_ylabel("rack")
+    keys: dict[str, Any] = {
+        "free GPU": "white",
+        "masked job": _MASKED,
+        "revealed job, by colour and number": _colour(0),
+        "load on the rack's uplink": _LOAD,
+    }
+    handles = [Patch(label=label, edgecolor="0.4", facecolor=keys[label]) for label in keys]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(keys), frameon=False)
+    return figure
+
+
+def _colour(job: int) -> tuple[float, ...]:
+    colours = [*colormaps["tab20"].colors, *colormaps["tab20b"].colors]  # type: ignore[attr-defined]
+    hues = [colour for colour in colours if np.ptp(colour) > 0.05]  # grey marks the masked jobs
+    return tuple(hues[job % len(hues)])
+
+
+def _draw_cluster(axes: Axes, gpus: pd.DataFrame, revealed: int) -> None:
+    # Within a rack, the nodes of one type stand together.
+    nodes = gpus.drop_duplicates("node").sort_values(["rack", "gpu_type", "node"])
+    column = dict(zip(nodes["node"], nodes.groupby("rack").cumcount(), strict=True))
+    bays, width = gpus["bay"].max() + 1, max(column.values()) + 1
+    for (rack, node, job), cells in gpus.groupby(["rack", "node", "job"]):
+        colour = "white" if job < 0 else _colour(job) if job < revealed else _MASKED
+        for bay in cells["bay"]:
+            corner = (column[node] - 0.45 + 0.9 * bay / bays, rack - 0.42)
+            axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, ec="0.6", lw=0.2))
+        if job >= 0 and len(cells) * 2 >= bays:
+            x = column[node] - 0.45 + 0.9 * (cells["bay"].median() + 0.5) / bays
+            shade = "black" if job < revealed else "0.45"
+            axes.text(x, rack, job + 1, ha="center", va="center", fontsize=8, color=shade)
+    loads = gpus.groupby("rack")["uplink_load"].first()
+    axes.barh(loads.index, np.minimum(loads, 1.5), 0.4, left=width - 0.35, color=_LOAD)
+    kinds = nodes[nodes["rack"] == 0].reset_index().reset_index().groupby("gpu_type")["level_0"]
+    axes.set_xticks([*kinds.mean(), width + 0.3], [*kinds.groups, "uplink"])
+    axes.set(xlim=(-0.55, width + 1.2), ylim=(len(loads) - 0.5, -0.5))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)

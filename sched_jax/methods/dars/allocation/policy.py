@@ -1,0 +1,145 @@
+"""DARS as masked diffusion over the allocation (Austin et al., 2021; Hoogeboom et al., 2022)."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from ....errors import PolicyError
+from ....learn.actor import Actor
+from ....learn.goals import Objective
+from ....nets.weights import Weights
+from ....ops.lanes import select
+from ....policies.base import knob, static_knob
+from ....policies.knapsack import work_left
+from ....policies.queue import Queue
+from ....sim.interface import Decision, Observation, Services
+from .draft import Draft, Fabric
+from .inputs import Inputs
+from .judging import merit
+from .masking import MOST_MASKED, Behind, mask_jobs
+from .network import Denoiser
+from .reverse import Reverse
+
+# Takes the share of the steps that are done, and gives the share of the jobs that are revealed.
+Schedule = Callable[[Array], Array]
+
+
+class Memory(struct.PyTreeNode):
+    queue: Queue
+    decisions: Int[Array, ""]
+
+
+class AllocationDars(Actor):
+    _: KW_ONLY
+    space: str = static_knob("allocation", choices=("allocation",))
+    objective: Objective = knob(Objective.named("jct"))
+    bandwidth_weight: float = knob(0.0, high=1)
+    steps: int = static_knob(MOST_MASKED, low=1, high=100)
+    samples: int = static_knob(1, low=1, high=1024)
+    topology: bool = knob(True)  # if not, all nodes look equally close and all links idle
+    adapt_batch: bool = static_knob(True)
+    denoiser: Any = struct.field(pytree_node=False, default=None)  # a flax module
+    schedule: Schedule | None = struct.field(pytree_node=False, default=None)  # None is linear
+
+    def services(self) -> Services:
+        return Services(self.adapt_batch, resizes=True)
+
+    def init(self, observation: Observation) -> Memory:
+        return Memory(Queue.empty(observation.num_slots), jnp.int32(0))
+
+    def logits(self, inputs: Inputs) -> Float[Array, " options"]:
+        if self.params is None:
+            raise PolicyError("has no weights; make it with make_policy")
+        own = {"params": self.params.params[inputs.part]}
+        return jnp.asarray(self._network.apply(own, inputs.context, inputs.options))
+
+    @property
+    def _network(self) -> Any:
+        return Denoiser() if self.denoiser is None else self.denoiser
+
+    def initial_params(self, key: PRNGKeyArray) -> Weights:
+        """Draws random weights: a copy of the denoiser for sizes, and another for nodes."""
+        keys = dict(zip(INPUT_WIDTHS, jax.random.split(key), strict=True))
+        return Weights(
+            {
+                part: self._network.init(keys[part], jnp.zeros(context), jnp.zeros((features, 1)))[
+                    "params"
+                ]
+                for part, (context, features) in INPUT_WIDTHS.items()
+            }
+        )
+
+    def mask(self, memory: Memory, observation: Observation) -> tuple[Memory, Reverse, Draft]:
+        """Masks the running allocation, and prepares the process that reveals it again."""
+        work = work_left(observation)
+        queue = memory.queue.sorted(observation.present, work, observation.arrival_rank)
+        masked = mask_jobs(observation, queue, memory.decisions)
+        fabric = Fabric.of(observation, self.topology)
+        goal = {"for_utility": self.objective.index, "bandwidth_weight": 4 * self.bandwidth_weight}
+        behind, begins_step = Behind.of(observation, masked, work), self._begins_step(masked.count)
+        return (
+            Memory(queue, memory.decisions + 1),
+            Reverse(self, observation, fabric, masked, behind, goal, begins_step),
+            Draft.of(observation, fabric, masked.slots, masked.count),
+        )
+
+    def revealed_after(self, count: Int[Array, ""]) -> Int[Array, " steps"]:
+        """Gives the number of jobs that are revealed after each step."""
+        done = jnp.arange(1, self.steps + 1, dtype=jnp.float32) / self.steps
+        share = done if self.schedule is None else jnp.asarray(self.schedule(done))
+        if share.shape != done.shape:
+            raise PolicyError("its schedule must return one share for each share that it is given")
+        share = jnp.where(jnp.arange(self.steps) < self.steps - 1, jnp.clip(share, 0, 1), 1)
+        return jnp.ceil(share * count - 1e-3).astype(jnp.int32)
+
+    def _begins_step(self, count: Int[Array, ""]) -> Bool[Array, " turns"] | None:
+        if self.schedule is None and self.steps >= MOST_MASKED:
+            return None
+        return (self.revealed_after(count)[:, None] == jnp.arange(MOST_MASKED)).any(axis=0)
+
+    def act(
+        self, memory: Memory, observation: Observation, key: PRNGKeyArray | None
+    ) -> tuple[Memory, Decision, Any]:
+        memory, reverse, start = self.mask(memory, observation)
+        draft, choices = reverse.run(start, key, records=key is not None)
+        return memory, _decision(reverse, draft.gpu_job(observation, reverse.masked.slots)), choices
+
+    def decide(
+        self, memory: Memory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Memory, Decision]:
+        if self.samples == 1:
+            return super().decide(memory, observation, key)
+        memory, reverse, start = self.mask(memory, observation)
+
+        def sample(key: PRNGKeyArray | None) -> tuple[Array, Array]:
+            draft, _ = reverse.run(start, key, records=False)
+            gpu_job = draft.gpu_job(observation, reverse.masked.slots)
+            return merit(observation, gpu_job), gpu_job
+
+        def better(best: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+            return select(other[0] > best[0], other, best)
+
+        def try_another(number: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            return better(best, sample(jax.random.fold_in(key, number)))
+
+        unchanged = (merit(observation, observation.gpu_job), observation.gpu_job)
+        _, gpu_job = lax.fori_loop(1, self.samples, try_another, better(sample(None), unchanged))
+        return memory, _decision(reverse, gpu_job)
+
+
+def _decision(reverse: Reverse, gpu_job: Int[Array, "nodes bays"]) -> Decision:
+    """Asks for another decision at once if GPUs are left for jobs that were not masked."""
+    seen = reverse.observation
+    spare = seen.replace(gpu_job=gpu_job).free_gpus.sum()
+    goes_on = reverse.masked.omits_waiting & (spare > 0) & (spare < seen.free_gpus.sum())
+    return Decision(gpu_job, wake_after=jnp.where(goes_on, 0, jnp.inf))
+
+
+# The number of entries in the context, and of features of an option, for each kind of choice.
+INPUT_WIDTHS = {"sizes": (32, 30), "nodes": (36, 26)}

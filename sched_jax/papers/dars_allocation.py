@@ -1,0 +1,203 @@
+"""DARS with `space=allocation`, against the best heuristics, its other space and its controls."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+
+from ..errors import InputError
+from ..learn.checkpoints import CHECKPOINT_FILE, read_network_file
+from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
+from ..methods.dars.allocation.policy import AllocationDars
+from ..policies.base import Elastic
+from ..registry import POLICIES, make_policy
+from ..report import markdown
+from ..report.charts import Chart, Panel
+from ..report.stats import against
+from ..report.table import change, mean_of
+from ..scenario.building import make_scenario
+from ..sim.interface import Policy
+from . import pollux
+from .claims import decided
+from .experiment import Setup, figure
+from .networks import LEARNERS
+from .points import Point, relative, samples
+
+Runs = dict[Any, pd.DataFrame]
+
+# The leading heuristics in each scenario.
+_RIVALS = {
+    "pollux": ("waterfill", "forecaster", "sia"),
+    "genai": ("waterfill", "forecaster"),
+    "contended": ("forecaster",),
+}
+_WEIGHTS = (0.1, 0.3)
+_SAMPLES = 4
+
+
+def _dars(setup: Setup, scenario: str, **knobs: Any) -> Any:
+    return setup.networks.policy("dars", scenario, space="allocation", **knobs)
+
+
+def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
+    if scenario not in _RIVALS:
+        raise InputError(f"study=allocation needs one of the scenarios {', '.join(_RIVALS)}")
+    checkpoints = _find_controls(controls, scenario) if controls else {}
+    return [
+        *_conditions_section(setup, scenario),
+        *(_traffic_section(setup, scenario) if scenario == "contended" else []),
+        *(_controls_section(setup, scenario, checkpoints) if checkpoints else []),
+    ]
+
+
+def best_of(runs: Runs) -> str:
+    return str(min(runs, key=lambda name: runs[name]["mean_jct"].mean()))
+
+
+def _against_the_best(setup: Setup, scenario: str, **changes: Any) -> Runs:
+    rivals = _RIVALS[scenario]
+    rival = best_of(setup.divided(16).run(scenario, rivals, **changes)) if rivals[1:] else rivals[0]
+    policies = {"dars": _dars(setup, scenario), rival: make_policy(rival, scenario)}
+    return setup.run(scenario, policies, **changes)
+
+
+def _conditions_section(setup: Setup, scenario: str) -> list[str]:
+    larger = {"nodes": 2 * make_scenario(scenario).cluster.nodes}
+    few = setup.divided(32) if scenario == "contended" else setup  # where a replica costs seconds
+    conditions = {
+        "as trained": _against_the_best(setup, scenario),
+        "twice the nodes": _against_the_best(few, scenario, cluster=larger),
+    }
+    if setup.data and scenario == "pollux":
+        conditions |= on_workloads(setup, _dars(setup, scenario))
+    home, rows = conditions["as trained"]["dars"], []
+    for label, runs in conditions.items():
+        dars, best = runs.pop("dars"), best_of(runs)
+        means = [mean_of(runs[best]), mean_of(dars), change(against(runs[best], dars))]
+        rows.append([label, best, f"{len(dars):,}", *means])
+    lines = [
+        "## Mean JCT",
+        "Nothing is retrained or retuned. The heuristic is the best of "
+        f"`{'`, `'.join(_RIVALS[scenario])}`, chosen on a sixteenth of the replicas"
+        + ("; on the Pollux workloads, the best of all elastic ones." if rows[2:] else "."),
+        markdown.table(["", "heuristic", "replicas", "its JCT (s)", "dars (s)", "change"], rows, 2),
+    ]
+    if scenario == "contended":  # for which `terms` has no network
+        return lines
+    terms = {"terms": setup.networks.policy("dars", scenario, space="terms")}
+    gap = change(against(setup.run(scenario, terms)["terms"], home))
+    return [*lines, f"Against `space=terms`, as trained: {gap}."]
+
+
+def on_workloads(setup: Setup, dars: Policy) -> dict[str, Runs]:
+    """Runs DARS and every elastic heuristic on the Pollux workloads."""
+    workloads = pollux.workloads(setup)
+    each = replace(setup, replicas=max(setup.replicas // len(workloads), 1))
+    elastic = (name for name in POLICIES if isinstance(POLICIES[name].default, Elastic))
+    policies = {"dars": dars} | {n: make_policy(n, "pollux") for n in elastic}
+    runs = [each.run("pollux", policies, trace=path) for path in workloads]
+    joined = {name: pd.concat([run[name] for run in runs], ignore_index=True) for name in policies}
+    resampled = {name: rows.assign(replica=rows.index) for name, rows in joined.items()}
+    as_they_are = {name: resampled[name][joined[name]["replica"] == 0] for name in policies}
+    return {
+        f"the {len(workloads)} Pollux workloads as they are": as_they_are,
+        "the same, resampled": resampled,
+    }
+
+
+def _traffic_section(setup: Setup, scenario: str) -> list[str]:
+    (name,) = _RIVALS[scenario]
+    rival, metrics = setup.run(scenario, [name])[name], ("utility", "cross_rack_bytes", "mean_jct")
+    goals = {("jct", 0.0): _dars(setup, scenario)} | {
+        ("utility", w): _dars(setup, scenario, objective="utility", bandwidth_weight=w)
+        for w in _WEIGHTS
+    }
+    rows = [
+        [f"`{objective}`", f"{weight:g}", *(change(against(rival, run, m)) for m in metrics)]
+        for (objective, weight), run in setup.run(scenario, goals).items()
+    ]
+    titles = ["`objective`", "`bandwidth_weight`", "utility", "bytes across racks", "mean JCT"]
+    return [
+        "## Utility against traffic",
+        f"One network under several goals, against `{name}`, whose utility is "
+        f"{mean_of(rival, 'utility')} at {mean_of(rival, 'cross_rack_bytes')} TB across racks.",
+        markdown.table(titles, rows),
+    ]
+
+
+def _find_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
+    """Groups a scenario's checkpoints by how they were trained, the usual way first."""
+    found: dict[tuple[Any, ...], list[Path]] = defaultdict(list)
+    for path in sorted(folder.rglob(CHECKPOINT_FILE)):
+        header, _ = read_network_file(path, "dars")
+        config, knobs = header["config"], header["knobs"]
+        if config["scenario"] == scenario and knobs.get("space") == "allocation":
+            method, episodes = config["train"]["method"], config["train"]["episodes"]
+            label = f"`{method}`, {episodes:,} episodes, `steps={knobs['steps']}`"
+            label += "" if knobs["topology"] else ", `topology=false`"
+            found[-episodes, not knobs["topology"], method != "ppo", -knobs["steps"], label] += [
+                path
+            ]
+    if not found:
+        raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")
+    return {key[-1]: found[key] for key in sorted(found)}
+
+
+def _controls_section(setup: Setup, scenario: str, paths: dict[str, list[Path]]) -> list[str]:
+    groups = {
+        label: [make_policy("dars", scenario, checkpoint=path) for path in own]
+        for label, own in paths.items()
+    }
+    several = f"`samples={_SAMPLES}`"
+    for label in [label for label in groups if "`ppo`" in label and "topology" not in label]:
+        groups[f"{label}, {several}"] = [dars.replace(samples=_SAMPLES) for dars in groups[label]]
+    usual = next(iter(groups.values()))[0]
+    uniform = jax.tree.map(lambda weights: 0 * weights, usual.params)  # type: ignore[attr-defined]
+    groups[f"random search, {several}"] = [usual.replace(params=uniform, samples=_SAMPLES)]
+    rule, rows, first = setup.run(scenario, ["waterfill"])["waterfill"], [], None
+    for label, policies in groups.items():
+        runs = list(setup.run(scenario, dict(enumerate(policies))).values())
+        pooled = pd.concat(runs).groupby("replica", as_index=False).mean(numeric_only=True)
+        first = pooled if first is None else first
+        by_seed = ", ".join(f"{against(rule, run)['change']:+.1%}" for run in runs)
+        from_first = "" if first is pooled else change(against(first, pooled))
+        rows.append([label, by_seed, change(against(rule, pooled)), from_first])
+    return [
+        "## Controls",
+        "Mean JCT against `waterfill`. Intervals are over replicas, for the mean of the seeds; "
+        "they leave out the variation between seeds, which the second column shows. One sample "
+        "calls the network equally often with any number of steps, so each row with several has "
+        "a larger budget than the first row.",
+        markdown.table(["policy", "by seed", "mean", "against the first row"], rows, 2),
+    ]
+
+
+@figure(
+    "DARS: learning curves, from random weights",
+    Chart({"": Panel("training episodes", "validation JCT against waterfill (%)", level=0)}),
+    "In pollux. Bars are 95% intervals over three seeds. The untrained networks lie far above.",
+    reads_a_log=True,
+)
+def dars_learning(setup: Setup) -> Iterator[Point]:
+    curves = setup.networks.learning_curves().query("episodes > 0")
+    for (learner, episodes), rows in curves.groupby(["learner", "episodes"], sort=False):
+        ours, at = samples(1 + rows["mean_jct"]), ("", learner, episodes)
+        yield relative(at, ours, ("waterfill", ours.assign(value=1.0)), "value")
+
+
+def beats_ppo_and_sac(table: pd.DataFrame) -> tuple[str, str]:
+    last = table[table["x"] == table["x"].iloc[-1]].set_index("series")
+    own, others = last.loc[next(iter(LEARNERS))], last.loc[["PPO", "SAC"]]
+    ours = f"{change(own)} against `waterfill`; the better of them {others['change'].min():+.1%}"
+    return ours, decided(own["high"] < others["low"].min(), own["low"] > others["high"].min())
+
+
+@figure("DARS: an allocation being denoised", draw_allocations, "One decision in contended.")
+def dars_allocation(setup: Setup) -> list[Point]:
+    dars = _dars(setup, "contended")
+    assert isinstance(dars, AllocationDars)
+    return list(revealing_steps(make_scenario("contended"), dars, setup.seed).to_dict("records"))

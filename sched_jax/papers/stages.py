@@ -1,0 +1,91 @@
+"""The stages of training that made each shipped network, as arguments of `train`.
+
+A stage starts from the checkpoint of the one before. Its `workload` changes the scenario's.
+"""
+
+from typing import Any
+
+# In pollux, from random weights. Every network with `space=allocation` begins with it.
+FIRST_STAGE: dict[str, Any] = {
+    "replicas": 64,
+    "recipe": {"episodes": 1600, "horizon": 1000, "foresight": 0, "window": 32}
+    | {"loads": [1, 2], "validations": 2},
+}
+_IN_POLLUX = {"window": 32, "loads": [1, 1.6], "utility_share": 0.1, "validations": 1}
+_IN_CONTENDED = {
+    "teacher": "forecaster",
+    "foresight": 40_000,
+    "window": 96,
+    "loads": [1, 1.3],
+    "validations": 1,
+}
+STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
+    ("allocation", "pollux"): [
+        {
+            "replicas": 64,
+            "recipe": {"episodes": 9600, "rate": 0.005, "horizon": 6000, "foresight": 100_000}
+            | _IN_POLLUX,
+        },
+        {
+            "replicas": 64,
+            "recipe": {"method": "evolve", "episodes": 16_384, "rate": 0.003} | _IN_POLLUX,
+        },
+    ],
+    ("allocation", "genai"): [
+        {
+            "replicas": 64,
+            "recipe": {"episodes": 4800, "rate": 0.005, "temperature": 0.002, "window": 96}
+            | {"loads": [0.8, 1.3], "utility_share": 0.15, "validations": 2},
+        }
+    ],
+    ("allocation", "contended"): [
+        {
+            "workload": {"jobs": 128},
+            "replicas": 32,
+            "recipe": _IN_CONTENDED | {"episodes": 4000, "foresight": 15_000},
+        },
+        {
+            "workload": {"jobs": 200},
+            "replicas": 32,
+            "seed": 1,
+            "recipe": _IN_CONTENDED
+            | {"episodes": 4800, "rate": 0.005, "temperature": 0.002, "utility_share": 0.15},
+        },
+        {
+            "replicas": 32,
+            "seed": 2,
+            "recipe": _IN_CONTENDED
+            | {"episodes": 3200, "rate": 0.0015, "updates": 16, "choices": 3, "window": 128}
+            | {"horizon": 2500, "loads": [1, 1.25], "utility_share": 0.1, "validations": 2},
+        },
+    ],
+    ("dars", "pollux"): [
+        {
+            "replicas": 256,
+            "recipe": {"episodes": 49_152, "rate": 0.003, "loads": [0.7, 3], "window": 64}
+            | {"utility_share": 0.15, "validations": 4},
+        }
+    ],
+    ("dars", "genai"): [
+        {
+            "recipe": {"episodes": 20_480, "rate": 0.007, "loads": [0.7, 1.3]}
+            | {"utility_share": 0.25, "validations": 5}
+        },
+        {
+            "replicas": 192,
+            "seed": 1,
+            "recipe": {"episodes": 4096, "rate": 0.002, "spread": 0.015, "loads": 1}
+            | {"utility_share": 0.1, "validations": 1},
+        },
+    ],
+    ("meta", "interference"): [{}],
+    ("harmony", "interference"): [{}],
+    ("least_interference", "interference"): [{}],
+    ("meta", "genai"): [
+        {
+            "replicas": 64,
+            "recipe": {"episodes": 3072, "tasks": 2, "window": 96, "rate": 0.03}
+            | {"step_rate": 0.05, "validations": 2},
+        }
+    ],
+}
