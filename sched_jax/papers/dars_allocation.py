@@ -10,7 +10,8 @@ import jax
 import pandas as pd
 
 from ..errors import InputError
-from ..learn.checkpoints import CHECKPOINT_FILE, read_network_file
+from ..io.tensors import read_tensors
+from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
 from ..methods.dars.allocation.policy import AllocationDars
 from ..policies.base import Elastic
@@ -133,15 +134,14 @@ def _find_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
     """Groups a scenario's checkpoints by how they were trained, the usual way first."""
     found: dict[tuple[Any, ...], list[Path]] = defaultdict(list)
     for path in sorted(folder.rglob(CHECKPOINT_FILE)):
-        header, _ = read_network_file(path, "dars")
+        header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
         config, knobs = header["config"], header["knobs"]
         if config["scenario"] == scenario and knobs.get("space") == "allocation":
             method, episodes = config["train"]["method"], config["train"]["episodes"]
             label = f"`{method}`, {episodes:,} episodes, `steps={knobs['steps']}`"
             label += "" if knobs["topology"] else ", `topology=false`"
-            found[-episodes, not knobs["topology"], method != "ppo", -knobs["steps"], label] += [
-                path
-            ]
+            order = (-episodes, not knobs["topology"], method != "ppo", -knobs["steps"])
+            found[*order, label].append(path)
     if not found:
         raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")
     return {key[-1]: found[key] for key in sorted(found)}

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from accelerators import check_for_accelerators, lowered
+from matrix import IS_EXHAUSTIVE
 from paths import ROOT, STORED
 
 import sched_jax as sj
@@ -117,9 +118,9 @@ def test_an_episode_s_costs_add_up_to_its_metrics():
 @pytest.mark.slow
 def test_a_step_over_many_seeds_lowers_for_accelerators():
     scenario = sj.make_scenario(workload={"jobs": 16})
-    dars = sj.make_policy("dars", space="allocation")
-    trainer = sj.make_trainer(dars, scenario, {"method": "actor_critic", "window": 8, "batch": 4})
-    step = jax.vmap(lambda key: trainer.step(trainer.init(dars.params, key), key))
+    actor = sj.make_policy("dars", space="allocation") if IS_EXHAUSTIVE else sizer()
+    trainer = sj.make_trainer(actor, scenario, {"method": "actor_critic", "window": 8, "batch": 4})
+    step = jax.vmap(lambda key: trainer.step(trainer.init(actor.params, key), key))
     module = lowered(step, jax.random.split(jax.random.key(0)))
     check_for_accelerators(re.sub(r".*(lu_pivots|getrf|LuDecomposition).*", "", module))
 

@@ -5,9 +5,11 @@ import shlex
 import shutil
 
 import pytest
-from paths import ROOT, trained_file
+from matrix import IS_EXHAUSTIVE
+from paths import ROOT, STORED, trained_file
 from test_cluster_files import TREE
 from test_formats import SACCT
+from test_own_network import SOURCE as SIZER
 
 import sched_jax as sj
 from sched_jax.bench import suite
@@ -18,6 +20,8 @@ from sched_jax.scenario import building as scenario
 from sched_jax.scenario.knobs import TUNED
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Their Python compiles for minutes, and the tests of training make the same calls.
+TRAINING_PAGES = ("own-network", "training")
 STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]
 FILES = {
     "jobs.txt": SACCT,
@@ -26,6 +30,7 @@ FILES = {
     "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
     "mine.csv": "\n".join(["gpus,nodes,local_batch,step_time", *STEPS]),
     "mine.py": "def small_and_old(jobs):\n    return jobs.remaining - jobs.age\n",
+    "sizer.py": SIZER,
     "mine/policy/quick_las.yaml": "{name: tiresias, thresholds: [600]}",
 }
 
@@ -66,6 +71,8 @@ def small(monkeypatch):
 def test_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in PAGES:
+        if page.stem in TRAINING_PAGES and not IS_EXHAUSTIVE:
+            continue
         code = "\n".join(blocks(page, "python"))
         exec(code, {"__name__": __name__})
         tables = re.findall(r"print\((results\)|sj\.compare)", code)
@@ -109,7 +116,9 @@ def test_commands(page, command, tmp_path, monkeypatch):
 
 def as_if_trained(keys, folder):
     shipped = {
-        "checkpoint.safetensors": trained_file(keys.get("policy"), keys.get("scenario")),
+        "checkpoint.safetensors": STORED / "own_v1.safetensors"
+        if "policy._target_" in keys
+        else trained_file(keys.get("policy.space", keys.get("policy")), keys.get("scenario")),
         "checkpoint.json": TUNED / f"{keys.get('scenario')}.json",
     }
     for name, path in shipped.items():

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,6 +21,9 @@ from sched_jax.methods.dars.allocation.judging import merit
 from sched_jax.methods.dars.allocation.masking import MOST_MASKED, mask_jobs
 from sched_jax.methods.dars.allocation.policy import AllocationDars
 from sched_jax.methods.dars.checkpoints import shipped_file
+from sched_jax.papers.dars_allocation import study
+from sched_jax.papers.experiment import Setup
+from sched_jax.papers.stages import STAGES
 from sched_jax.placement.forecast import forecast
 from sched_jax.policies.queue import Queue
 
@@ -157,7 +161,8 @@ def test_the_space_follows_the_scenario_the_checkpoint_and_the_knobs():
     assert sj.make_policy("dars").space == "terms"
     assert sj.make_policy("dars", large).space == "allocation"
     assert sj.make_policy("dars", samples=2).space == "allocation"
-    assert isinstance(sj.make_policy("dars", "contended"), AllocationDars)
+    for scenario in ("genai", "contended"):
+        assert isinstance(sj.make_policy("dars", scenario), AllocationDars)
     assert sj.make_policy("dars", "contended", checkpoint=old).space == "terms"
     assert sj.make_policy("dars", "contended", sampler="ddpm").space == "terms"
     for knobs, message in [
@@ -172,9 +177,11 @@ def test_the_space_follows_the_scenario_the_checkpoint_and_the_knobs():
 
 
 @pytest.mark.parametrize("scenario", ["pollux", "genai", "contended"])
-def test_what_ships_was_trained_by_reinforcement_learning_in_its_scenario(scenario):
+def test_what_ships_was_trained_by_the_recorded_last_stage(scenario):
     config = read_network_file(shipped_file("allocation", scenario), "dars")[0]["config"]
-    assert config["scenario"] == scenario and config["train"]["method"] == "ppo"
+    stage = STAGES["allocation", scenario][-1]
+    assert config["scenario"] == scenario and config["seed"] == stage.get("seed", 0)
+    assert config["train"].items() >= stage["recipe"].items()
     assert 0 < config["train"]["utility_share"] < 1 and config["train"]["bandwidth_weight"] is None
 
 
@@ -184,3 +191,26 @@ def test_stored_weights_still_mean_the_same():
     first = [jax.tree.map(lambda leaf: leaf[0], kind.inputs) for kind in (sizes, nodes)]
     logits = np.concatenate([dars.logits(inputs) for inputs in first])
     np.testing.assert_allclose(logits, np.loadtxt(STORED / "allocation_v1/logits.txt"), atol=0.02)
+
+
+def test_the_study_reads_its_runs_rightly(monkeypatch):
+    def made_up(policy):
+        """This space takes a fifth off every JCT, and the other a tenth. A weight saves bytes."""
+        base = np.linspace(90, 110, 20)
+        factor = {"allocation": 0.8, "terms": 0.9}.get(getattr(policy, "space", ""), 1)
+        factor += 0.1 * (getattr(policy, "samples", 1) > 1)
+        sent = base * (1 - getattr(policy, "bandwidth_weight", 0))
+        columns = {"mean_jct": factor * base, "utility": base, "cross_rack_bytes": sent}
+        return pd.DataFrame({"policy": "it", "replica": range(20), **columns})
+
+    def run(self, preset, policies, **changes):
+        given = policies if isinstance(policies, dict) else dict.fromkeys(policies)
+        return {label: made_up(policy) for label, policy in given.items()}
+
+    monkeypatch.setattr(Setup, "run", run)
+    _, conditions, traffic = "\n".join(study(Setup(2, 0), "contended", None)).split("## ")
+    assert conditions.count("-20.0% [") == 2
+    assert "| `utility` | 0.1 | +0.0% [+0.0%, +0.0%] | -10.0% [" in traffic
+    page = "\n".join(study(Setup(2, 0), "pollux", STORED))
+    assert "`space=terms`, as trained: -11.1%" in page
+    assert "`steps=32` | -20.0% |" in page and page.count("+12.5% [") == 2

@@ -46,7 +46,9 @@ def test_what_ships_is_small_and_says_how_it_was_made(scenario):
     assert path.stat().st_size < 1e6 and header["config"]["scenario"] == scenario
     assert header["curve"][-1]["episodes"] == header["config"]["train"]["episodes"]
     assert header["curve"][-1]["seconds"] < 3600
-    chosen = (sj.make_policy("dars", scenario), sj.make_policy("dars", checkpoint=path))
+    chosen = [
+        sj.make_policy("dars", scenario, **k) for k in ({"space": "terms"}, {"checkpoint": path})
+    ]
     assert len({str(policy.weights) for policy in chosen}) == 1
 
 
@@ -54,15 +56,16 @@ def test_what_ships_is_small_and_says_how_it_was_made(scenario):
 @pytest.mark.parametrize(("scenario", "replicas"), [("pollux", 50), ("genai", 10)])
 def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
     dars = sj.make_policy("dars", scenario)
-    assert dars.steps >= 3 and dars.sampler != "gaussian" and dars.topology
+    assert dars.steps >= 3 and getattr(dars, "sampler", "") != "gaussian" and dars.topology
     results = sj.compare(scenario, ["waterfill", "dars"], replicas=replicas, seed=77)
     assert results.paired.set_index("metric").loc["mean_jct", "change_high"] < -0.02
 
 
 def test_results_tell_one_network_from_another():
-    policies = {name: sj.make_policy("dars", name) for name in ("pollux", "genai")}
+    policies = {name: sj.make_policy("dars", name) for name in ("pollux", "genai", "contended")}
     described = Comparison("pollux", policies).config["policies"]
-    assert described["pollux"]["weights"] != described["genai"]["weights"]
+    digests = {about.get("weights") or about["params"] for about in described.values()}
+    assert len(digests) == 3 and all(digest.startswith("sha256:") for digest in digests)
 
 
 def with_header(path, **changes):

@@ -131,23 +131,28 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
     def train(name, scenario, folder, **options):
         calls.append((folder.name, options["knobs"].get("checkpoint")))
         folder.mkdir()
-        shipped = trained_file(name, scenario)
+        is_allocation = folder.name.startswith("allocation")
+        preset = getattr(scenario, "preset", scenario)
+        shipped = trained_file("allocation" if is_allocation else name, preset)
         (folder / "checkpoint.safetensors").write_bytes(shipped.read_bytes())
 
     monkeypatch.setattr(networks, "train", train)
+    networks.Retrained(tmp_path).policy("dars", "genai", space="terms")
     for name in ("dars", "dars", "least_interference", "srtf"):
         networks.Retrained(tmp_path).policy(name, "genai")
     assert [(label, start and start.parent.name) for label, start in calls] == [
         ("dars_genai_1", None),
         ("dars_genai_2", "dars_genai_1"),
+        ("allocation", None),
+        ("allocation_genai_1", "allocation"),
         ("meta_interference_1", None),
         ("least_interference_interference_1", "meta_interference_1"),
     ]
     calls.clear()
     (tmp_path / "dars_genai_2/checkpoint.safetensors").write_bytes(b"cut")
-    networks.Retrained(tmp_path).policy("dars", "genai")
+    networks.Retrained(tmp_path).policy("dars", "genai", space="terms")
     monkeypatch.setattr(networks, "versions", lambda: {"sched_jax_digest": "edited"})
-    networks.Retrained(tmp_path).policy("dars", "genai")
+    networks.Retrained(tmp_path).policy("dars", "genai", space="terms")
     assert [label for label, _ in calls] == ["dars_genai_2", "dars_genai_1", "dars_genai_2"]
 
 
