@@ -29,8 +29,8 @@ from .dars_allocation import (
     dars_learning,
     on_workloads,
 )
+from .dars_controls import controls_section, find_controls
 from .experiment import Setup, figure
-from .networks import dars_controls
 from .points import Point, mean, relative
 
 if TYPE_CHECKING:
@@ -69,11 +69,11 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     if scenario not in ("pollux", "genai"):
         raise InputError("study=dars needs scenario=pollux or genai")
     workloads = pollux.workloads(setup) if setup.data and scenario == "pollux" else []
-    checkpoints = dars_controls(controls, scenario) if controls else {}
+    groups = find_controls(controls, scenario, "terms") if controls else {}
     return [
         *_conditions_section(setup, scenario, workloads),
         *(_frontier_section(setup) if scenario == "genai" else []),
-        *(_controls_section(setup, scenario, checkpoints) if checkpoints else []),
+        *(controls_section(setup, scenario, groups) if groups else []),
         *_sampling_section(setup, scenario),
     ]
 
@@ -139,23 +139,6 @@ def _frontier_section(setup: Setup) -> list[str]:
         markdown.table(["`waterfill`", *titles, "beaten at"], rival_rows),
         f"`dars` with `objective=utility`, against the row of best utility above ({best}).",
         markdown.table(["`bandwidth_weight`", *titles, "utility", "cross-rack"], our_rows),
-    ]
-
-
-def _controls_section(setup: Setup, scenario: str, groups: Mapping[str, list[Path]]) -> list[str]:
-    rule, rows, first = setup.run(scenario, ["waterfill"])["waterfill"], [], None
-    for label, paths in groups.items():
-        runs = [_dars(setup, scenario, checkpoint=path) for path in paths]
-        pooled = pd.concat(runs).groupby("replica", as_index=False).mean(numeric_only=True)
-        first = pooled if first is None else first
-        by_seed = ", ".join(f"{against(rule, run)['change']:+.1%}" for run in runs)
-        from_first = "" if first is pooled else change(against(first, pooled))
-        rows.append([label, by_seed, change(against(rule, pooled)), from_first])
-    return [
-        "## Controls",
-        "Mean JCT against `waterfill`. Intervals are over replicas, for the mean of the seeds; "
-        "they leave out the variation between seeds, which the second column shows.",
-        markdown.table(["training", "by seed", "mean", "against the first row"], rows, 2),
     ]
 
 

@@ -1,6 +1,5 @@
 """DARS with `space=allocation`, against the best heuristics, its other space and its controls."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,6 @@ import jax
 import pandas as pd
 
 from ..errors import InputError
-from ..io.tensors import read_tensors
-from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
 from ..methods.dars.allocation.policy import AllocationDars
 from ..policies.base import Elastic
@@ -24,6 +21,7 @@ from ..scenario.building import make_scenario
 from ..sim.interface import Policy
 from . import pollux
 from .claims import decided
+from .dars_controls import controls_section, find_controls
 from .experiment import Setup, figure
 from .networks import LEARNERS
 from .points import Point, relative, samples
@@ -36,7 +34,7 @@ _RIVALS = {
     "genai": ("waterfill", "forecaster"),
     "contended": ("forecaster",),
 }
-_WEIGHTS = (0.1, 0.3)
+_WEIGHTS = (0.1,)
 _SAMPLES = 4
 
 
@@ -47,11 +45,11 @@ def _dars(setup: Setup, scenario: str, **knobs: Any) -> Any:
 def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     if scenario not in _RIVALS:
         raise InputError(f"study=allocation needs one of the scenarios {', '.join(_RIVALS)}")
-    checkpoints = _find_controls(controls, scenario) if controls else {}
+    trained = find_controls(controls, scenario, "allocation") if controls else {}
     return [
         *_conditions_section(setup, scenario),
         *(_traffic_section(setup, scenario) if scenario == "contended" else []),
-        *(_controls_section(setup, scenario, checkpoints) if checkpoints else []),
+        *(_controls_section(setup, scenario, trained) if trained else []),
     ]
 
 
@@ -130,49 +128,17 @@ def _traffic_section(setup: Setup, scenario: str) -> list[str]:
     ]
 
 
-def _find_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
-    """Groups a scenario's checkpoints by how they were trained, the usual way first."""
-    found: dict[tuple[Any, ...], list[Path]] = defaultdict(list)
-    for path in sorted(folder.rglob(CHECKPOINT_FILE)):
-        header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
-        config, knobs = header["config"], header["knobs"]
-        if config["scenario"] == scenario and knobs.get("space") == "allocation":
-            method, episodes = config["train"]["method"], config["train"]["episodes"]
-            label = f"`{method}`, {episodes:,} episodes, `steps={knobs['steps']}`"
-            label += "" if knobs["topology"] else ", `topology=false`"
-            order = (-episodes, not knobs["topology"], method != "ppo", -knobs["steps"])
-            found[*order, label].append(path)
-    if not found:
-        raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")
-    return {key[-1]: found[key] for key in sorted(found)}
-
-
-def _controls_section(setup: Setup, scenario: str, paths: dict[str, list[Path]]) -> list[str]:
-    groups = {
-        label: [make_policy("dars", scenario, checkpoint=path) for path in own]
-        for label, own in paths.items()
-    }
-    several = f"`samples={_SAMPLES}`"
-    for label in [label for label in groups if "`ppo`" in label and "topology" not in label]:
-        groups[f"{label}, {several}"] = [dars.replace(samples=_SAMPLES) for dars in groups[label]]
+def _controls_section(setup: Setup, scenario: str, trained: dict[str, list[Any]]) -> list[str]:
+    groups, several = dict(trained), f"`samples={_SAMPLES}`"
+    for label in [label for label in trained if "`ppo`" in label and "topology" not in label]:
+        groups[f"{label}, {several}"] = [dars.replace(samples=_SAMPLES) for dars in trained[label]]
     usual = next(iter(groups.values()))[0]
-    uniform = jax.tree.map(lambda weights: 0 * weights, usual.params)  # type: ignore[attr-defined]
+    uniform = jax.tree.map(lambda weights: 0 * weights, usual.params)
     groups[f"random search, {several}"] = [usual.replace(params=uniform, samples=_SAMPLES)]
-    rule, rows, first = setup.run(scenario, ["waterfill"])["waterfill"], [], None
-    for label, policies in groups.items():
-        runs = list(setup.run(scenario, dict(enumerate(policies))).values())
-        pooled = pd.concat(runs).groupby("replica", as_index=False).mean(numeric_only=True)
-        first = pooled if first is None else first
-        by_seed = ", ".join(f"{against(rule, run)['change']:+.1%}" for run in runs)
-        from_first = "" if first is pooled else change(against(first, pooled))
-        rows.append([label, by_seed, change(against(rule, pooled)), from_first])
     return [
-        "## Controls",
-        "Mean JCT against `waterfill`. Intervals are over replicas, for the mean of the seeds; "
-        "they leave out the variation between seeds, which the second column shows. One sample "
-        "calls the network equally often with any number of steps, so each row with several has "
-        "a larger budget than the first row.",
-        markdown.table(["policy", "by seed", "mean", "against the first row"], rows, 2),
+        *controls_section(setup, scenario, groups),
+        "One sample calls the network equally often with any number of steps, so each row with "
+        "several samples has a larger budget than the first row.",
     ]
 
 

@@ -77,26 +77,6 @@ class Controls:
         return found
 
 
-def dars_controls(folder: Path, scenario: str) -> dict[str, list[Path]]:
-    """Groups a scenario's checkpoints of DARS by how they were trained, the usual way first."""
-    found: dict[tuple[Any, ...], dict[int, Path]] = defaultdict(dict)
-    for path in sorted(folder.rglob(CHECKPOINT_FILE)):
-        header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
-        config, knobs = header["config"], header["knobs"]
-        if config["scenario"] == scenario and knobs.get("space", "terms") == "terms":
-            method, episodes = config["train"]["method"], config["train"]["episodes"]
-            parts = [
-                f"`{method}`, {episodes:,} episodes" if episodes else "cloning alone",
-                "Gaussian" if knobs["sampler"] == "gaussian" else f"`steps={knobs['steps']}`",
-                *([] if knobs["topology"] else ["`topology=false`"]),
-            ]
-            order = (not episodes, method != "evolve", -episodes, not knobs["topology"])
-            found[*order, -knobs["steps"], ", ".join(parts)][config["seed"]] = path
-    if not found:
-        raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")
-    return {key[-1]: [path for _, path in sorted(found[key].items())] for key in sorted(found)}
-
-
 class Shipped:
     """Gives the networks that ship with the package."""
 

@@ -90,7 +90,7 @@ class Draft(struct.PyTreeNode):
 
     def count(self, marked: Bool[Array, "bays nodes"]) -> Int[Array, " nodes"]:
         # An unrolled sum vectorises over the nodes.
-        return functools.reduce(jnp.add, marked.astype(jnp.int32))
+        return jnp.asarray(functools.reduce(jnp.add, marked.astype(jnp.int32)))
 
     def held_by(self, turn: Array | int) -> Int[Array, " nodes"]:
         return self.count(self.turn == turn)
