@@ -35,10 +35,12 @@ def new_figure(width: float, height: float) -> "Figure":
 
 def save(figure: "Figure", pdf: Path) -> bytes:
     """Writes the PDF, and gives the same picture as PNG."""
+    from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     png = io.BytesIO()
-    with warnings.catch_warnings():
+    # These are TrueType fonts. Publishers reject Matplotlib's default, Type 3.
+    with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.set_dpi(110)
         FigureCanvasAgg(figure).print_png(png)  # `savefig` would draw it twice

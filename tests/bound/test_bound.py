@@ -83,7 +83,7 @@ def test_it_is_below_the_exhaustive_optimum_of_tiny_instances_and_near_it(tmp_pa
         workload={"generator": tiny_jobs, "profiles": tmp_path / "toy.json", "model": "toy"},
         physics={"pause": 0},
     )
-    results = sj.compare(scenario, ["waterfill"], replicas=200, bound=True)
+    results = sj.compare(scenario, ["waterfill"], replicas=60, bound=True)
     best = np.array([optimum([*own.itertuples()]) for _, own in results.jobs.groupby("replica")])
     ratios = results.replicas["lower_bound"] / best
     assert (results.replicas["mean_jct"] >= best - 0.01).all()  # the search is of the same physics

@@ -73,6 +73,7 @@ def test_all_are_drawn_or_skipped_and_the_claims_are_judged(command, tmp_path, m
     for name, figure in FIGURES.items():
         written = {path.suffix for path in tmp_path.glob(f"f/{name}.*")}
         assert written == (set() if figure.needs else {".csv", ".json", ".pdf", ".png"})
+        assert figure.needs or b"/Type3" not in (tmp_path / f"f/{name}.pdf").read_bytes()
         assert (f"Skipped {name}: it needs data=DIR" in out) == bool(figure.needs)
     assert (
         "shipped training log"
