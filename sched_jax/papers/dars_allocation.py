@@ -145,7 +145,7 @@ def _controls_section(setup: Setup, scenario: str, trained: dict[str, list[Any]]
 @figure(
     "DARS: learning curves, from random weights",
     Chart({"": Panel("training episodes", "validation JCT against waterfill (%)", level=0)}),
-    "In pollux. Bars are 95% intervals over three seeds. The untrained networks lie far above.",
+    "In pollux. Bars are 95% intervals over three seeds.",
     reads_a_log=True,
 )
 def dars_learning(setup: Setup) -> Iterator[Point]:

@@ -101,7 +101,8 @@ def draw_allocations(steps: pd.DataFrame) -> Figure:
 
 def _colour(job: int) -> tuple[float, ...]:
     colours = [*colormaps["tab20"].colors, *colormaps["tab20b"].colors]  # type: ignore[attr-defined]
-    hues = [colour for colour in colours if np.ptp(colour) > 0.05]  # grey marks the masked jobs
+    # Grey marks the masked jobs, and dark colours would hide the numbers.
+    hues = [colour for colour in colours if np.ptp(colour) > 0.05 and colour[1] > 0.45]
     return tuple(hues[job % len(hues)])
 
 
