@@ -27,5 +27,6 @@ hydra:
                      with data=DIR the Pollux workloads, and with controls=DIR the checkpoints there
       study=allocation
                      the same for policy.space=allocation, in pollux, genai or contended
-      study=meta     meta_interference.md, from the checkpoints in controls=DIR
+      study=meta     in interference its tasks, and elsewhere the plain placers; controls=DIR has
+                     its checkpoints, and data=DIR the Helios trace
       study=asrpt    in llm or pipeline: sweeps, mappers and, with data=DIR, the Helios trace

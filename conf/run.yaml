@@ -13,6 +13,10 @@ workload: {}
 knowledge: null
 estimator: {}
 effects: {}
+shift: {}
+failures: {}
+tenants: {}
+energy: {}
 replicas: null
 resample: null
 seed: 0
@@ -39,6 +43,10 @@ hydra:
       physics.KEY=        ${keys:physics}
       cluster.KEY=        ${keys:cluster}
       workload.KEY=       ${keys:workload}
+      shift.KEY=          ${keys:shift}
+      failures.KEY=       ${keys:failures}
+      tenants.KEY=        ${keys:tenants}
+      energy.KEY=         ${keys:energy}
       KEY._target_=       a part of your own, as FILE.py:NAME. KEY is workload.generator,
                           workload.step_time, effects.NAME, metrics.NAME or policy.placer
 

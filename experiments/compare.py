@@ -24,6 +24,7 @@ _BY_SCENARIO = {
     "pipeline": ["wcs_submit", "wcs_duration", "wcs_workload", "spjf", "spwf", "asrpt"],
     "llm": ["wcs_submit", "wcs_duration", "wcs_workload", "spjf", "spwf", "asrpt", "asrpt_wc"],
     "contended": ["optimus", "waterfill", "forecaster", "meta", "dars"],
+    "production": ["slurm", "easy", "qssf", "gittins", "elasticflow"],
 }
 
 

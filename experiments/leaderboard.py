@@ -44,7 +44,11 @@ def run(config: DictConfig) -> None:
     sections = (
         STUDIES[study](setup, name, controls) if study else leaderboard(setup, name, bound=bound)
     )
-    load = "each task's load" if study == "meta" else f"`load={scenario.load}`"
+    load = (
+        "each task's load"
+        if (study, name) == ("meta", "interference")
+        else f"`load={scenario.load}`"
+    )
     heading = [
         f"# `{study}` in `{name}`" if study else f"# Leaderboard: `{name}`",
         f"Written by `sched-jax leaderboard {command}`, at\n"

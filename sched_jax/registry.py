@@ -13,17 +13,29 @@ from .errors import InputError, check_choice
 from .methods.asrpt.policy import Asrpt, WorkConserving
 from .methods.dars.checkpoints import make_dars
 from .methods.dars.terms.policy import Dars
-from .methods.meta.checkpoints import IN_ORDER, META, make_learned, make_oracle, read_placer
+from .methods.meta.believing import Believing
+from .methods.meta.checkpoints import (
+    IN_ORDER,
+    META,
+    make_learned,
+    make_oracle,
+    read_placer,
+    with_plain_placer,
+)
 from .methods.optimus.policy import Optimus
 from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule
 from .policies.afs import Afs
 from .policies.base import Heuristic
 from .policies.drf import Drf
 from .policies.easy import Easy
+from .policies.elasticflow import ElasticFlow
 from .policies.forecaster import Forecaster
 from .policies.gavel import Gavel
+from .policies.gittins import Gittins
 from .policies.goodput import Pollux, Sia
 from .policies.priority import Priority, Rule
+from .policies.qssf import Qssf
+from .policies.slurm import Slurm
 from .policies.tetris import Tetris
 from .policies.themis import Themis
 from .policies.tiresias import Tiresias
@@ -85,6 +97,10 @@ POLICIES = {
     "forecaster": Record(
         Forecaster(), lends_placer=True, homes=("pollux", "genai", "contended", "llm")
     ),
+    "slurm": Record(Slurm(), homes=("production",)),
+    "gittins": Record(Gittins(), homes=("production",)),
+    "qssf": Record(Qssf(), homes=("production",)),
+    "elasticflow": Record(ElasticFlow(), homes=("production",)),
     "dars": Record(Dars(), make_dars, "dars.training:train_dars", tunable=False),
     "load_balance": Record(Priority(_arrival, placer="least_loaded"), **_PLACING),
     "bin_pack": Record(Priority(_arrival, placer="pack"), **_PLACING),
@@ -155,7 +171,7 @@ def as_placer(placer: object, scenario: Scenario | None) -> object:
     if callable(placer) and not isinstance(placer, ModelPlacer):
         return RulePlacer(placer)
     if isinstance(placer, os.PathLike) or str(placer).endswith(".safetensors"):
-        return read_placer(Path(str(placer)).expanduser())
+        return _lent(read_placer(Path(str(placer)).expanduser()), scenario)
     if not isinstance(placer, str):
         return placer
     lenders = names_where(lambda record: record.lends_placer)
@@ -164,4 +180,11 @@ def as_placer(placer: object, scenario: Scenario | None) -> object:
         return placer
     lender = make_policy(placer, scenario)
     assert isinstance(lender, Heuristic)
-    return lender.placer
+    return _lent(lender.placer, scenario)
+
+
+def _lent(placer: object, scenario: Scenario | None) -> object:
+    """Another policy gathers no evidence for `meta`'s placer, which must then trust its belief."""
+    if not isinstance(placer, Believing):
+        return placer
+    return with_plain_placer(placer, scenario).trusting()

@@ -7,3 +7,5 @@ migration_cost: 60.0
 interval: 360.0
 memory_rounds: 30.0
 keep_bonus: 0.0
+objective: max_min
+replan: 0.0

@@ -11,3 +11,6 @@ keep_bonus: 0.1
 spread_discount: 0.0
 traffic_penalty: 0.0
 by_type: false
+moves: 1
+measure_every: 1
+forgetting: 0.005

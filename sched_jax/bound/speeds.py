@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 from ..cluster.cluster import NIC_LEVEL
 from ..errors import InputError
 from ..ops.rows import get_row
-from ..sim.effects import Effect, Interference
+from ..sim.effects import Effect, Interference, Shifting
+from ..sim.failures import Checkpoints
 from ..sim.job_models import Hybrids, ParameterServers, Pipelines, Ring
 from ..sim.state import World
 from ..workload.jobs import Request
@@ -20,6 +21,7 @@ from ..workload.profile import Profile
 from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
 from ..workload.step_time import OwnProfile
 
+_ONLY_SLOWING = (Effect, Interference, Shifting, Checkpoints)
 _BATCH_RANGES = 1024
 _SLACK = 1e-6  # lets a count that the engine rounds up in float32 fall on either side
 
@@ -115,8 +117,10 @@ def check_provable(world: World) -> None:
     causes = [
         f"the effect {name} has a speed_factor, which may speed jobs up"
         for name, effect in world.effects.items()
-        if type(effect).speed_factor not in (Effect.speed_factor, Interference.speed_factor)
+        if type(effect).speed_factor not in [kind.speed_factor for kind in _ONLY_SLOWING]
     ]
+    if world.physics.kill_at_limit:
+        causes.append("under physics.kill_at_limit, a job may end before its work is done")
     if isinstance(world.profiles, OwnProfile):
         causes.append("under workload.step_time, any placement or batch size may be the fastest")
     if type(world.job_model) not in _TOP_SPEEDS or world.stand_in is not None:

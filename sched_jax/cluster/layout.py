@@ -1,7 +1,7 @@
 """Each node's place in the network, as read from a cluster's files."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -18,7 +18,9 @@ class Layout:
         switches: Int[np.ndarray, "levels nodes"] | None,
         measured_gbps: Float[np.ndarray, "nodes nodes"] | None,
         notes: Sequence[str],
+        slurm_knobs: Mapping[str, object] | None = None,  # that `slurm.conf` sets
     ) -> None:
+        self.slurm_knobs = dict(slurm_knobs or {})
         self.switches, self.measured_gbps, self.notes = switches, measured_gbps, tuple(notes)
 
     def __str__(self) -> str:

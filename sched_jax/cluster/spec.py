@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,14 @@ MAX_GPUS = 1_048_576
 MAX_GPUS_PER_NODE = 4_096
 MAX_MEASURED_NODES = 2_048
 MAX_LEVELS = 8  # of switches
+_BY_NODE = (
+    "gpus_per_node",
+    "gpu_type",
+    "cpus_per_node",
+    "memory_gb",
+    "inside_node_gbps",
+    "nic_gbps",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +47,14 @@ class ClusterSpec:
     nic_gbps: float | Sequence[float] = 4.5
     # A rack's uplink. A list adds the levels above; those it omits carry all the links below them.
     uplink_gbps: float | Sequence[float] = 9
+    scale: float = 1.0  # so many times the nodes, of the same kinds
     file: str | Sequence[str] | None = None
     layout: Layout | None = None  # from the files, or from `cluster.bandwidth_gbps`
 
     def build(self) -> Cluster:
         nodes = check_count("cluster.nodes", self.nodes, 1, MAX_NODES)
+        if check_number("cluster.scale", self.scale, 1e-3, 1e3) != 1:
+            return self._scaled().build()
         sizes = self._by_node("gpus_per_node")
         gpus = np.array(
             [check_count("cluster.gpus_per_node", size, 0, MAX_GPUS_PER_NODE) for size in sizes]
@@ -73,6 +85,22 @@ class ClusterSpec:
             num_racks=int(rack[-1]) + 1,
             largest_pool=int(np.bincount(gpu_type, gpus).max()),
         )
+
+    def _scaled(self) -> "ClusterSpec":
+        """Repeats or drops nodes evenly. Where a file gives the racks, a copy joins its node's."""
+        nodes = check_count(
+            "cluster.nodes times cluster.scale", round(self.nodes * self.scale), 1, MAX_NODES
+        )
+        source, layout = np.arange(nodes) * self.nodes // nodes, self.layout
+        if layout is not None and layout.measured_gbps is not None:
+            raise InputError("cluster.scale cannot change a cluster whose bandwidths were measured")
+        if layout is not None and layout.switches is not None:
+            levels = [np.unique(level[source], return_inverse=True)[1] for level in layout.switches]
+            layout = Layout(np.array(levels, np.int32), None, layout.notes)
+        by_node: dict[str, Any] = {
+            key: np.array(self._by_node(key), object)[source].tolist() for key in _BY_NODE
+        }
+        return dataclasses.replace(self, **by_node, nodes=nodes, layout=layout, scale=1.0)
 
     def _switches(self) -> Int[np.ndarray, "levels nodes"]:
         per_rack = check_count("cluster.nodes_per_rack", self.nodes_per_rack, 1, MAX_NODES)

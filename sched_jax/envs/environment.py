@@ -85,7 +85,7 @@ class Env(struct.PyTreeNode):
         episode = sim.step(
             unasked, Episode(jobs, engine.init(sim.world, unasked, jobs, key, sim.window))
         )
-        return episode, sim.observe(episode)
+        return episode, sim.observe(episode, unasked)
 
     def step(self, episode: Episode, action: Action) -> Transition:
         """Runs to the next decision. An episode that is over stays as it is, with no reward.
@@ -104,11 +104,11 @@ class Env(struct.PyTreeNode):
         after = sim.step(policy, episode)
         if after.state.may_decide is not None or after.state.available is not None:
             after = self._to_next_round(policy, after)
-        seen, truncated = sim.observe(after), after.done & ~after.finished
+        seen, truncated = sim.observe(after, policy), after.done & ~after.finished
         if self._reward is None:
             reward = (jct_so_far(jobs, episode.state) - jct_so_far(jobs, after.state)) / _HOUR
         else:
-            own = self._reward(sim.observe(episode), seen, _totals(episode, after))
+            own = self._reward(sim.observe(episode, policy), seen, _totals(episode, after))
             if not isinstance(own, Array | np.ndarray | np.generic | int | float) or jnp.ndim(own):
                 raise InputError(f"reward must return one number, not {own!r}")
             reward = jnp.where(episode.done, 0, jnp.asarray(own, jnp.float32))

@@ -12,6 +12,7 @@ from . import gavel, genai, pollux, servers
 from .language_models import fit_language_models
 from .least_squares import fit_step_times
 from .losses import convergence_errors
+from .power import fit_power
 
 _CREDIT = "Fitted to public measurements; see NOTICE."
 _OWN_COLUMNS = ("gpus", "nodes", "local_batch", "step_time")
@@ -21,8 +22,8 @@ _OWN_MIN_ROWS = 8  # one more than the parameters
 def fit_catalog(data: Path) -> dict[str, Any]:
     """Fits the shipped profiles to the measurements in a folder.
 
-    It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `llm_layouts`, `gavel`, `dl2` and
-    `loss_curves`.
+    It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `llm_layouts`, `gavel`, `dl2`,
+    `loss_curves` and `power_zeus`.
     """
     rings = {name: pollux.fit_model(data, name) for name in pollux.MODELS} | genai.fit_models(data)
     types, slowdowns = gavel.fit_types(data / "gavel" / "simulation_throughputs.json")
@@ -39,8 +40,9 @@ def fit_catalog(data: Path) -> dict[str, Any]:
         "errors": errors | layout_errors,
         "convergence_errors": {log.name.split(".")[0]: convergence_errors(log) for log in logs},
         "mix": pollux.fit_mix(data / "pollux" / "workloads"),
-        "slowdowns": slowdowns,
+        **slowdowns,
         "language_models": costs,
+        "power": fit_power(data / "power_zeus"),
     }
 
 

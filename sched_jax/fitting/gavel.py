@@ -1,4 +1,4 @@
-"""Job types that slow each other, from the V100 throughputs published with Gavel."""
+"""Job types that slow each other, from the throughputs published with Gavel."""
 
 import ast
 import json
@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..io.text import read_text
+from ..workload.catalog import SLOWDOWN_TABLES
 
 # Those that Gavel also ran on several GPUs.
 _FAMILIES = {
@@ -34,15 +35,16 @@ class _Type(NamedTuple):
         return str((f"{self.family} (batch size {self.batch})", gpus))
 
 
-def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, float]]]:
-    """Fits each job type's profile, with its errors, and its slowdown beside each other type."""
+def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Fits each job type's profile on V100, with its errors, and each GPU type's slowdowns."""
     try:
         content = json.loads(read_text(path))
         together, apart = content["v100"], content["v100_unconsolidated"]
         names = [name for name, gpus in map(ast.literal_eval, together) if gpus == 1]
         found = (re.fullmatch(r"(.+) \(batch size (\d+)\)", name) for name in names)
         types = [_Type(m[1], int(m[2])) for m in found if m and m[1] in _FAMILIES]
-        return _profiles(types, apart), _slowdowns(types, together)
+        tables = {key: _slowdowns(types, content[gpu]) for gpu, key in SLOWDOWN_TABLES.items()}
+        return _profiles(types, apart), tables
     except (KeyError, TypeError, ValueError, SyntaxError) as error:
         if isinstance(error, InputError):
             raise

@@ -48,6 +48,7 @@ def cluster_keys(
     `defaults` has the values for nodes of which the files say less than of the others.
     """
     keys = {key: value for file in files for key, value in file.keys.items()}
+    knobs = {key: value for file in files for key, value in file.slurm_knobs.items()}
     notes = [note for file in files for note in file.notes]
     nodes, switches, measured = _joined(files, notes), None, None
     if nodes is not None:
@@ -70,7 +71,7 @@ def cluster_keys(
         if keys.setdefault("nodes", len(measured)) != len(measured):
             raise InputError(f"{file.path}: has {len(measured):,} rows for {keys['nodes']} nodes")
         keys = _under_matrix(measured, switches is None) | keys
-    return keys | {"layout": Layout(switches, measured, notes)}
+    return keys | {"layout": Layout(switches, measured, notes, knobs)}
 
 
 def _joined(files: Sequence[Description], notes: list[str]) -> pd.DataFrame | None:

@@ -13,7 +13,7 @@ from ..workload.trace import Trace
 from . import cells
 from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_json, sacct_text
 from .formats.json_lists import is_json
-from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, ReadSpec, Records
+from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, OWNERS, TERMS, ReadSpec, Records
 from .frames import frame_table, with_index_as_columns
 from .parquet import is_parquet, read_parquet
 from .table import closest_layout, has_header, normal, parse_table
@@ -46,6 +46,8 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
         if key not in records.jobs:
             records.jobs = records.jobs.assign(**{key: "" if key in OPTIONAL_TEXT else np.nan})
     _skip_unusable(records)
+    if spec.qos:
+        records.jobs = records.jobs.assign(priority=_priorities(file, records.jobs, spec.qos))
     gpus = np.ceil(records.jobs["num_gpus"] * (1 - 1e-12))
     if fractions := int((gpus > records.jobs["num_gpus"] * (1 + 1e-12)).sum()):
         records.notes.append(f"{fractions:,} jobs ask for part of a GPU, which is rounded up.")
@@ -61,7 +63,7 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     trace = Trace(
         file,
         records.format,
-        jobs[_COLUMNS].assign(submit_time=jobs["submit_time"] - first),
+        jobs[_COLUMNS + _further_columns(jobs)].assign(submit_time=jobs["submit_time"] - first),
         records.skipped,
         records.ignored_columns,
         tuple(records.notes),
@@ -72,6 +74,20 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     )
     _check(trace)
     return trace
+
+
+def _further_columns(jobs: pd.DataFrame) -> list[str]:
+    numbers = [key for key in TERMS if key in jobs and jobs[key].notna().any()]
+    return numbers + [key for key in OWNERS[:2] if key in jobs and (jobs[key] != "").any()]
+
+
+def _priorities(path: Path, jobs: pd.DataFrame, by_qos: Mapping[str, float]) -> pd.Series:
+    known = [name for name in jobs.get("qos", pd.Series()).unique() if name]
+    if not known:
+        raise InputError(f"{path}: has no QOS, for read.qos")
+    for name in set(map(str, by_qos)) - set(known):
+        check_choice("QOS", name, known[:30])
+    return jobs["qos"].map({str(name): float(value) for name, value in by_qos.items()}).fillna(1)
 
 
 def _skip_unusable(records: Records) -> None:

@@ -2,115 +2,145 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from ..errors import InputError
-from ..methods.meta.recipe import Recipe
 from ..report import markdown
 from ..report.charts import Chart, Panel
-from ..report.stats import against
-from ..report.table import change, mean_of
-from .claims import Claim, Paper, falls
+from ..report.stats import against, summarise
+from ..report.table import change, gap, mean_of
+from ..scenario.presets import SCENARIOS
+from ..workload.tasks import SHIFT_AT, UNSEEN_CLUSTERS
+from . import meta_runs
+from .claims import Claim, Paper, falls, within
 from .experiment import Setup, figure
-from .meta_runs import BASELINES, BUDGETS, HELD_OUT, Placers, pooled
-from .networks import SHIFTED, STEADY, Controls
+from .meta_runs import BASELINES, in_unseen_tasks, pooled, rivals
+from .meta_samples import BUDGETS, FEW, FewSamples
+from .networks import Controls
 from .points import Point, mean, relative, samples
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure as Picture
+
 _SETTINGS = {"Steady": False, "After a shift": True}
-_MODES = ("directed", "random")
-_JCT, _STARTS = "mean JCT against bin_pack (%)", "The meta-learned start against it"
+_HELIOS = "helios/helios_venus_2vc_sept.csv"
+_HELIOS_CLUSTER = {"nodes": 22, "gpus_per_node": 8}  # of the slice's two virtual clusters
 
 
 def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
-    if scenario != "interference" or not controls:
-        raise InputError("study=meta needs scenario=interference and controls=DIR")
-    placers = Placers(setup.divided(len(STEADY)), Controls.under(controls))
+    if scenario not in SCENARIOS.keys() - {"parameter_server"}:
+        raise InputError("study=meta needs a scenario without parameter servers")
+    networks = Controls.under(controls) if controls else setup.networks.controls()
+    seeds = f"Networks come from {len(networks.seeds)} of the training seeds."
+    if scenario != "interference":
+        return [seeds, _plain_table(setup, networks, [scenario])]
+    few = FewSamples(setup, networks)
+    cheap = [name for name in SCENARIOS if name not in ("parameter_server", "contended")]
     return [
-        "## Unseen tasks",
-        f"Test tasks {STEADY[0]} to {STEADY[-1]}, with {placers.setup.replicas} replicas of each "
-        f"and {Recipe.samples} real samples from each for every learned placer.\nIntervals are "
-        "over replicas, for the mean of the training seeds; they leave out the variation "
-        "between seeds.",
-        _baselines_table(placers, shifted=False),
-        "## After a shift",
-        f"The tasks shift to {SHIFTED[0]} to {SHIFTED[-1]}. Each learned placer gets "
-        f"{Recipe.samples} new samples, and each network {Recipe.steps} steps.",
-        _baselines_table(placers, shifted=True),
-        "## Starts",
-        f"After the shift and {Recipe.steps} steps from each start.",
-        _starts_table(placers),
-        "## Strength of interference",
-        "`meta` is adapted at each `physics.interference`, from the start learned at 1.",
-        _strengths_table(placers),
+        f"{seeds} There are {UNSEEN_CLUSTERS} test tasks, which share the replicas.",
+        f"## With {FEW} real samples",
+        "Every learner gets the same samples, and then measures no more. Intervals are over "
+        f"{UNSEEN_CLUSTERS * few.sets} sets of samples, each with {few.repeats} replicas.",
+        _few_table(few),
         "## Exploration",
-        "The meta-learned network, without steps, on the ensemble that each way of exploring "
-        f"gives. The error is the\nroot mean square, in log speed, on {HELD_OUT} further "
-        "samples, whose own noise is 3%.",
-        _exploration_table(placers),
+        "The error is the root mean square, in log speed, on other samples, whose own noise is 3%.",
+        _exploration_table(few),
+        "## Adapting as it runs",
+        "`meta` starts from its prior in every replica. The gap to the lower bound is from a "
+        "sixteenth of them.",
+        _baselines_table(setup, networks, shifted=False),
+        "## With a shift in mid-run",
+        f"After {SHIFT_AT:,.0f} s the mix, the table and its strength all change.",
+        _baselines_table(setup, networks, shifted=True),
+        "## Away from home",
+        "The rival has `meta`'s job order and the best plain placer, which is chosen on other "
+        "replicas.",
+        _plain_table(setup, networks, cheap, with_helios=setup.data is not None),
     ]
 
 
-def _baselines_table(placers: Placers, *, shifted: bool) -> str:
-    others = placers.compared(shifted=shifted)
-    ours, oracle = others.pop("`meta`"), others["`oracle_greedy`"][0]
-    rows = [["`meta`", mean_of(pooled(ours)), "", "", ""]]
-    for label, by_seed in others.items():
-        theirs = pooled(by_seed)
-        pairs = (f"{against(*pair)['change']:+.1%}" for pair in zip(by_seed, ours, strict=True))
-        cells = [mean_of(theirs), change(against(theirs, pooled(ours))), ", ".join(pairs)]
-        rows.append([label, *cells, f"{against(theirs, oracle)['change']:+.1%}"])
-    header = ["", "mean JCT (s)", "`meta` against it", "by seed", "the oracle against it"]
-    return markdown.table(header, rows)
+def _by_seed(theirs: list[pd.DataFrame], ours: list[pd.DataFrame]) -> str:
+    return ", ".join(f"{against(*pair)['change']:+.1%}" for pair in zip(theirs, ours, strict=True))
 
 
-def _starts_table(placers: Placers) -> str:
-    pack, rows = placers.fixed("bin_pack", SHIFTED), []
-    ours = pooled(placers.from_start(Recipe.method, SHIFTED))
-    for method in dict.fromkeys([Recipe.method, *sorted(placers.controls.starts), "random"]):
-        runs = placers.from_start(method, SHIFTED)
-        by_seed = ", ".join(f"{against(pack, run)['change']:+.1%}" for run in runs)
-        paired = "" if method == Recipe.method else change(against(pooled(runs), ours))
-        rows.append([f"`{method}`", mean_of(pooled(runs)), by_seed, paired])
-    titles = ["mean JCT (s)", "against `bin_pack`, by seed", f"`{Recipe.method}` against it"]
-    return markdown.table(["start", *titles], rows)
-
-
-def _share_of_gain(baseline: pd.DataFrame, oracle: pd.DataFrame, rows: pd.DataFrame) -> str:
-    """Gives the share of the oracle's gain that `rows` reach, with its paired interval."""
-    if against(baseline, oracle)["change_high"] >= 0:
-        return "it gains nothing"
-    gains = [r.assign(mean_jct=baseline["mean_jct"] - r["mean_jct"]) for r in (oracle, rows)]
+def _share_of_gap(start: pd.DataFrame, oracle: pd.DataFrame, rows: pd.DataFrame) -> str:
+    """Gives the share of the way from `start` to the oracle that `rows` go, with its interval."""
+    if against(start, oracle)["change_high"] >= 0:
+        return "no gap is shown"
+    gains = [r.assign(mean_jct=start["mean_jct"] - r["mean_jct"]) for r in (oracle, rows)]
     mid, low, high = 1 + against(*gains)[["change", "change_low", "change_high"]]
     return f"{mid:.0%} [{low:.0%}, {high:.0%}]"
 
 
-def _strengths_table(placers: Placers) -> str:
+def _few_table(few: FewSamples) -> str:
+    ours, oracle = few.run(few.given("learned", FEW)), few.run(few.oracle)
+    others = {
+        "given the truth (`oracle`)": oracle,
+        "`meta`, without samples": few.run(few.given("learned", 0)),
+        "pooled, without samples": few.run(few.given("pooled", 0)),
+        "pooled": few.run(few.given("pooled", FEW)),
+        "`harmony`'s model": few.run(few.harmony),
+    }
+    rows = [["`meta`", mean_of(pooled(ours)), "", "", ""]]
+    for label, theirs in others.items():
+        closed = "" if theirs is oracle else _share_of_gap(*map(pooled, (theirs, oracle, ours)))
+        paired = change(against(pooled(theirs), pooled(ours)))
+        rows.append([label, mean_of(pooled(theirs)), paired, _by_seed(theirs, ours), closed])
+    header = ["", "mean JCT (s)", "`meta` against it", "by seed", "share of its gap that is closed"]
+    return markdown.table(header, rows)
+
+
+def _exploration_table(few: FewSamples) -> str:
     rows = []
-    for strength in (0.25, 0.5, 1.0, 2.0):
-        ours = pooled(placers.from_start(Recipe.method, STEADY, strength))
-        oracle = placers.fixed("oracle_greedy", STEADY, strength)
-        for name in BASELINES:
-            base = placers.fixed(name, STEADY, strength)
-            changes = (change(against(base, rows)) for rows in (oracle, ours))
-            rows.append(
-                [f"{strength:g}", f"`{name}`", *changes, _share_of_gain(base, oracle, ours)]
-            )
-    header = ["strength", "against", "the oracle", "`meta`", "share of the oracle's gain"]
-    return markdown.table(header, rows, 2)
+    for budget, twice in zip(*BUDGETS.values(), strict=True):
+        learners = (few.given("learned", budget), few.given("learned", twice, "random"))
+        directed, random = (pooled(few.run(learner)) for learner in learners)
+        errors = (f"{few.errors(learner).mean():.1%}" for learner in learners)
+        rows.append([str(budget), str(twice), *errors, change(against(random, directed))])
+    titles = ["error, directed", "error, random", "mean JCT, directed against random"]
+    return markdown.table(["directed samples", "random samples", *titles], rows, 0)
 
 
-def _exploration_table(placers: Placers) -> str:
-    (runs, errors), rows = placers.explored(), []
-    for budget in BUDGETS:
-        cells = [f"{errors[mode, budget].mean():.1%}" for mode in _MODES]
-        cells += [mean_of(runs[mode, budget]) for mode in _MODES]
-        twice = runs.get(("random", 2 * budget))
-        gain = "" if twice is None else change(against(twice, runs["directed", budget]))
-        rows.append([str(budget), *cells, gain])
-    titles = [f"{what}, {mode}" for what in ("error", "JCT (s)") for mode in _MODES]
+def _ours(setup: Setup, controls: Controls, *, shifted: bool) -> list[pd.DataFrame]:
+    policies = (controls.policy("learned", seed) for seed in controls.seeds)
+    return [in_unseen_tasks(setup, policy, shifted=shifted) for policy in policies]
+
+
+def _baselines_table(setup: Setup, controls: Controls, *, shifted: bool) -> str:
+    ours, meta = _ours(setup, controls, shifted=shifted), controls.policy("learned")
+    few = setup.divided(16)
+    bounds = meta_runs.gap_to_bound(few, meta, shifted=shifted)
+
+    def above_bound(rows: pd.DataFrame) -> str:
+        return gap(summarise(bounds.assign(mean_jct=rows["mean_jct"])).iloc[-1])
+
+    rows = [["`meta`", mean_of(pooled(ours)), "", "", above_bound(bounds)]]
+    for label, policy in (rivals() | {"`meta`, `moves=0`": meta.replace(moves=0)}).items():
+        theirs, some = (in_unseen_tasks(each, policy, shifted=shifted) for each in (setup, few))
+        cells = [
+            change(against(pooled([theirs]), pooled(ours))),
+            _by_seed([theirs] * len(ours), ours),
+        ]
+        rows.append([label, mean_of(theirs), *cells, above_bound(some)])
+    header = ["", "mean JCT (s)", "`meta` against it", "by seed", "above the bound (%)"]
+    return markdown.table(header, rows)
+
+
+def _plain_table(
+    setup: Setup, controls: Controls, scenarios: list[str], *, with_helios: bool = False
+) -> str:
+    runs = {f"`{name}`": meta_runs.against_plain(setup, controls, name) for name in scenarios}
+    if with_helios:
+        changes = {"trace": setup.in_data(_HELIOS), "cluster": _HELIOS_CLUSTER}
+        runs["Helios"] = meta_runs.against_plain(setup, controls, "interference", **changes)
+    rows = [
+        [label, rival, f"{len(meta):,}", mean_of(plain), change(against(plain, meta))]
+        for label, (rival, plain, meta) in runs.items()
+    ]
     return markdown.table(
-        ["real samples", *titles, "directed against random with twice as many"], rows
+        ["scenario", "rival", "replicas", "its JCT (s)", "`meta` against it"], rows, 2
     )
 
 
@@ -119,88 +149,74 @@ def _exploration_table(placers: Placers) -> str:
     Chart(dict.fromkeys(_SETTINGS, Panel("", "meta against it (%)", "dots", level=0))),
 )
 def meta_baselines(setup: Setup) -> Iterator[Point]:
-    placers = Placers(setup.scaled(4), setup.networks.controls())
     for panel, shifted in _SETTINGS.items():
-        others = placers.compared(shifted=shifted)
-        ours = pooled(others.pop("`meta`"))
-        for label, by_seed in others.items():
-            name = label.replace("`", "")
-            yield relative((panel, "", name), ours, (name, pooled(by_seed)))
+        ours = pooled(_ours(setup, setup.networks.controls(), shifted=shifted))
+        for label, policy in rivals().items():
+            name, theirs = label.replace("`", ""), in_unseen_tasks(setup, policy, shifted=shifted)
+            yield relative((panel, "", name), ours, (name, theirs))
 
 
 @figure(
     "Meta-learning: what real samples buy",
     Chart(
         {
-            "JCT": Panel("real samples", _JCT, log="x"),
+            "JCT": Panel("real samples", "change in mean JCT (%)", log="x"),
             "Model error": Panel("real samples", "RMS error in speed (%)", log="x"),
         }
     ),
-    "Bars are 95% intervals: over replicas for JCT, over tasks and seeds for the error.",
+    "JCT is against the learner given the truth. Bars are 95% intervals over sets of samples.",
 )
 def meta_samples(setup: Setup) -> Iterator[Point]:
-    placers = Placers(setup, setup.networks.controls())
-    (runs, errors), pack = placers.explored(), placers.fixed("bin_pack", STEADY)
-    for (mode, budget), rows in runs.items():
-        series, versus = (
-            f"{mode} exploration",
-            ("random exploration", samples(errors["random", budget])),
-        )
-        yield relative(("JCT", series, budget), rows, ("bin_pack", pack))
-        yield mean(
-            ("Model error", series, budget), samples(errors[mode, budget]), "value", 0.01, versus
-        )
+    few = FewSamples(setup, setup.networks.controls())
+    oracle = ("oracle", pooled(few.run(few.oracle)))
+    series = {
+        "directed exploration": ("learned", "directed"),
+        "random exploration": ("learned", "random"),
+        "pooled prior, directed": ("pooled", "directed"),
+    }
+    for label, (prior, explore) in series.items():
+        for budget in BUDGETS[explore]:
+            learner = few.given(prior, budget, explore)
+            yield relative(("JCT", label, budget), pooled(few.run(learner)), oracle)
+            yield mean(("Model error", label, budget), samples(few.errors(learner)), "value", 0.01)
 
 
-@figure(
-    "Meta-learning: adaptation after a shift",
-    Chart(
-        {
-            "Against bin_pack": Panel("adaptation steps", _JCT),
-            _STARTS: Panel("adaptation steps", "change in mean JCT (%)", level=0),
-        }
-    ),
-)
+def _draw_adaptation(table: pd.DataFrame) -> "Picture":
+    if (table["panel"] == "").all():
+        axes = ("submission (hours after the shift)", "mean JCT against the oracle (%)")
+        return Chart({"": Panel(*axes, level=0)})(table)
+    # Tables from earlier releases have a panel for each baseline, against steps of adaptation.
+    panel = Panel("adaptation steps", "change in mean JCT (%)")
+    return Chart(dict.fromkeys(table["panel"], panel))(table)
+
+
+@figure("Meta-learning: recovery from a shift in mid-run", _draw_adaptation)
 def meta_adaptation(setup: Setup) -> Iterator[Point]:
-    placers = Placers(setup.scaled(4), setup.networks.controls())
-    pack = placers.fixed("bin_pack", placers.controls.shifted)
-    curves = {method: placers.steps_from(method) for method in ("reptile", "pooled", "random")}
-    for method, steps in curves.items():
-        for step, rows in enumerate(steps):
-            yield relative(("Against bin_pack", f"{method} start", step), rows, ("bin_pack", pack))
-            if method != "reptile":
-                at = (_STARTS, f"{method} start", step)
-                yield relative(at, curves["reptile"][step], (method, rows))
+    for hours, runs in meta_runs.recovery(setup.scaled(4), setup.networks.controls()).items():
+        oracle = ("oracle", runs.pop("oracle"))
+        for label, rows in runs.items():
+            yield relative(("", label, round(hours, 1)), rows, oracle)
 
 
 _PUBLISHED = {
     "Steady": ("Mean JCT is", 0.1229, "12.29 to 16.24% against its baselines"),
-    "After a shift": ("After a shift it is", 0.1576, "15.76 to 22.13% against its baselines"),
+    "After a shift": ("With a shift it is", 0.1576, "15.76 to 22.13% against its baselines"),
 }
 FIGURES = [meta_baselines, meta_samples, meta_adaptation]
 PAPER = Paper(
     "Meta-learning",
     "All but the closed loop and its directed exploration is reconstructed, the baselines "
-    "included. With\n`budget=quick` these rest on one task and one training seed; the study of "
-    "`leaderboard study=meta` has eight and three.",
+    "included. Our `meta` also moves\nrunning jobs, which gives most of its gain.",
     [
         *(
             Claim(f"{when} below `{name}`", meta_baselines, falls((panel, "", name), size), text)
             for panel, (when, size, text) in _PUBLISHED.items()
-            for name in ("load_balance", "tetris", "harmony")
+            for name in BASELINES[1:]
         ),
         Claim(
-            "Directed exploration errs less on 64 samples",
+            f"With {FEW} samples it is within 1% of knowing the truth",
             meta_samples,
-            falls(("Model error", "directed exploration", "64")),
-        ),
-        Claim(
-            "Its start adapts better than a random one",
-            meta_adaptation,
-            falls((_STARTS, "random start", "5")),
-        ),
-        Claim(
-            "And better than a pooled one", meta_adaptation, falls((_STARTS, "pooled start", "5"))
+            within(("JCT", "directed exploration", str(FEW)), 0.01),
         ),
     ],
 )

@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
 from ..learn.run import is_from_other_code, read_resume
 from ..methods.dars.checkpoints import network_for
 from ..methods.meta.checkpoints import shipped_file
-from ..methods.meta.recipe import Recipe
+from ..methods.meta.policy import Meta
+from ..methods.meta.recipe import PRIORS
 from ..registry import POLICIES, make_policy
 from ..run.training import log, train
 from ..runtime.digests import file_digest, value_digest
@@ -24,7 +24,6 @@ from ..scenario.provenance import versions
 from ..sim.interface import Policy
 from .stages import FIRST_STAGE, STAGES
 
-STEADY, SHIFTED = (0, 1, 2, 3), (4, 5, 6, 7)  # test tasks; each shifts to its match in SHIFTED
 SHIPPED = Path(__file__).parent / "shipped"
 # The method, denoising steps and best rate of each learning curve. The rivals decide in one step.
 LEARNERS = {
@@ -35,46 +34,41 @@ LEARNERS = {
 }
 _SEEDS = (0, 1, 2)
 _CONTROL = {"episodes": 1600, "loads": [1, 2], "window": 32, "validations": 5}
-_HARMONY_EPISODES = 49_152 // len(STEADY)
 
 
 @dataclass(frozen=True)
 class Controls:
-    """The checkpoints that the experiments on meta-learning compare."""
+    """The checkpoints of `meta` that its experiments compare, by prior and training seed."""
 
-    starts: dict[str, dict[int, Path]]  # of `meta`, by method and seed
-    harmony: dict[tuple[int, int], Path]  # by task and seed
+    paths: dict[tuple[str, int], Path]
 
     @property
     def seeds(self) -> list[int]:
-        return sorted(self.starts[Recipe.method])
+        return sorted({seed for _, seed in self.paths})
 
-    @property
-    def steady(self) -> tuple[int, ...]:
-        """The tasks in which `harmony` has been trained."""
-        return tuple(task for task in STEADY if (task, self.seeds[0]) in self.harmony)
-
-    @property
-    def shifted(self) -> tuple[int, ...]:
-        return tuple(SHIFTED[STEADY.index(task)] for task in self.steady)
+    def policy(self, prior: str, seed: int | None = None, scenario: Any = "interference") -> Meta:
+        path = self.paths[prior, self.seeds[0] if seed is None else seed]
+        policy = make_policy("meta", scenario, checkpoint=path)
+        assert isinstance(policy, Meta)
+        return policy
 
     @staticmethod
     def under(folder: Path) -> "Controls":
-        found = Controls(defaultdict(dict), {})
+        """Finds them in a folder. If it has only those of other methods, the shipped ones serve."""
+        trained = {}
         for path in sorted(folder.rglob(CHECKPOINT_FILE)):
             header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
-            config = header.get("training", {}).get("config", {})
-            if config.get("scenario") == "interference" and header["policy"] == "meta":
-                found.starts[config["train"]["method"]][config["seed"]] = path
-            elif config.get("scenario") == "interference":
-                found.harmony[config["workload"]["task"], config["seed"]] = path
-        wanted = {(task, seed) for task in STEADY for seed in found.seeds}
-        if not wanted or not wanted <= found.harmony.keys():
+            if header["policy"] == "meta":
+                config = header["config"]
+                is_inferring = config["train"]["method"] == "inference"
+                trained[config["train"]["prior"] if is_inferring else "", config["seed"]] = path
+        found = Controls({key: path for key, path in trained.items() if key[0]})
+        if not trained or len(found.paths) != len(PRIORS) * len(found.seeds):
             raise InputError(
-                f"controls={folder}: needs checkpoints of meta and, for each of their seeds, of "
-                f"harmony in tasks {STEADY[0]} to {STEADY[-1]}; see docs/meta.md"
+                f"controls={folder}: needs checkpoints of meta with each train.prior, for each of "
+                "their seeds; see docs/meta.md"
             )
-        return found
+        return found if found.paths else Shipped().controls()
 
 
 class Shipped:
@@ -88,10 +82,8 @@ class Shipped:
         return pd.read_csv(SHIPPED / "dars_curves.csv")
 
     def controls(self) -> Controls:
-        starts = {"reptile": shipped_file("meta", None)}
-        starts["pooled"] = SHIPPED / "pooled_interference.safetensors"
-        harmony = {(0, 0): shipped_file("harmony", None)}
-        return Controls({method: {0: path} for method, path in starts.items()}, harmony)
+        paths = {(prior, 0): SHIPPED / f"{prior}_interference.safetensors" for prior in PRIORS}
+        return Controls(paths | {("learned", 0): shipped_file("meta")})
 
 
 @dataclass(frozen=True)
@@ -121,17 +113,13 @@ class Retrained(Shipped):
         return pd.concat(curves, ignore_index=True)
 
     def controls(self) -> Controls:
-        for method, seed in itertools.product(("reptile", "pooled"), _SEEDS):
-            label = f"controls/{method}_{seed}"
-            self._train(label, "meta", "interference", recipe={"method": method}, seed=seed)
-        for task, seed in itertools.product(STEADY, _SEEDS):
-            scenario = make_scenario("interference", workload={"task": task})
-            recipe, label = {"episodes": _HARMONY_EPISODES}, f"controls/harmony_{task}_{seed}"
-            self._train(label, "harmony", scenario, recipe=recipe, seed=seed)
+        for prior, seed in itertools.product(PRIORS, _SEEDS):
+            label = f"controls/{prior}_{seed}"
+            self._train(label, "meta", "interference", recipe={"prior": prior}, seed=seed)
         return Controls.under(self.folder / "controls")
 
     def _network(self, name: str, scenario: str) -> Path:
-        path = self._network("meta", scenario) if name == "least_interference" else None
+        path = None
         if name == "allocation":
             path = self._train(name, "dars", "pollux", knobs={"space": name}, **FIRST_STAGE)
         for number, stage in enumerate(STAGES[name, scenario], 1):

@@ -81,11 +81,4 @@ STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
     ("meta", "interference"): [{}],
     ("harmony", "interference"): [{}],
     ("least_interference", "interference"): [{}],
-    ("meta", "genai"): [
-        {
-            "replicas": 64,
-            "recipe": {"episodes": 3072, "tasks": 2, "window": 96, "rate": 0.03}
-            | {"step_rate": 0.05, "validations": 2},
-        }
-    ],
 }

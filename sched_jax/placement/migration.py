@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
 from ..ops.rows import first_true, gather, get_row, narrow, set_row, stable_mean
@@ -33,13 +33,15 @@ def migrate(
     gpu_job: Allocation,
     gpus: Int[Array, " slots"],
     replace: Replace,
-    tries: int,
+    tries: int | Int[Array, ""],
     pause: float,
+    slowdowns: Callable[[Observation, Allocation], Float[Array, " slots"]] | None = None,
 ) -> Allocation:
     """Tries to move the jobs that lose the most time to their placement, at most `tries` of them.
 
     Each is placed afresh, along with the jobs that are pausing anyway. Then it is tried again with
     the jobs that are in the way on its best nodes. A move is kept if it saves more than it costs.
+    `slowdowns` predicts the interference between jobs, which the forecast leaves out.
     """
     cluster, running = observation.cluster, gpus > 0
     # A second that a job loses also delays the others, by its share of the cluster.
@@ -49,7 +51,10 @@ def migrate(
         is_new = jnp.ravel(gpu_job != observation.gpu_job).astype(jnp.int32)
         gained = segment_reduce("max", is_new, gpu_job.ravel(), len(gpus)) > 0
         moved = running & (gained | (gpus != observation.gpus))
-        return _Plan(gpu_job, forecast(observation, gpu_job, gpus), moved)
+        expected = forecast(observation, gpu_job, gpus)
+        if slowdowns is not None:
+            expected = expected.replace(seconds=expected.seconds * slowdowns(observation, gpu_job))
+        return _Plan(gpu_job, expected, moved)
 
     def work_ahead(plan: _Plan) -> Array:
         return jnp.minimum(observation.remaining, _HORIZON / plan.expected.seconds)

@@ -15,7 +15,7 @@ from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
 from .migration import MAX_MIGRATIONS, migrate
-from .placers import PLACERS, ModelPlacer, Need, NextNode, Placer
+from .placers import PLACERS, ModelPlacer, Need, NextNode, PartialPlacer, Placer
 from .pods import take_by_pods
 
 _LAST = 2**31 - 2  # after every job's rank
@@ -61,31 +61,52 @@ def place(
     Returns:
         The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
-
-    def take_by_rule(seen: Observation, need: Need) -> Need:
-        assert not isinstance(placer, ModelPlacer)
-        rules = [functools.partial(choose, seen) for choose in PLACERS.values()]
-        next_node = functools.partial(lax.switch, Placer.named(placer).index, rules)
-        return take_nodes(seen, need, next_node, gpu_type)
-
-    def take(need: Need) -> Need:
-        if isinstance(placer, ModelPlacer):
-            return take_nodes(observation, need, placer.for_job(observation, need), gpu_type)
-        if observation.cluster.is_fleet and observation.cluster.topology.measured is None:
-            return take_by_pods(observation, need, take_by_rule, gpu_type)
-        return take_by_rule(observation, need)
-
+    take = functools.partial(_take, observation, placer, gpu_type)
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
     moves = False if gpu_type is None else (gpus > 0) & (gpu_type != held_type(observation))
     gpu_job = rearrange(observation, gpus, moves, take)
-    if not check_count("migrations", migrations, 0, MAX_MIGRATIONS):
+    moves_more = placer.moves if isinstance(placer, PartialPlacer) else None
+    if not check_count("migrations", migrations, 0, MAX_MIGRATIONS) and moves_more is None:
         return gpu_job
 
     def replace(gpu_job: Array, moves: Array) -> Array:
         placed = observation.replace(gpu_job=gpu_job, gpus=gpus)
         return rearrange(placed, gpus, moves, take)
 
-    return migrate(observation, gpu_job, gpus, replace, migrations, migration_cost)
+    if not isinstance(placer, PartialPlacer):
+        return migrate(observation, gpu_job, gpus, replace, migrations, migration_cost)
+    tries = jnp.maximum(migrations, 0 if moves_more is None else moves_more)
+    arguments = (observation, gpu_job, gpus, replace, tries, migration_cost, placer.slowdowns)
+    return when(tries > 0, lambda: migrate(*arguments), gpu_job)
+
+
+def _take(
+    observation: Observation,
+    placer: str | Placer | ModelPlacer,
+    gpu_type: Int[Array, " slots"] | None,
+    need: Need,
+) -> Need:
+    """Gives one job its GPUs, by any kind of placer."""
+
+    def by_model() -> Need:
+        assert isinstance(placer, ModelPlacer)
+        return take_nodes(observation, need, placer.for_job(observation, need), gpu_type)
+
+    def by_rule(seen: Observation, need: Need) -> Need:
+        assert not isinstance(placer, ModelPlacer)
+        rules = [functools.partial(choose, seen) for choose in PLACERS.values()]
+        next_node = functools.partial(lax.switch, Placer.named(placer).index, rules)
+        return take_nodes(seen, need, next_node, gpu_type)
+
+    if isinstance(placer, PartialPlacer):
+        applies = placer.applies(observation, need)
+        plainly = when(~applies, lambda: _take(observation, placer.plain, gpu_type, need), need)
+        return when(applies, by_model, plainly)
+    if isinstance(placer, ModelPlacer):
+        return by_model()
+    if observation.cluster.is_fleet and observation.cluster.topology.measured is None:
+        return take_by_pods(observation, need, by_rule, gpu_type)
+    return by_rule(observation, need)
 
 
 def take_nodes(

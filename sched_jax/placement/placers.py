@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..ops.lanes import when
@@ -121,4 +121,22 @@ class ModelPlacer(struct.PyTreeNode):
 
     def for_job(self, observation: Observation, start: Need) -> NextNode:
         """Returns the rule that chooses one job's nodes. It is called once, before the first."""
+        raise NotImplementedError
+
+
+class PartialPlacer(ModelPlacer):
+    """A placer that knows of interference, and leaves the jobs that have none to a plain placer."""
+
+    plain: Placer | ModelPlacer
+    # The jobs to try to move in each decision, if that is more than the policy's `migrations`.
+    moves: Int[Array, ""] | None = struct.field(default=None, kw_only=True)
+
+    def applies(self, observation: Observation, start: Need) -> Bool[Array, ""]:
+        """Says whether this placer, and not the plain one, chooses the job's nodes."""
+        raise NotImplementedError
+
+    def slowdowns(
+        self, observation: Observation, gpu_job: Int[Array, "nodes bays"]
+    ) -> Float[Array, " slots"]:
+        """Predicts the factor by which its neighbours stretch each job's time."""
         raise NotImplementedError

@@ -5,13 +5,16 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from ..ops.rows import first_true, get_row, narrow, set_row
-from ..sim.interface import Decision, Observation
+from ..sim.interface import Decision, Observation, Services
 from .base import Heuristic
 from .queue import Queue
 
 
 class Easy(Heuristic):
     """Serves jobs by arrival, but starts a later one early if it should not delay the first."""
+
+    def services(self) -> Services:
+        return super().services().replace(preempts=False)
 
     def init(self, observation: Observation) -> tuple[Queue, Queue]:
         return Queue.empty(observation.num_slots), Queue.empty(observation.num_slots)

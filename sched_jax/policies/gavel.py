@@ -2,17 +2,19 @@
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
-from ..ops.rows import get_row, least
+from ..ops.lanes import select
+from ..ops.rows import get_row, greatest, least, stable_mean
 from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
-from .base import Heuristic, by_arrival, knob
+from .base import Heuristic, by_arrival, knob, static_knob
 from .knapsack import Offer, choose, pools
 from .queue import Queue
 
 _FAIRNESS = 8.0  # alpha-fairness tends to max-min as this grows
+_HALVINGS = 16
 
 
 class Received(struct.PyTreeNode):
@@ -20,6 +22,11 @@ class Received(struct.PyTreeNode):
     average: Float[Array, " slots"]  # of `current`, over the recent rounds
     current: Float[Array, " slots"]  # GPUs held, times their speed over the cluster's mean
     age: Float[Array, " slots"]
+    joined: Float[Array, " slots"]  # its age when a plan first had it
+    planned_at: Float[Array, ""]
+    share: Float[Array, " slots"]  # of GPU time that the plan gives each job, in any unit
+    progress: Float[Array, " slots"]
+    isolated_time: Float[Array, " slots"]  # that its progress would have taken on an equal share
 
 
 class Gavel(Heuristic):
@@ -32,13 +39,18 @@ class Gavel(Heuristic):
     interval: float = knob(360.0, 180.0, 360.0, 1080.0, 3600.0, low=1)
     memory_rounds: float = knob(30.0, 3.0, 10.0, 30.0, 100.0, low=1)
     keep_bonus: float = knob(0.0, 0.0, 0.1, 0.5, 2.0, 8.0)  # for staying on the same GPUs
+    # With `finish_time`, it minimises the worst ratio of a job's JCT to that on an equal share.
+    objective: str = static_knob("max_min", choices=("max_min", "finish_time"))
+    # The least seconds between two plans. A job that arrives meanwhile waits, even for idle GPUs.
+    replan: float = knob(0.0)
 
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=True)
 
     def init(self, observation: Observation) -> Received:
         zero = jnp.zeros_like(observation.age)
-        return Received(Queue.empty(observation.num_slots), zero, zero, zero)
+        queue, never = Queue.empty(observation.num_slots), jnp.float32(-jnp.inf)
+        return Received(queue, zero, zero, zero, zero, never, zero, zero, zero)
 
     def decide(
         self, memory: Received, observation: Observation, key: PRNGKeyArray
@@ -50,12 +62,16 @@ class Gavel(Heuristic):
         throughput = observation.gpu_speed * (wanted / mean_speed)[:, None]
 
         # This is a plain mean while the job is young, and a moving mean later.
-        horizon = jnp.clip(observation.age, 1e-3, self.memory_rounds * self.interval)
+        is_unplanned = observation.is_new | (memory.share == 0)
+        joined = jnp.where(is_unplanned, observation.age, memory.joined) * (self.replan > 0)
+        horizon = jnp.clip(observation.age - joined, 1e-3, self.memory_rounds * self.interval)
         recent = jnp.clip((observation.age - memory.age) / horizon, 0, 1)
         average = memory.average + recent * (memory.current - memory.average)
         average = jnp.where(observation.is_new, 0, average)
-        received = average / observation.request.priority.clip(1e-3) + 0.05
-        relative = least(jnp.where(present, received, jnp.inf)) / received
+        memory = self._planned(memory, observation)
+        received = average / memory.share.clip(1e-3) + 0.05
+        is_planned = present & (memory.share > 0)
+        relative = least(jnp.where(is_planned, received, jnp.inf)) / received
         weight = jnp.exp(_FAIRNESS * jnp.log(relative.clip(1e-4)))
 
         def offer(position: Array, slot: Array) -> Offer:
@@ -63,6 +79,7 @@ class Gavel(Heuristic):
             values = (
                 get_row(weight, slot) * get_row(throughput, slot) * (1 + self.keep_bonus * stays)
             )
+            values = jnp.where(get_row(is_planned, slot), values, -jnp.inf)
             return Offer(get_row(wanted, slot)[None], values[:, None], 0.0)
 
         queue = by_arrival(memory.queue, observation)
@@ -74,4 +91,43 @@ class Gavel(Heuristic):
             self.place(observation, choice.gpus, choice.gpu_type),
             wake_after=jnp.where(wanting, self.interval, jnp.inf),
         )
-        return Received(queue, average, current, observation.age), decision
+        return memory.replace(
+            queue=queue, average=average, current=current, age=observation.age, joined=joined
+        ), decision
+
+    def _planned(self, memory: Received, observation: Observation) -> Received:
+        """Gives the jobs new shares, unless the last plan is too recent."""
+        share = observation.request.priority.clip(1e-3)
+        if self.objective == "finish_time":
+            equal = observation.cluster.num_gpus / jnp.maximum(observation.present.sum(), 1)
+            pace = jnp.minimum(equal / observation.request.gpus, 1)
+            isolated = memory.isolated_time + (observation.progress - memory.progress) / pace
+            isolated = jnp.where(observation.is_new, observation.progress / pace, isolated)
+            memory = memory.replace(progress=observation.progress, isolated_time=isolated)
+            share = _fair_finishing(observation, isolated + observation.remaining / pace)
+        has_changed = jnp.any(observation.present != (memory.share > 0)) | observation.is_new.any()
+        is_due = (self.replan == 0) | (
+            has_changed & (observation.now >= memory.planned_at + self.replan)
+        )
+        share = jnp.where(observation.present, share, 0)
+        return memory.replace(
+            planned_at=jnp.where(is_due, observation.now, memory.planned_at),
+            share=jnp.where(is_due, share, jnp.where(observation.is_new, 0, memory.share)),
+        )
+
+
+def _fair_finishing(observation: Observation, fair_jct: Float[Array, " slots"]) -> Array:
+    """Gives the GPUs, averaged over time, that minimise the worst ratio of JCT to a fair JCT."""
+    present, remaining, gpus = observation.present, observation.remaining, observation.request.gpus
+
+    def needed(ratio: Array) -> Array:
+        return gpus * remaining / jnp.maximum(ratio * fair_jct - observation.age, remaining + 1e-6)
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.sqrt(ends[0] * ends[1])
+        total = stable_mean(needed(middle), present) * present.sum()
+        return select(total > observation.cluster.num_gpus, (middle, ends[1]), (ends[0], middle))
+
+    # No ratio can be below that of the job which is furthest behind, if it ran from now on.
+    lowest = greatest(jnp.where(present, (observation.age + remaining) / fair_jct, 1e-3))
+    return needed(lax.fori_loop(0, _HALVINGS, halve, (lowest, 1e4 * lowest))[1]).clip(1e-3)

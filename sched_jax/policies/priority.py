@@ -9,7 +9,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..errors import PolicyError
 from ..ops.option import Option
-from ..sim.interface import Decision, Observation
+from ..sim.interface import Decision, Observation, Services
 from .base import Heuristic, knob
 from .queue import Queue
 
@@ -49,14 +49,21 @@ class Priority(Heuristic):
         if callable(self.rule) and not isinstance(self.rule, Rule | Partial):
             object.__setattr__(self, "rule", Partial(self.rule))
 
+    def services(self) -> Services:
+        return super().services().replace(preempts=self.preemptive)
+
+    def order(self, memory: Queue, observation: Observation) -> Float[Array, " slots"]:
+        priority = self.rule(observation)
+        if jnp.shape(priority) != observation.present.shape:
+            raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
+        return priority
+
     def decide(
         self, memory: Queue, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Queue, Decision]:
         kept = jnp.where(self.preemptive, 0, observation.gpus)
         members = observation.present & (kept == 0)
-        priority = self.rule(observation)
-        if jnp.shape(priority) != members.shape:
-            raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
+        priority = self.order(memory, observation)
         queue = memory.sorted(members, priority, observation.arrival_rank)
         free = observation.cluster.num_gpus - kept.sum()
         gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..ops.rows import least
 from ..sim.interface import Decision, Observation
@@ -36,6 +36,11 @@ class Tiresias(Heuristic):
 
     def init(self, observation: Observation) -> Levels:
         return Levels(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
+
+    def order(self, memory: Levels, observation: Observation) -> Float[Array, " slots"]:
+        service = observation.run_time * jnp.where(self.count_gpus, observation.request.gpus, 1)
+        level = sum(service >= threshold * (1 - 1e-6) for threshold in self.thresholds)
+        return 2.0 * level + ((observation.gpus == 0) & self.running_first)
 
     def decide(
         self, memory: Levels, observation: Observation, key: PRNGKeyArray

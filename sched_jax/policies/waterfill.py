@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather, get_row
@@ -33,6 +33,9 @@ class Waterfill(Elastic):
 
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=self.by_type)
+
+    def order(self, memory: object, observation: Observation) -> Float[Array, " slots"]:
+        return work_left(observation)
 
     def log_weight(self, share_ahead: Array, work: Array, priority: Array) -> Array:
         return (

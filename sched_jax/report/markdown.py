@@ -8,6 +8,7 @@ from .stats import BOUND, GAP, pair_with_first, summarise
 from .table import GAP_HEADING, METRICS, change, gap, with_interval
 
 _RANKED_METRICS = ("p99_jct", "utility", "restarts", "cross_rack_bytes")
+_IN_PRODUCTION = ("p99_jct", "deadline_misses", "jain_index", "lost_gpu_time", "energy_kwh")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
@@ -33,7 +34,8 @@ def ranking(replicas: pd.DataFrame) -> str:
     means, changes = (
         f(replicas).set_index(["policy", "metric"]) for f in (summarise, pair_with_first)
     )
-    metrics = [metric for metric in _RANKED_METRICS if replicas[metric].any()]
+    shown = _IN_PRODUCTION if set(_IN_PRODUCTION) <= set(replicas) else _RANKED_METRICS
+    metrics = [metric for metric in shown if replicas[metric].any()]
     has_bound = BOUND in replicas
     rows = [
         [

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-from . import leaderboard, plots
+from . import breakdowns, leaderboard, plots
 from .stats import BOUND
 from .sweep import Sweep, shown
-from .table import title_of
+from .table import look_of, title_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PAGE = "report.html"
 OWN_FILES = re.compile(
-    r"report\.html|leaderboard\.tex|jct\.png|(jct|utility|gantt|links|against_\w+)\.pdf"
+    r"report\.html|leaderboard\.tex|jct\.png|(jct|utility|gantt|links|waits|against_\w+)\.pdf"
 )
 _MAX_KEYS, _MAX_KEY_PANELS = 4, 9
 _MAX_BINS, _LEAST_IN_BIN = 10, 8  # of the replicas, by the value that they drew
@@ -56,7 +56,8 @@ class Report:
         self.sweep = Sweep.of(self.runs)
         self.settings = self.sweep.by_setting()
         own, bound = self.sweep.own_metrics, BOUND in self.sweep.table
-        self.header = [*leaderboard.HEADER, *own, *leaderboard.BOUND_HEADER * bound]
+        self.header = [*leaderboard.HEADER, *(look_of(name)[0] for name in own)]
+        self.header += [*leaderboard.BOUND_HEADER * bound]
         self.boards = {
             title: leaderboard.ranked(rows, own, bound=bound)
             for title, rows in self.settings.items()
@@ -80,6 +81,7 @@ class Report:
                 notes=dict.fromkeys(filter(None, notes)),
                 header=self.header,
                 boards=self.boards,
+                tables=list(self._breakdowns()),
                 plots=pictures,
                 runs={
                     name: json.dumps(run, indent=1, ensure_ascii=False)
@@ -90,6 +92,15 @@ class Report:
         latex = leaderboard.as_latex(self.boards, self.header)
         for name, text in ((PAGE, page), ("leaderboard.tex", latex)):
             (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+    def _runs_with_breakdowns(self) -> list[str]:
+        names = [name for name, (run, _) in self.runs.items() if breakdowns.has_breakdowns(run)]
+        return names[: plots.MAX_PANELS]
+
+    def _breakdowns(self) -> Iterator[breakdowns.Breakdown]:
+        for name in self._runs_with_breakdowns():
+            for table in breakdowns.breakdowns(self.details(name).jobs):
+                yield table._replace(title=table.title + f", in {name}" * (len(self.runs) > 1))
 
     def _title(self) -> str:
         (first, _), *others = self.runs.values()
@@ -130,6 +141,11 @@ class Report:
                 first = dict(itertools.islice(panels.items(), _MAX_KEY_PANELS))
                 name, figure = re.sub(r"\W", "_", key), plots.against_key(key, first, self.style)
                 yield _Plot(f"against_{name}", f"Mean JCT against {key}", caption, figure)
+        for name in self._runs_with_breakdowns()[:1]:
+            if "real_wait" in (jobs := self.details(name).jobs):
+                caption = "The trace itself" + f", in {name}" * (len(self.runs) > 1) + "."
+                figure = plots.waits(breakdowns.waits(jobs), self.style)
+                yield _Plot("waits", "Does it match the real cluster?", caption, figure)
         title, rows = next(iter(self.settings.items()))
         where = f" at {title}" if title else ""
         quantiles, allocations, links = self._details_of(rows)

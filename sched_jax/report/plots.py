@@ -98,6 +98,24 @@ def jct(replicas: pd.DataFrame, quantiles: Mapping[str, np.ndarray], style: Styl
     return figure
 
 
+def waits(table: pd.DataFrame, style: Styles) -> "Figure":
+    """Plots the distribution of each column's waits. One that is no policy's is drawn heavier."""
+    figure, shares = new_figure(7.5, 3.6), np.linspace(0, 1, 501)
+    axes, real = figure.subplots(), {"color": "0.6", "linewidth": 4}
+    lines = [
+        axes.plot(np.quantile(own, shares), shares, markevery=0.2, **style.get(name, real))[0]
+        for name, own in table.items()
+    ]
+    axes.set_xscale("symlog", linthresh=10)
+    axes.set(
+        xlabel="wait to the first start (s)", ylabel="share of jobs", xlim=(0, None), ylim=(0, 1)
+    )
+    axes.xaxis.set_major_formatter("{x:,.10g}")
+    axes.grid(alpha=0.3)
+    _legend(figure, lines, table.columns)
+    return figure
+
+
 def utility(settings: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
     """Plots utility against cross-rack traffic, with a point for each policy in each setting."""
     figure, handles = new_figure(7.5, max(3.6, 0.22 * len(style) + 0.6)), {}

@@ -33,7 +33,15 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "restarts": ("restarts/job", _number),
     "utility": ("utility", _number),
     "cross_rack_bytes": ("cross-rack TB", _scaled(1e12)),
+    "over_limit": ("over limit (%)", _scaled(0.01)),
+    "deadline_misses": ("deadlines missed (%)", _scaled(0.01)),
+    "jain_index": ("Jain's index", _number),
+    "lost_gpu_time": ("lost GPU-hours", _scaled(3600)),
+    "job_failures": ("job failures", _number),
+    "energy_kwh": ("energy (kWh)", _number),
+    "gpu_share": ("GPU time (%)", _scaled(0.01)),
 }
+_MOST_COLUMNS = 3  # of further metrics in one table
 GAP_HEADING = "above the bound (%)"
 _GROUPS = (
     ("p99_jct", "mean_wait", "makespan"),
@@ -93,7 +101,9 @@ def title_of(run: Mapping[str, Any]) -> str:
     )
 
 
-def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) -> str:
+def render(
+    run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame, more: Sequence[str] = ()
+) -> str:
     config = run["config"]
     policies = list(config["policies"])
     means, changes = (table.set_index(["policy", "metric"]) for table in (summary, paired))
@@ -114,7 +124,9 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
             row.append(gap(means.loc[row[0], GAP]))
         notes.insert(0, f"The lower bound on mean JCT is {cell(policies[0], BOUND)} s.")
     tables = [grid(header, rows)]
-    for metrics in filter(None, (*_GROUPS, tuple(config.get("metrics", ())))):
+    further = tuple(config.get("metrics", ()))
+    groups = (further[at : at + _MOST_COLUMNS] for at in range(0, len(further), _MOST_COLUMNS))
+    for metrics in (*_GROUPS, *groups):
         rows = [[policy, *(cell(policy, metric) for metric in metrics)] for policy in policies]
         tables.append(grid(["policy", *(look_of(metric)[0] for metric in metrics)], rows))
 
@@ -124,4 +136,4 @@ def render(run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame) 
     elif config["trace"] and not config["resample"]:
         footer = "Every replica is the same trace, so the intervals say nothing about other jobs."
     timing = f"Compiled in {run['compile_seconds']:.1f} s, ran in {run['run_seconds']:.1f} s."
-    return "\n\n".join([title_of(run), *tables, "\n".join([*notes, footer, timing])])
+    return "\n\n".join([title_of(run), *tables, *more, "\n".join([*notes, footer, timing])])

@@ -24,8 +24,9 @@ from ..scenario.building import build, make_scenario
 from ..scenario.matching import build_for, why_unfit
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
-from ..sim.core import effect_metrics
+from ..sim.core import draw_jobs, effect_metrics
 from ..sim.interface import Policy
+from ..sim.metrics import optional_metrics
 from ..sim.runner import Runner
 from ..sim.timeline import Timeline
 from ..sim.varying import BANDWIDTHS, checked_ranges, draw_settings
@@ -138,6 +139,9 @@ class Comparison:
             self.workload.models or tuple(shipped()["server_models"]),
             None if trace is None else trace.jobs[self.workload.first_row :],
             self.scenario.resample,
+            self.workload.tenants,
+            # Real waits say nothing about a trace whose arrivals have been spaced otherwise.
+            self.scenario.load is None and "load" not in self.vary,
         )
         of_effects = effect_metrics(self.world, self.workload.source)
         self.metrics = OwnMetrics(metrics, self._names, of_effects)
@@ -179,6 +183,9 @@ class Comparison:
         """The settings and inputs that the results depend on, as plain JSON values."""
         metrics = {name: value_digest(own) for name, own in self.metrics.functions.items()}
         metrics |= dict.fromkeys(self.metrics.of_effects, "an effect's")
+        with jax.enable_x64(False):
+            jobs = jax.eval_shape(draw_jobs, self.workload.source, jax.random.key(0))
+        metrics = dict.fromkeys(optional_metrics(jobs.request), "built in") | metrics
         optional = {"vary": self.vary, "metrics": metrics, "bound": self.bound}
         return describe(
             self.scenario,
@@ -237,6 +244,8 @@ class Comparison:
                 "gpus": self.world.cluster.num_gpus,
                 **{key: None if math.isnan(load) else load for key, load in loads.items()},
                 "skipped": self.scenario.trace.skipped if self.scenario.trace else {},
+                **({"tenants": len(self.workload.tenants)} if "tenant" in jobs else {}),
+                **({"real_waits": True} if "real_wait" in jobs else {}),
             },
             "notes": notes,
             "versions": made_by,

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError
 from ..io.folders import check_writable, staged
 from ..io.versioned import DamagedError, damaged
-from ..report import stats, table
+from ..report import breakdowns, stats, table
 from ..report.page import OWN_FILES, Report
 from ..runtime import hosts
 from ..scenario.presets import differing_setting
@@ -58,11 +58,21 @@ class Results:
         return stats.pair_with_first(self._metrics.drop(columns=stats.BOUND, errors="ignore"))
 
     @property
+    def by_tenant(self) -> pd.DataFrame:
+        """A row for each policy, replica and tenant: its jobs, waits, JCT and share of GPU time."""
+        if "tenant" not in self.jobs:
+            raise InputError("these jobs have no tenants; set tenants.by, shares or quotas")
+        return breakdowns.by_tenant(self.jobs)
+
+    @property
     def _metrics(self) -> pd.DataFrame:
         return self.replicas.drop(columns=list(self.run["config"].get("vary", ())), errors="ignore")
 
     def __repr__(self) -> str:
-        return table.render(self.run, self.summary, self.paired)
+        more = [
+            f"{each.title}\n{table.grid(*each[1:])}" for each in breakdowns.breakdowns(self.jobs)
+        ]
+        return table.render(self.run, self.summary, self.paired, more)
 
     def save(
         self, out: str | os.PathLike[str], *, overwrite: bool = False, report: bool = True

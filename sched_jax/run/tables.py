@@ -20,6 +20,8 @@ class JobNames:
     models: tuple[str, ...]
     trace: pd.DataFrame | None  # the rows that are simulated
     resampled: bool
+    tenants: tuple[str, ...] = ()
+    keeps_times: bool = True  # whether the trace's jobs arrive as they really did
 
     @functools.cached_property
     def of_trace(self) -> dict[str, pd.Categorical]:
@@ -71,6 +73,8 @@ def job_table(outcomes: Outcomes, names: JobNames, first_replica: int = 0) -> pd
     )
     replica = replica + np.int32(first_replica)
     values |= names.users_and_models(origin, values["user"], values["model"])
+    if "tenant" in values:
+        values["tenant"] = pd.Categorical.from_codes(values["tenant"], names.tenants)
     numbers = pd.Index(np.arange(num_jobs).astype(str))
     job_id = pd.Categorical.from_codes(position, numbers)
     if names.trace is not None:
@@ -81,6 +85,10 @@ def job_table(outcomes: Outcomes, names: JobNames, first_replica: int = 0) -> pd
         codes = np.where(is_trace, position, both.get_indexer(numbers)[position])
         job_id = pd.Categorical.from_codes(codes, both)
         values["trace_job_id"] = pd.Categorical.from_codes(origin, ids)
+        if names.keeps_times and names.trace.get("real_wait", pd.Series()).notna().any():
+            values["real_wait"] = np.where(
+                is_trace, names.trace["real_wait"].to_numpy()[origin], np.nan
+            )
     labels = {"policy": pd.Categorical.from_codes(policy, list(outcomes)), "replica": replica}
     return pd.DataFrame(labels | {"job_id": job_id} | values, copy=False)
 

@@ -20,9 +20,8 @@ from ..learn.recipe import Recipe
 from ..learn.run import TrainArgs, training_and_validation
 from ..learn.tensorboard import tensorboard_writer
 from ..learn.trainer import Trainer
-from ..methods.meta.checkpoints import allocator_of, shipped_file
-from ..methods.meta.loop import Loop
-from ..methods.meta.training import adapted, read_start, recipe_for_adapting
+from ..methods.meta.checkpoints import shipped_file
+from ..methods.meta.training import adapted_policy
 from ..registry import POLICIES, as_path, make_policy, names_where
 from ..runtime import hosts
 from ..runtime.compiler import reusing_traces
@@ -164,6 +163,8 @@ def adapt(
 ) -> Policy:
     """Adapts the meta-learned placer to a scenario, from a few measurements of jobs' speeds.
 
+    The policy also adapts while it runs. This only gives it a better belief to start from.
+
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         checkpoint: A checkpoint of `meta` to start from, in place of the shipped network.
@@ -175,9 +176,6 @@ def adapt(
         The policy `meta` with the adapted network.
     """
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    path = as_path(checkpoint) or shipped_file("meta", scenario)
+    path = as_path(checkpoint) or shipped_file("meta")
     with jax.enable_x64(False), reusing_traces():
-        start, _ = read_start(path, "meta")
-        recipe = recipe_for_adapting(path, "meta", {"samples": samples, "steps": steps})
-        loop = Loop.of(scenario, allocator_of("meta", scenario, {}), recipe, seed)
-        return loop.allocator.replace(placer=loop.placer(*adapted(loop, start)))
+        return adapted_policy(scenario, path, {"samples": samples, "steps": steps}, seed)

@@ -31,9 +31,13 @@ from ..workload.mixes import RECURRING
 from ..workload.sources import Workload, custom, generated, replayed
 from ..workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
 from ..workload.tasks import task
+from .energy import EnergySpec
+from .failures import Failures
 from .presets import SCENARIOS, Scenario
+from .shift import Shift
+from .tenants import Tenants
 
-Part = TypeVar("Part", WorkloadSpec, Physics, Online)
+Part = TypeVar("Part", WorkloadSpec, Physics, Online, Shift, Failures, Tenants, EnergySpec)
 _WORTH_A_NOTE = (
     "nodes",
     "gpus_per_node",
@@ -66,6 +70,10 @@ def make_scenario(
     estimator: Mapping[str, Any] | None = None,
     resample: bool = True,
     effects: Mapping[str, Effect] | None = None,
+    shift: Mapping[str, Any] | None = None,
+    failures: Mapping[str, Any] | None = None,
+    tenants: Mapping[str, Any] | None = None,
+    energy: Mapping[str, Any] | None = None,
 ) -> Scenario:
     """Makes a scenario from a preset, with some of its settings changed.
 
@@ -87,6 +95,10 @@ def make_scenario(
         estimator: How those estimates are made.
         resample: Whether a trace's replicas after the first are resampled from it, or are copies.
         effects: Your own `Effect`s, by name.
+        shift: A change of the job mix or of the interference in mid-run.
+        failures: How nodes fail, and how jobs save checkpoints.
+        tenants: Who owns the jobs, and their quotas.
+        energy: Whether to add up the GPUs' energy, and their power.
 
     Returns:
         A `Scenario`, for `compare`, `make_sim`, `make_env` or `train`.
@@ -129,16 +141,33 @@ def make_scenario(
         trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
         read=read,
         effects=_effects(effects),
+        shift=_changed("shift", preset.shift, shift),
+        failures=_failures(preset.failures, failures),
+        # A preset's tenants are those of its own jobs.
+        tenants=_changed("tenants", preset.tenants if trace is None else Tenants(), tenants),
+        energy=_changed("energy", preset.energy, energy),
     )
+    if (layout := scenario.cluster.layout) is not None and layout.slurm_knobs:
+        conventions = {**scenario.conventions, "slurm": layout.slurm_knobs}
+        scenario = dataclasses.replace(scenario, conventions=conventions)
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
         scenario = dataclasses.replace(
             scenario, estimator=scenario.estimator.replace(predictor=None)
         )
     _check_together(scenario)
+    scenario.shift.check(has_tasks=trace is None and spec.sizes == "interference")
     if load is None and trace is None and scenario.workload.sizes == "interference":
         return dataclasses.replace(scenario, load=task(scenario.workload.task).load)
     return scenario
+
+
+def _failures(preset: Failures, changes: Mapping[str, Any] | None) -> Failures:
+    if _section("failures", changes).get("file") is not None:
+        preset = dataclasses.replace(preset, rate=0.0)
+    failures = _changed("failures", preset, changes)
+    failures.check()
+    return failures
 
 
 def _effects(effects: Mapping[str, Effect] | None) -> dict[str, Effect]:
@@ -253,22 +282,25 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         cluster,
         job_model_of(workload.profiles),
         workload.profiles,
-        scenario.physics,
+        scenario.physics.replace(slowdowns=Physics.slowdowns),  # so all tables share a program
         workload.num_sizes,
         knowledge,
         workload.seats,
         workload.models,
-        _excess(workload, cluster),
+        _excess(workload, cluster, scenario.physics.slowdowns),
         own_effects=dict(scenario.effects),
+        production=scenario.failures.effects(cluster.num_nodes, workload.notes)
+        | scenario.energy.effects(workload.models, cluster.gpu_types, workload.notes),
     )
-    return world, workload
+    world, workload = scenario.tenants.applied(world, workload, scenario.trace)
+    return scenario.shift.applied(world, workload, scenario.physics.slowdowns)
 
 
-def _excess(workload: Workload, cluster: Cluster) -> Float[Array, "models models"] | None:
+def _excess(workload: Workload, cluster: Cluster, gpu: str) -> Float[Array, "models models"] | None:
     """None where no job is of a type that interferes, so that the effect then costs nothing."""
     if not workload.models:
         return None
-    excess = catalog.excess_slowdowns(workload.models)
+    excess = catalog.excess_slowdowns(workload.models, gpu)
     if not np.asarray(excess)[np.unique(workload.table.request.model)].any():
         return None
     if (bays := cluster.has_gpu.shape[1]) > _MAX_SHARED_NODE:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..placement.placers import ModelPlacer
+from ..policies.quotas import Quotas
 from ..sim.interface import Policy
 from ..sim.state import World
 from ..workload.sources import Workload
@@ -32,10 +33,18 @@ def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
         return "jobs with parameter servers cannot migrate; set migrations=0"
     if services.max_nodes is not None and cluster.num_nodes > services.max_nodes:
         return f"it takes at most {services.max_nodes:,} nodes, not {cluster.num_nodes:,}"
+    request = workload.table.request
+    fewest = np.asarray(request.min_gpus if services.resizes else request.gpus)
+    if isinstance(world.quotas, Quotas) and not world.quotas.borrow:
+        quotas = np.asarray(world.quotas.gpus)
+        tenant = np.full(len(fewest), quotas.argmin()) if request.tenant is None else request.tenant
+        for row in np.flatnonzero(fewest > quotas[tenant])[:1]:
+            return (
+                f"a job of tenant {workload.tenants[tenant[row]]} needs {fewest[row]} GPUs, but "
+                f"its quota is {quotas[tenant[row]]}; raise that, or set tenants.borrow=true"
+            )
     if services.one_gpu_type:
-        request = workload.table.request
-        needed = np.max(request.min_gpus if services.resizes else request.gpus)
-        pool = cluster.largest_pool
+        needed, pool = fewest.max(), cluster.largest_pool
         if needed > pool:
             return f"a job needs {needed} GPUs, it never mixes types, and no type has over {pool}"
     return None

@@ -13,6 +13,10 @@ from ..sim.physics import Physics
 from ..workload.spec import WorkloadSpec
 from ..workload.trace import Trace
 from .conf_files import names_in, read_conf
+from .energy import EnergySpec
+from .failures import Failures
+from .shift import Shift
+from .tenants import Tenants
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,10 @@ class Scenario:
     cluster: ClusterSpec = field(default_factory=ClusterSpec)
     workload: WorkloadSpec = field(default_factory=WorkloadSpec)
     physics: Physics = field(default_factory=Physics)
+    shift: Shift = field(default_factory=Shift)
+    failures: Failures = field(default_factory=Failures)
+    tenants: Tenants = field(default_factory=Tenants)
+    energy: EnergySpec = field(default_factory=EnergySpec)
     knowledge: str = "oracle"
     estimator: Online = field(default_factory=Online)
     load: float | None = None  # None: a trace as it is
@@ -51,7 +59,7 @@ def _shipped(name: str) -> Scenario:
 
 
 _IN_FIGURES = ["pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline"]
-_IN_FIGURES += ["contended", "llm"]
+_IN_FIGURES += ["contended", "llm", "production"]
 SCENARIOS = {name: _shipped(name) for name in dict.fromkeys([*_IN_FIGURES, *names_in("scenario")])}
 
 
@@ -81,4 +89,11 @@ def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> s
 
 
 _LATER_KNOBS = {"mapper": "heavy_edge", "by_arrival": False}
-_LATER_KNOBS |= {"migrations": 0, "migration_cost": 60.0}
+_LATER_KNOBS |= {
+    "migrations": 0,
+    "migration_cost": 60.0,
+    "moves": 1,
+    "measure_every": 1,
+    "forgetting": 0.005,
+}
+_LATER_KNOBS |= {"objective": "max_min", "replan": 0.0}

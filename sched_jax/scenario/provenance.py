@@ -30,6 +30,7 @@ from .conf_files import CONF
 from .presets import Scenario
 
 _MAX_LISTED = 64  # numbers of an array; a larger one is recorded by its digest
+_SECTIONS_IF_SET = ("shift", "failures", "tenants", "energy")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "optax", "pandas", "scikit-learn", "scipy")
 _JAX_SETTINGS = (
     "jax_enable_x64",
@@ -51,9 +52,10 @@ def describe(
     settings, such as its seed.
     """
     trace, profiles = scenario.trace, scenario.workload.profiles
-    trace_digest = None
+    trace_digest, plain = None, Scenario(name="")
     if trace is not None:
-        rows = pd.util.hash_pandas_object(trace.jobs.drop(columns="line"))
+        unused = ["line", *["tenant", "vc"] * (scenario.tenants == plain.tenants)]
+        rows = pd.util.hash_pandas_object(trace.jobs.drop(columns=unused, errors="ignore"))
         trace_digest = hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()
     config = {
         "scenario": scenario.name,
@@ -75,6 +77,11 @@ def describe(
     }
     if scenario.workload.generator is not None:
         config["generator_digest"] = value_digest(scenario.workload.generator)
+    for key in _SECTIONS_IF_SET:
+        if getattr(scenario, key) != getattr(plain, key):
+            config[key] = _fields(getattr(scenario, key))
+    if scenario.failures.path is not None:
+        config["failures_digest"] = file_digest(scenario.failures.path)
     if scenario.effects:
         config["effects"] = scenario.effects
     return dict(_plain(config | options))

@@ -110,7 +110,27 @@ def act(world: World, state: State, active: Flag) -> State:
     # A policy that is not asked, because no GPU is left, must not be woken again and again.
     state = state.replace(wake_after=jnp.where(active, jnp.inf, state.wake_after))
     changed = jnp.any(available != state.available)
-    return when(changed, lambda: evict(state.replace(available=available)), state)
+    return when(
+        changed, lambda: after_stops(world, state, evict(state.replace(available=available))), state
+    )
+
+
+def after_stops(world: World, before: State, state: State, *, planned: bool = False) -> State:
+    """Takes the work that is lost from the jobs that have been preempted since `before`."""
+    for name, effect in _defining(world, "on_stop").items():
+        slots, own = state.slots, state.effects[name]
+        stopped = (before.slots.gpus > 0) & (slots.gpus == 0)
+        memory, lost = effect.on_stop(own.memory, true_observation(world, before), stopped, planned)
+        lost = _checked_shape(name, "on_stop", lost, stopped.shape, ())
+        lost = jnp.where(stopped & (lost > 0), jnp.minimum(lost, slots.progress), 0)
+        own = own.replace(memory=_checked_memory(name, "on_stop", memory, own.memory))
+        state = state.replace(
+            slots=slots.replace(
+                remaining=slots.remaining.plus(lost), progress=slots.progress - lost
+            ),
+            effects=state.effects | {name: own},
+        )
+    return state
 
 
 def _due_events(world: World, state: State, name: str, effect: Effect, active: Flag) -> State:

@@ -15,7 +15,7 @@ from ..errors import InputError, check_count
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import applying, engine, metrics, varying
-from .decisions import observe
+from .decisions import observe, show
 from .interface import Observation, Policy
 from .state import State, World
 
@@ -137,11 +137,22 @@ class Sim(struct.PyTreeNode):
         with jax.enable_x64(False):
             return state.replace(state=engine.step(self.world, policy, state.jobs, state.state))
 
-    def observe(self, state: Episode) -> Observation:
-        """Gives the `Observation` that a policy is shown if it decides in `state`."""
+    def observe(self, state: Episode, policy: Policy | None = None) -> Observation:
+        """Gives the `Observation` that a policy is shown if it decides in `state`.
+
+        Args:
+            state: What `init` or a step gave.
+            policy: If it is given, the jobs that quotas hold back from it are left out.
+
+        Returns:
+            The `Observation`.
+        """
         with jax.enable_x64(False):
             beliefs = self.world.knowledge.learn(self.world, state.state)
-            return observe(self.world, state.state.replace(beliefs=beliefs))
+            informed = state.state.replace(beliefs=beliefs)
+            if policy is None:
+                return observe(self.world, informed)
+            return show(self.world, policy, informed)[1]
 
     def rollout(self, policy: Policy, key: PRNGKeyArray) -> dict[str, Array]:
         """Runs one replica from its start to its end.
@@ -164,7 +175,7 @@ class Sim(struct.PyTreeNode):
         Unless every job has ended, all of them but `decisions` are NaN.
         """
         with jax.enable_x64(False):
-            found = metrics.on_device(state.jobs, state.state, self.cluster.num_gpus)
+            found = metrics.on_device(state.jobs, state.state, self.world)
             found |= applying.metrics(self.world, state.state.effects)
             shown = {name: jnp.where(state.finished, found[name], jnp.nan) for name in found}
             return shown | {"decisions": found["decisions"], "finished": state.finished}
@@ -179,10 +190,10 @@ def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
 
 
 def effect_metrics(world: World, source: Source) -> list[str]:
-    """Names the metrics that the user's effects give, without running them."""
+    """Names the metrics that the effects give, without running them."""
 
     def at_start() -> dict[str, Array]:
         begun = Sim(world, source, 32).init(Policy(), jax.random.key(0))  # type: ignore[no-untyped-call]
         return applying.metrics(world, begun.state.effects)
 
-    return list(jax.eval_shape(at_start)) if world.own_effects else []
+    return list(jax.eval_shape(at_start)) if world.has_added_effects else []

@@ -1,18 +1,20 @@
 """Showing the state to a policy, and carrying out its answer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
 from ..cluster.cluster import FLEET_GPUS
-from ..ops.rows import gather
+from ..ops.rows import first_true, gather, get_row
 from ..ops.segments import add_at, segment_reduce
 from .changes import fold_changes
 from .checks import check_form, find_fault
-from .interface import Decision, Observation
+from .interface import Decision, Observation, Policy
 from .stages import map_stages
-from .state import State, World, usable_cluster
+from .state import Fault, State, World, usable_cluster
 
 _GAINED = 2**16
 
@@ -21,6 +23,29 @@ def observe(world: World, state: State) -> Observation:
     """Gives what a policy sees: the usable GPUs, and what the run's knowledge lets it know."""
     truth = true_observation(world, state).replace(cluster=usable_cluster(world, state))
     return world.knowledge.show(state, truth)
+
+
+def show(world: World, policy: Policy, state: State) -> tuple[Any, Observation]:
+    """Is `observe` without the jobs that quotas hold back. It also gives the quotas' memory."""
+    seen = observe(world, state)
+    if world.quotas is None:
+        return None, seen
+    return world.quotas.admit(state.admitted, policy, state.memory, seen)
+
+
+def with_quotas(world: World, state: State, seen: Observation) -> State:
+    """Refuses a decision that gave a job more than it was admitted to."""
+    if world.quotas is None:
+        return state
+    gpus = state.slots.gpus
+    is_over = gpus > jnp.where(seen.present, seen.request.max_gpus, 0)
+    at_fault = is_over.any() & (state.fault == Fault.NONE)
+    culprit = get_row(state.slots.facts.index, first_true(is_over))
+    return state.replace(
+        fault=jnp.where(at_fault, Fault.QUOTA, state.fault),
+        culprit=jnp.where(at_fault, culprit, state.culprit),
+        wake_after=jnp.where(world.quotas.is_due_again(state.admitted, gpus), 0, state.wake_after),
+    )
 
 
 def true_observation(world: World, state: State) -> Observation:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
+from ..ops.lanes import select
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..ops.split import Split
@@ -47,9 +48,20 @@ class Effect(struct.PyTreeNode):
     def available(self, memory: Any, seen: Observation) -> Bool[Array, " nodes *bays"] | None:
         """Marks the nodes, or the single GPUs, that can be used. It is asked after every step.
 
-        A job that loses a GPU or a parameter server is preempted, and keeps its progress.
+        A job that loses a GPU or a parameter server is preempted. It keeps its progress, unless
+        an `on_stop` takes some away.
         """
         return None
+
+    def on_stop(
+        self, memory: Any, seen: Observation, stopped: Bool[Array, " slots"], planned: bool
+    ) -> tuple[Any, Float[Array, " slots"]]:
+        """Gives the memory, and the seconds of work that each job loses, when some are preempted.
+
+        `seen` is from just before. `planned` says whether the policy took the jobs' GPUs, rather
+        than an effect. It is asked even if no job has `stopped`.
+        """
+        return memory, jnp.zeros(seen.num_slots)
 
     def speed_factor(self, memory: Any, seen: Observation) -> Float[Array, "#slots"] | None:
         """Gives a factor of 0 or more on each job's speed.
@@ -94,6 +106,26 @@ class Interference(Effect):
     def speed_factor(self, memory: Any, seen: Observation) -> Float[Array, " slots"]:
         crowded = crowding(self.excess, seen.cluster, seen.gpu_job, seen.request.model)
         return 1 / (1 + self.strength * crowded)
+
+
+class Shifting(Effect):
+    """Is one interference up to the time `at`, and another afterwards."""
+
+    before: Interference
+    after: Interference
+    at: float
+
+    def init(self, seen: Observation, key: PRNGKeyArray) -> Bool[Array, ""]:
+        return jnp.array(False)
+
+    def next_event(self, memory: Array, seen: Observation) -> Float[Array, ""]:
+        return jnp.where(memory, jnp.inf, self.at)
+
+    def on_event(self, memory: Array, seen: Observation, key: PRNGKeyArray) -> Bool[Array, ""]:
+        return jnp.array(True)
+
+    def speed_factor(self, memory: Array, seen: Observation) -> Float[Array, " slots"]:
+        return select(memory, self.after, self.before).speed_factor((), seen)
 
 
 def crowding(

@@ -12,7 +12,7 @@ from ..ops.rows import first_true, get_row, least
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from . import applying
-from .decisions import apply, observe
+from .decisions import apply, observe, show, with_quotas
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
 from .state import INSTANT, Fault, Rates, State, World, empty_account, usable_cluster
@@ -60,7 +60,10 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
     )
     state = applying.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
-    return state.replace(memory=policy.init(observe(world, state)))
+    seen = observe(world, state)
+    return state.replace(
+        memory=policy.init(seen), admitted=world.quotas and world.quotas.init(seen)
+    )
 
 
 def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
@@ -157,8 +160,11 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
     def decide() -> State:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.decisions)
         informed = state.replace(beliefs=world.knowledge.learn(world, state))
-        memory, decision = policy.decide(state.memory, observe(world, informed), key)
-        return apply(world, informed.replace(memory=memory), decision, policy.services().mapper)
+        admitted, seen = show(world, policy, informed)
+        memory, decision = policy.decide(state.memory, seen, key)
+        informed = informed.replace(memory=memory, admitted=admitted)
+        decided = apply(world, informed, decision, policy.services().mapper)
+        return applying.after_stops(world, state, with_quotas(world, decided, seen), planned=True)
 
     return when(due, decide, state)
 
@@ -193,6 +199,9 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     slots, account, rates = state.slots, state.slots.account, state.rates
     running = slots.gpus > 0
     to_end = jnp.where(running, slots.pause_left + slots.remaining.high / rates.speed, jnp.inf)
+    if world.physics.kill_at_limit and (limit := slots.facts.request.time_limit) is not None:
+        to_limit = jnp.maximum((limit - account.run_time.high) - account.run_time.low, 0)
+        to_end = jnp.where(running, jnp.minimum(to_end, to_limit), to_end)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
     soonest = least(to_end)
     to_other = jnp.minimum(soonest, jnp.maximum(applying.time_to_wake(world, state), INSTANT))
@@ -224,7 +233,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     any_trained = lax.bitcast_convert_type(trained, jnp.int32).max() > 0
     impatience = state.impatience + jnp.where(any_trained, 1, _IDLE_STEP)
     impatience = jnp.where(arrival_next | (soonest <= until), 0, impatience)
-    if world.own_effects:  # their events may be many while no job is present
+    if world.has_added_effects:  # their events may be many while no job is present
         impatience = jnp.where(state.arrived == state.ended, 0, impatience)
     return state.replace(
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),

@@ -100,6 +100,7 @@ class Services(struct.PyTreeNode):
     mapper: str = struct.field(pytree_node=False, default="heavy_edge")
     resizes: bool = struct.field(pytree_node=False, default=False)  # may give less than requested
     max_nodes: int | None = struct.field(pytree_node=False, default=None)
+    preempts: bool = True  # if not, quotas leave more of the choice of jobs to the policy
 
 
 class Policy(struct.PyTreeNode):
@@ -116,6 +117,13 @@ class Policy(struct.PyTreeNode):
         array of the old memory into the new. It drops only slots that hold no job.
         """
         return ()
+
+    def order(self, memory: Any, observation: Observation) -> Float[Array, " slots"]:
+        """The order in which jobs take up their tenant's quota: lowest first, and then by arrival.
+
+        It is asked only in a scenario with quotas. By default, the running jobs come first.
+        """
+        return jnp.where(observation.gpus > 0, 0.0, 1.0)
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray

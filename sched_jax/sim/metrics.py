@@ -11,14 +11,15 @@ from jaxtyping import Float, Int
 
 from ..ops.rows import gather
 from ..ops.split import Split
-from ..workload.jobs import Jobs
-from .state import INSTANT, State
+from ..workload.jobs import Jobs, Request
+from .state import INSTANT, State, World
 
 METRIC_NAMES = (
     *("mean_jct", "median_jct", "p95_jct", "p99_jct", "mean_wait", "mean_slowdown", "makespan"),
     *("gpu_utilization", "fragmentation", "restarts", "finish_time_fairness", "utility"),
     *("cross_node_bytes", "cross_rack_bytes", "decisions"),
 )
+_ROUNDING = 1e-6  # of a time that is kept in float32
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,10 @@ def _mean_jobs_present_on_device(submit: Split, end: Split) -> Float[Array, " jo
 
 
 def _metrics(
-    xp: ModuleType, jobs: Jobs, state: State, times: tuple[Any, ...], num_gpus: Any, trim: float
+    xp: ModuleType, jobs: Jobs, state: State, times: tuple[Any, ...], world: World, trim: float
 ) -> dict[str, Any]:
     """Defines each metric once, for NumPy and for JAX. Jobs lie along the last axis."""
+    num_gpus = world.cluster.num_gpus
     accounts, request, (jct, waited, makespan, stranded, present) = (
         state.accounts,
         jobs.request,
@@ -88,7 +90,7 @@ def _metrics(
     median, p95, p99 = xp.percentile(jct[kept], xp.array([50, 95, 99]), axis=-1)
     fair_time = duration * xp.maximum(1, floats(request.gpus) * present / num_gpus)
     lateness = xp.minimum(4 * (jct / floats(request.target) - 1), 700)
-    return {
+    found = {
         "mean_jct": mean(jct),
         "median_jct": median,
         "p95_jct": p95,
@@ -105,9 +107,38 @@ def _metrics(
         "cross_rack_bytes": total(accounts.rack_bytes),
         "decisions": floats(state.decisions),
     }
+    was_cut: Any = False
+    if request.time_limit is not None:
+        held, limit = floats(accounts.run_time.high), floats(request.time_limit)
+        was_cut = world.physics.kill_at_limit & (held >= limit * (1 - _ROUNDING))
+        found["over_limit"] = mean(was_cut | (held > limit * (1 + _ROUNDING) + INSTANT))
+    if request.deadline is not None:
+        deadline = floats(request.deadline)
+        is_late = (was_cut | (jct > deadline * (1 + _ROUNDING) + INSTANT)) & (deadline < xp.inf)
+        found["deadline_misses"] = total(is_late) / xp.maximum(total(deadline < xp.inf), 1)
+    if request.tenant is not None:
+        tenant, count = xp.asarray(request.tenant)[kept], world.num_tenants
+        work, time = (_by_tenant(xp, tenant, each[kept], count) for each in (duration, jct))
+        pace, active = work / xp.maximum(time, 1e-9), xp.sum(time > 0, axis=-1)
+        found["jain_index"] = pace.sum(axis=-1) ** 2 / (active * xp.sum(pace**2, axis=-1))
+    return found
 
 
-def on_device(jobs: Jobs, state: State, num_gpus: int | Array) -> dict[str, Array]:
+def optional_metrics(request: Request) -> list[str]:
+    """Names the metrics that only jobs with time limits, deadlines or tenants have."""
+    needs = {"over_limit": "time_limit", "deadline_misses": "deadline", "jain_index": "tenant"}
+    return [name for name, column in needs.items() if getattr(request, column) is not None]
+
+
+def _by_tenant(xp: ModuleType, tenant: Any, values: Any, count: int) -> Any:
+    if xp is jnp:
+        return jnp.bincount(tenant, values, length=count)
+    return np.array(
+        [np.bincount(*row, minlength=count) for row in zip(tenant, values, strict=True)]
+    )
+
+
+def on_device(jobs: Jobs, state: State, world: World) -> dict[str, Array]:
     """Gives the metrics of one finished replica."""
     times = (
         state.end.since(jobs.submit),
@@ -116,10 +147,10 @@ def on_device(jobs: Jobs, state: State, num_gpus: int | Array) -> dict[str, Arra
         state.stranded_gpu_time.high,
         _mean_jobs_present_on_device(jobs.submit, state.end),
     )
-    return _metrics(jnp, jobs, state, times, num_gpus, 0)
+    return _metrics(jnp, jobs, state, times, world, 0)
 
 
-def measure(jobs: Jobs, state: State, num_gpus: int, trim: float) -> Outcome:
+def measure(jobs: Jobs, state: State, world: World, trim: float) -> Outcome:
     """`trim` is the share of jobs that the per-job metrics leave out at each end."""
     accounts, submit, end = state.accounts, jobs.submit.to_float64(), state.end.to_float64()
     times = (
@@ -141,4 +172,9 @@ def measure(jobs: Jobs, state: State, num_gpus: int, trim: float) -> Outcome:
         "target": np.asarray(jobs.request.target, np.float64),
         "gpu_time": np.asarray(accounts.gpu_time, np.float64),
     }
-    return Outcome(_metrics(np, jobs, state, times, num_gpus, trim), columns)
+    for name in ("time_limit", "deadline"):
+        if (values := getattr(jobs.request, name)) is not None:
+            columns[name] = np.where(np.isinf(values), np.nan, values).astype(np.float64)
+    if jobs.request.tenant is not None:
+        columns |= {"tenant": np.asarray(jobs.request.tenant), "wait": times[1].clip(min=0)}
+    return Outcome(_metrics(np, jobs, state, times, world, trim), columns)

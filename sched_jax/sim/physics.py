@@ -5,6 +5,7 @@ import dataclasses
 from flax import struct
 
 from ..errors import check_choice, check_flag, check_number
+from ..workload.catalog import SLOWDOWN_TABLES
 
 SHARING_RULES = ("queue", "additive")
 
@@ -23,9 +24,13 @@ class Physics(struct.PyTreeNode):
     fixed_nic_share: bool = False
     # The rule by which jobs share a link; docs/model.md gives both.
     sharing: str = struct.field(pytree_node=False, default="queue")
+    kill_at_limit: bool = struct.field(pytree_node=False, default=False)  # ends a job there
+    # The type of GPU whose measured slowdowns apply. Only building a world reads it.
+    slowdowns: str = struct.field(pytree_node=False, default="v100")
 
     def checked(self) -> "Physics":
         check_choice("physics.sharing", self.sharing, SHARING_RULES)
+        check_choice("physics.slowdowns", self.slowdowns, SLOWDOWN_TABLES)
         return dataclasses.replace(
             self,
             network=check_flag("physics.network", self.network),
@@ -33,6 +38,7 @@ class Physics(struct.PyTreeNode):
             interference=check_number("physics.interference", self.interference, 0, 1e3),
             pause=check_number("physics.pause", self.pause, 0, 1e6),
             round=None if self.round is None else check_number("physics.round", self.round, 0.01),
+            kill_at_limit=check_flag("physics.kill_at_limit", self.kill_at_limit),
             fixed_nic_share=check_flag("physics.fixed_nic_share", self.fixed_nic_share),
         )
 

@@ -45,6 +45,8 @@ _FAULTS = {
     Fault.SERVER_COUNT: "gave job number {job} servers without workers, the reverse, or too many",
     Fault.NODE_FULL: "used more CPUs or memory than a node has",
     Fault.STAGE_COUNT: "gave a stage of job number {job} the wrong number of GPUs",
+    Fault.QUOTA: "gave job number {job} more GPUs than its tenant's quota allows; a policy that "
+    "resizes jobs must say so, with Services(resizes=True)",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 _FAULTS_OF_PARTS = {
@@ -197,10 +199,13 @@ class Runner:
         except PolicyError as error:
             raise PolicyError(f"policy {name} {error}") from None
         count = int((replicas >= 0).sum())
-        wanted = (jobs, state.replace(slots=None, rates=None, memory=None, beliefs=None))
+        wanted = (
+            jobs,
+            state.replace(slots=None, rates=None, memory=None, beliefs=None, admitted=None),
+        )
         jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
-        outcome = measure(jobs, state, self.world.cluster.num_gpus, self.trim)
-        if self.world.own_effects:
+        outcome = measure(jobs, state, self.world, self.trim)
+        if self.world.has_added_effects:
             with jax.enable_x64(False):
                 found = jax.vmap(lambda own: applying.metrics(self.world, own))(state.effects)
             outcome.metrics.update({key: np.asarray(found[key], np.float64) for key in found})

@@ -13,7 +13,8 @@ from ..cluster.cluster import Cluster
 from ..ops.split import Split
 from ..workload.curves import Curve
 from ..workload.jobs import Request
-from .effects import Effect, Interference, Rounds
+from .effects import Effect, Interference, Rounds, Shifting
+from .interface import Observation, Policy
 from .knowledge import Knowledge
 from .physics import Physics
 
@@ -36,8 +37,12 @@ class World(struct.PyTreeNode):
     models: tuple[str, ...] = struct.field(pytree_node=False, default=())  # their names
     # Speed alone over speed beside another model, less 1. No policy is shown it.
     excess: Float[Array, "models models"] | None = None
+    shift: tuple[Interference, float] | None = None  # what replaces that in mid-run, and when
     stand_in: "StandIn | None" = None  # gives the speeds in place of the network and the effects
     own_effects: Mapping[str, Effect] = struct.field(default_factory=dict)  # the user's
+    production: Mapping[str, Effect] = struct.field(default_factory=dict)  # failures and energy
+    quotas: "Admission | None" = None
+    num_tenants: int = struct.field(pytree_node=False, default=0)
 
     @property
     def effects(self) -> dict[str, Effect]:
@@ -46,8 +51,14 @@ class World(struct.PyTreeNode):
         if self.physics.round is not None:
             built_in["physics.round"] = Rounds(self.physics.round)
         if self.excess is not None:
-            built_in["physics.interference"] = Interference(self.excess, self.physics.interference)
-        return built_in | dict(sorted(self.own_effects.items()))
+            first = Interference(self.excess, self.physics.interference)
+            built_in["physics.interference"] = Shifting(first, *self.shift) if self.shift else first
+        return built_in | dict(sorted(self.production.items()) + sorted(self.own_effects.items()))
+
+    @property
+    def has_added_effects(self) -> bool:
+        """Whether it has effects beyond its physics, which may have events and metrics."""
+        return bool(self.production or self.own_effects)
 
     @property
     def has_own_parts(self) -> bool:
@@ -74,6 +85,7 @@ class Fault(enum.IntEnum):
     # These two are the faults of a user's effect or step-time model, not of the policy.
     EVENT_TIME = 11
     SPEED = 12
+    QUOTA = 13
 
 
 class Rates(struct.PyTreeNode):
@@ -138,6 +150,18 @@ class StandIn(Protocol):
     def rates(self, world: World, state: "State") -> Rates: ...
 
 
+class Admission(Protocol):
+    """Chooses the jobs that a policy is shown, and their greatest sizes. It is a pytree."""
+
+    def init(self, observation: Observation) -> Any: ...
+
+    def admit(
+        self, before: Any, policy: Policy, memory: Any, observation: Observation
+    ) -> tuple[Any, Observation]: ...
+
+    def is_due_again(self, admitted: Any, gpus: Int[Array, " slots"]) -> Bool[Array, ""]: ...
+
+
 class EffectState(struct.PyTreeNode):
     memory: Any
     events: Int[Array, ""]  # so far
@@ -170,6 +194,7 @@ class State(struct.PyTreeNode):
     # Each is None unless an effect needs it.
     available: Bool[Array, "nodes bays"] | None = None
     may_decide: Bool[Array, ""] | None = None
+    admitted: Any = None  # the memory of the world's quotas
 
 
 def usable_cluster(world: World, state: State) -> Cluster:

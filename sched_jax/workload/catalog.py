@@ -19,6 +19,8 @@ from ..errors import InputError, check_number
 from .profile import Profile
 
 FORMAT_VERSION = 1
+# The key in the file of profiles for each type of GPU on which slowdowns were measured.
+SLOWDOWN_TABLES = {"v100": "slowdowns", "p100": "slowdowns_p100", "k80": "slowdowns_k80"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +64,9 @@ def shipped_mix() -> list[dict[str, Any]]:
     return list(shipped()["mix"])
 
 
-def excess_slowdowns(names: Sequence[str]) -> Float[Array, "models models"]:
+def excess_slowdowns(names: Sequence[str], gpu: str = "v100") -> Float[Array, "models models"]:
     """Returns each model's slowdown beside each other model, minus 1, or 0 if it is unknown."""
-    known = shipped()["slowdowns"]
+    known = shipped()[SLOWDOWN_TABLES[gpu]]
     table = [[known.get(own, {}).get(other, 1) - 1 for other in names] for own in names]
     excess: Array = jax.device_put(np.array(table, np.float32))
     return excess

@@ -15,12 +15,14 @@ from ..ops.rows import gather
 from ..ops.split import Split
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
 from .pacing import Pacing, product, stretch
+from .terms import Terms
 
 JobsFn = Callable[[PRNGKeyArray], Mapping[str, Any]]
 
 MAX_SIZES = 256  # GPU counts in one job's elastic range
 _REQUIRED = ("submit_time", "num_gpus", "duration")
 _OPTIONAL = ("min_gpus", "max_gpus", "priority", "target", "user", "group", "model", "models")
+_TERMS = ("time_limit", "deadline", "tenant")
 _FAULTS = {
     "submit_time": f"a submit_time that is not a number within {MAX_SECONDS:g} s of the first",
     "duration": f"a duration that is not between {MIN_SECONDS:g} and {MAX_SECONDS:g} s",
@@ -28,6 +30,7 @@ _FAULTS = {
     "range": "a min_gpus below 1 or above its num_gpus, or a max_gpus below its num_gpus",
     "sizes": f"more than the limit of {MAX_SIZES} sizes from min_gpus to max_gpus",
     "utility": "a priority below 0, or a target that is not positive",
+    "terms": "a time_limit or deadline that is not positive, or a tenant past tenants.quotas",
     "model": "a model that is no index into models",
     "load": f"submit times that are all equal, or that load= spreads past {MAX_SECONDS:g} s",
 }
@@ -40,7 +43,7 @@ def _columns(function: JobsFn, key: PRNGKeyArray) -> tuple[dict[str, Array], tup
         raise InputError(f"workload.generator must return a dict, not {type(given).__name__}")
     given = dict(given)
     for name in given:
-        check_choice("column of workload.generator", name, (*_REQUIRED, *_OPTIONAL))
+        check_choice("column of workload.generator", name, (*_REQUIRED, *_OPTIONAL, *_TERMS))
     if missing := [name for name in _REQUIRED if name not in given]:
         raise InputError(f"workload.generator must also return {', '.join(missing)}")
     if isinstance(given.get("model"), str):
@@ -92,6 +95,7 @@ class Custom(struct.PyTreeNode):
     num_gpus: int  # of the cluster
     function: JobsFn = struct.field(pytree_node=False)
     num_jobs: int = struct.field(pytree_node=False)
+    terms: Terms = Terms()  # the function's own columns go before them
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
         """Draws a replica's jobs. If any is invalid, all get a negative `origin` and never fit."""
@@ -114,6 +118,13 @@ class Custom(struct.PyTreeNode):
             user=column("user", 0, jnp.int32),
             group=column("group", 0, jnp.int32),
         )
+        request = self.terms.drawn(request, duration, key)
+        own = {name: column(name) for name in _TERMS[:2] if name in columns}
+        keeps_terms = jnp.stack([duration * 0 + 1, *own.values()]).min(axis=0) > 0
+        if "tenant" in columns and self.terms.tenant_shares is not None:
+            own["tenant"] = column("tenant", dtype=jnp.int32)
+            keeps_terms &= (own["tenant"] >= 0) & (own["tenant"] < len(self.terms.tenant_shares))
+        request = request.replace(**own)
         jobs = Jobs(
             submit=Split.of(submit).plus(-submit[0]),
             duration=duration,
@@ -133,6 +144,7 @@ class Custom(struct.PyTreeNode):
             "range": counts(fewest, 1, gpus) & counts(most, gpus, jnp.inf),
             "sizes": request.max_gpus - request.min_gpus < MAX_SIZES,
             "utility": (request.priority >= 0) & (request.target > 0),
+            "terms": keeps_terms,
             "model": counts(column("model", 0), 0, len(self.kinds.duration) - 1),
             "load": paced.high <= MAX_SECONDS,
         }

@@ -14,6 +14,7 @@ from .curves import draw_curve, mean_epochs
 from .jobs import MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
 from .pacing import Pacing, seconds_at_load
 from .recurring import OTHERWISE_SIGMA, RERUN_SHARE
+from .terms import Terms
 
 ARRIVALS = ("poisson", "daily", "bursty")
 DURATIONS = ("lognormal", "pareto", "exponential")
@@ -32,6 +33,11 @@ def accumulate(gaps: Float[Array, " jobs"]) -> Split:
     return lax.scan(add, Split.of(0.0), jnp.roll(gaps, -1))[1]
 
 
+def _pick(shares: Float[Array, " kinds"], uniform: Float[Array, " jobs"]) -> Int[Array, " jobs"]:
+    method = "compare_all" if len(shares) < 256 else "scan"
+    return jnp.searchsorted(jnp.cumsum(shares)[:-1], uniform, method=method)
+
+
 class Generator(struct.PyTreeNode):
     """Draws each job from a table of kinds, then scales its duration by a factor of mean 1."""
 
@@ -48,12 +54,16 @@ class Generator(struct.PyTreeNode):
     durations: str | None = struct.field(pytree_node=False)  # None keeps the kinds' durations
     converge: bool = struct.field(pytree_node=False, default=False)  # jobs have loss curves
     deadlines: bool = struct.field(pytree_node=False, default=False)  # and priorities and targets
+    shift: tuple[Float[Array, " kinds"], float] | None = None  # later shares, and from what time
+    terms: Terms = Terms()
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
         # One call for all the randomness: each further one costs compile time.
         uniform = jax.random.uniform(key, (8, self.num_jobs), minval=2.0**-24)
-        method = "compare_all" if len(self.shares) < 256 else "scan"
-        kind = jnp.searchsorted(jnp.cumsum(self.shares)[:-1], uniform[0], method=method)
+        submit = accumulate(self._gaps(uniform[2], uniform[3]))
+        kind = _pick(self.shares, uniform[0])
+        if self.shift is not None:
+            kind = jnp.where(submit.high < self.shift[1], kind, _pick(self.shift[0], uniform[0]))
         jobs = gather(self.kinds, kind)
         expected = duration = jobs.duration * self._factors(uniform[1], uniform[4])
         if self.converge:
@@ -67,9 +77,9 @@ class Generator(struct.PyTreeNode):
             priority = 2.0 ** sum(uniform[7] > share for share in _PRIORITY_QUANTILES)
             request = request.replace(target=slack * expected, priority=jnp.float32(priority))
         return jobs.replace(
-            submit=accumulate(self._gaps(uniform[2], uniform[3])),
+            submit=submit,
             duration=duration,
-            request=request,
+            request=self.terms.drawn(request, duration, key),
             has_target=jnp.full(self.num_jobs, self.deadlines),
         )
 

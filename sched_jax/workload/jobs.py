@@ -28,6 +28,10 @@ class Request(struct.PyTreeNode):
     user: Int[Array, "*jobs"]
     group: Int[Array, "*jobs"]  # recurring jobs share one
     servers: ServerRequest | None = None  # None: the workers form a ring
+    # Each is None in a scenario that lacks it. A job without a limit or deadline has infinity.
+    time_limit: Float[Array, "*jobs"] | None = None  # seconds for which it may hold GPUs
+    deadline: Float[Array, "*jobs"] | None = None  # seconds from its submission
+    tenant: Int[Array, "*jobs"] | None = None
 
 
 class Jobs(struct.PyTreeNode):

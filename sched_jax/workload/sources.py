@@ -28,6 +28,7 @@ from .replay import Replay
 from .servers import MAX_SERVERS, ServerProfile, ServerRequest
 from .spec import WorkloadSpec
 from .tables import rigid_jobs, ring_jobs, server_jobs, timed_by_model
+from .terms import Terms
 from .trace import Trace
 
 Source = Generator | Replay | Custom
@@ -46,6 +47,7 @@ class Workload:
     models: tuple[str, ...] = ()  # the names of the profiles, unless jobs have servers
     seats: int = 0  # for parameter servers, on a node
     first_row: int = 0  # of a trace; those before it are only history
+    tenants: tuple[str, ...] = ()  # their names
     # The offered load without the work that would fall after the last submission.
     load_in_span: float = field(kw_only=True)
     # Whether a row of `table` has its duration from its model's profile on this cluster.
@@ -203,6 +205,11 @@ def generated(
         durations=law,
         converge=spec.sizes in (*WITH_TARGETS, "parameter_server"),
         deadlines=spec.sizes in WITH_TARGETS,
+        terms=Terms(
+            None,
+            float(spec.deadline_share) or None,
+            spec.limit_accuracy and float(spec.limit_accuracy),
+        ),
     )
     servers = jobs.request.servers
     return Workload(

@@ -31,6 +31,8 @@ class WorkloadSpec:
     pareto_shape: float = 1.5
     gpus: int | Sequence[int] = (1, 2, 4, 8)
     gpu_shares: float | Sequence[float] | None = None  # None: in inverse proportion to size
+    deadline_share: float = 0.0  # of the jobs
+    limit_accuracy: float | None = None  # the mean of duration over time limit; None: no limits
     generator: JobsFn | None = None  # a user's function, in place of all the keys above
     model: str = "imagenet"  # how a job known only by its duration communicates
     profiles: str | None = None  # a file of further models, from `sched-jax fit`
@@ -58,6 +60,9 @@ class WorkloadSpec:
         check_number("workload.sigma", self.sigma, 0, 4)
         check_number("workload.pareto_shape", self.pareto_shape, 1.05, 100)
         self.shares_by_gpus()
+        check_number("workload.deadline_share", self.deadline_share, 0, 1)
+        if self.limit_accuracy is not None:
+            check_number("workload.limit_accuracy", self.limit_accuracy, 0.05, 1)
         if not isinstance(self.step_time, StepTimeModel | None):
             raise InputError(
                 f"workload.step_time must be an instance of StepTimeModel, not {self.step_time!r}"

@@ -59,6 +59,8 @@ def rigid_jobs(rows: pd.DataFrame, model: np.ndarray) -> Jobs:
         user=_ints(user),
         group=_ints(group),
     )
+    for key in {"time_limit", "deadline"} & set(rows):
+        request = request.replace(**{key: _floats(_given_or(rows, key, np.inf))})
     return Jobs(
         submit=Split.from_float64(_given_or(rows, "submit_time", 0)),
         duration=_floats(duration),

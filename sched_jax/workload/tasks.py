@@ -1,10 +1,12 @@
 """The tasks of the `interference` mix: which job types meet, in what shares, at what load."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .catalog import shipped
+from .catalog import SLOWDOWN_TABLES, shipped
 
 FIRST_TRAINING_TASK = 1000  # tasks below it are held out for evaluation
 MAX_TASK = 2**31 - 1
@@ -12,6 +14,19 @@ TEST_ONLY = ("resnet18_b64", "resnet50_b32", "transformer_b64", "lm_b20", "lm_b8
 _TYPES, _TEST_ONLY_TYPES = 8, 3  # job types in a task; held-out ones in a test task
 _EVENNESS = 4.0  # of the Dirichlet law of their shares
 _LOADS = (0.4, 0.55)
+# Each is a table of slowdowns, its strength, and a NIC's Gb/s.
+_TRAINING_PHYSICS = [
+    (table, strength, nic)
+    for nic, strength, table in itertools.product((100, 50, 25), (1.0, 0.5, 1.5), SLOWDOWN_TABLES)
+]
+_TEST_PHYSICS = [
+    (table, strength, nic)
+    for table, (strength, nic) in zip(
+        [*SLOWDOWN_TABLES] * 2, [(0.75, 35), (1.25, 70)] * 3, strict=True
+    )
+]
+UNSEEN_CLUSTERS = len(_TEST_PHYSICS)
+SHIFT_AT = 36_000.0  # seconds; about half of the scenario's jobs have arrived by then
 
 
 @dataclass(frozen=True)
@@ -30,3 +45,29 @@ def task(number: int) -> Task:
     ]
     shares = random.dirichlet(np.full(_TYPES, _EVENNESS)).tolist()
     return Task(dict(zip(types, shares, strict=True)), round(random.uniform(*_LOADS), 2))
+
+
+def _keys(number: int, table: str, strength: float, nic_gbps: float) -> dict[str, Any]:
+    return {
+        "workload": {"task": number},
+        "physics": {"slowdowns": table, "interference": strength},
+        "cluster": {"nic_gbps": nic_gbps, "uplink_gbps": 2 * nic_gbps},
+    }
+
+
+def training_cluster(index: int) -> dict[str, Any]:
+    """Gives a training task with physics of its own, as changes to a scenario."""
+    return _keys(FIRST_TRAINING_TASK + index, *_TRAINING_PHYSICS[index % len(_TRAINING_PHYSICS)])
+
+
+def unseen_cluster(index: int, *, shifted: bool = False) -> dict[str, Any]:
+    """Gives a test task, whose strength and network no training task has.
+
+    If it is `shifted`, then halfway it takes on another mix, the next table and the other strength.
+    """
+    keys = _keys(index, *_TEST_PHYSICS[index])
+    if not shifted:
+        return keys
+    table, strength, _ = _TEST_PHYSICS[(index + 1) % UNSEEN_CLUSTERS]
+    later = {"task": index + UNSEEN_CLUSTERS, "slowdowns": table, "interference": strength}
+    return keys | {"shift": later | {"at": SHIFT_AT}}

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..table import Table, normal
 from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
-from .times import instants, run_times
+from .times import instants, lengths, run_times, since
 from .totals import without_totals
 
 
@@ -86,6 +86,8 @@ _LEAST_AND_WHOLE = {
     "priority": (0, False),
     "target": (MIN_SECONDS, False),
 }
+_TEXT = (*OPTIONAL_TEXT, "tenant", "qos")
+_CHRONUS = ("expect_time_list", "best_effort")
 _WORKERS = re.compile(r"(n|num_?)?(worker|inst|instance|replica|pod)s?(_num|_count)?")
 
 
@@ -104,10 +106,11 @@ def layouts(spec: ReadSpec) -> dict[str, list[str]]:
 
 def read(table: Table, spec: ReadSpec) -> Records:
     layout = _mapped(spec) if spec.columns else _LAYOUTS[table.layout]
-    optional = _same(*_LEAST_AND_WHOLE, *OPTIONAL_TEXT) | dict(layout.optional)
+    optional = _same(*_LEAST_AND_WHOLE, *_TEXT, "time_limit", "deadline") | dict(layout.optional)
     names = {key: name for key, name in optional.items() if name in table.columns}
     names |= layout.required
-    used = {*names.values(), *layout.marks, *layout.unused}
+    used = {*names.values(), *layout.marks, *layout.unused, "start_time"}
+    used |= set(_CHRONUS) if table.columns.keys() >= set(_CHRONUS) else set()
     ignored = tuple(column for column in table.columns if column not in used)
     notes = _doubts(table, names, ignored)
 
@@ -123,6 +126,7 @@ def read(table: Table, spec: ReadSpec) -> Records:
         records.skip_odd(is_odd, "no submit time")
         table = table.where(~is_odd)
     records.jobs = records.jobs.assign(**_amounts(table, names, spec, notes))
+    records.jobs = records.jobs.assign(**_terms(table, names, records, spec))
     _apply_quirks(table, records, spec)
     if "start_time" in names and "duration" not in names:
         records.skip(records.jobs["duration"].isna(), "no start or end")
@@ -158,7 +162,29 @@ def _amounts(
             columns[key] = table.numbers(names[key], low=low, high=1e9, whole=whole, optional=lacks)
     if table.layout == "pollux":
         table.reject(table.text(names["model"]) == "", names["model"], "must be given")
-    return columns | {key: table.text(names[key]).array for key in names.keys() & OPTIONAL_TEXT}
+    return columns | {key: table.text(names[key]).array for key in names.keys() & _TEXT}
+
+
+def _terms(
+    table: Table, names: Mapping[str, str], records: Records, spec: ReadSpec
+) -> dict[str, Any]:
+    """Reads the time limits, the deadlines and the waits that the jobs really had."""
+    unit, notes = SECONDS_IN[spec.time_unit or "s"], records.notes
+    submit, deadline = records.jobs["submit_time"].to_numpy(), names.get("deadline", "")
+    columns = {
+        "time_limit": lengths(table, names.get("time_limit", ""), unit, notes),
+        "real_wait": since(
+            table, names.get("start_time", "start_time"), submit, spec.time_unit, notes
+        ),
+    }
+    if deadline and table.has_dates(deadline):
+        return columns | {"deadline": since(table, deadline, submit, spec.time_unit, notes)}
+    if not deadline and table.columns.keys() >= set(_CHRONUS):
+        # A soft deadline lists later times too, which earn less. Best-effort jobs have none.
+        deadline, is_best_effort = _CHRONUS[0], table.text(_CHRONUS[1]).isin(["1", "1.0"])
+        first = table.text(deadline).str.replace("-.*", "", regex=True)
+        table = table.with_text(deadline, first.mask(is_best_effort, ""))
+    return columns | {"deadline": lengths(table, deadline, unit, notes)}
 
 
 def _doubts(table: Table, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
@@ -185,8 +211,6 @@ def _apply_quirks(table: Table, records: Records, spec: ReadSpec) -> None:
         milli = table.numbers("gpu_milli", optional=True)
         if shared := ((records.jobs["num_gpus"] > 0) & (milli < 1000)).sum():
             records.notes.append(f"{shared:,} pods ask for part of a GPU, and get a whole one.")
-    if "expect_time_list" in records.ignored_columns:
-        records.notes.append("Chronus's deadlines and their rewards are not used.")
     if "expect_time_list" in table.columns and spec.time_unit is None:
         records.notes.append("Chronus counts in minutes: read.time_unit=min makes them so.")
     if table.layout == "helios_slice" and spec.time_unit not in (None, "s"):

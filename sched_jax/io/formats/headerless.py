@@ -14,11 +14,12 @@ from ...workload.jobs import MAX_SECONDS
 from ..table import Table, positional_table
 from ..text import read_text, text_and_encoding
 from .records import ReadSpec, Records, numbered
+from .times import lengths
 from .totals import without_totals
 
 _NUMBER = re.compile(r"-?\d+([.,' \u00a0\u202f]\d+)*([eE][-+]?\d+)?")
-_SWF = ["job_id", "submit_time", "", "run_time", "processors", "", "", "requested_processors"]
-_SWF += ["", "", "state", "user", "", "group", "vc", "", "", ""]
+_SWF = ["job_id", "submit_time", "wait", "run_time", "processors", "", "", "requested_processors"]
+_SWF += ["time_limit", "", "state", "user", "", "group", "vc", "", "", ""]
 _SWF_STATES = {"0": "FAILED", "1": "COMPLETED", "5": "CANCELLED"}
 _GAVEL = (
     ["job_type", "", "", "", "steps", "submit_time", "num_gpus"],
@@ -67,6 +68,7 @@ def _are_numbers(cells: Iterable[str]) -> bool:
 
 
 def _swf(table: Table, is_marked: bool) -> Records:
+    notes = ["Each processor of this log counts as one GPU."]
     table, skipped = without_totals(table, "job_id", "submit_time", ["processors", "run_time"])
     # A job that was swapped out may have a row for each part of its run, beside its own.
     is_part = table.text("state").isin(["2", "3", "4"])
@@ -86,9 +88,10 @@ def _swf(table: Table, is_marked: bool) -> Records:
         num_gpus=np.where(is_requested, requested, np.nan_to_num(allocated)),
         duration=np.nan_to_num(known("run_time", MAX_SECONDS)),
         state=table.text("state").replace(_SWF_STATES),
+        time_limit=lengths(table, "time_limit", 1, notes),
+        real_wait=np.where((wait := table.parsed("wait")) >= 0, wait, np.nan),
         **{key: table.text(key).replace("-1", "") for key in ("user", "group", "vc")},
     )
-    notes = ["Each processor of this log counts as one GPU."]
     if count := int((is_requested & (jobs["duration"] > 0)).sum()):
         notes.append(f"{count:,} jobs get the processors that they requested: no others are given.")
     if not is_marked:

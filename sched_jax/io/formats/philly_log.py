@@ -41,9 +41,12 @@ def read(path: Path, text: str) -> Records:
     attempts = pd.DataFrame({"seconds": np.maximum(end - start, 0), "gpus": table.numbers("gpus")})
     totals = attempts.dropna().groupby(np.cumsum(is_first)[~np.isnan(end - start)] - 1)
     table = table.where(is_first)
-    jobs = numbered(table, table.instants("submitted_time", optional=True), "jobid").assign(
+    submit = table.instants("submitted_time", optional=True)
+    waited = start[is_first] - submit
+    jobs = numbered(table, submit, "jobid").assign(
         num_gpus=totals["gpus"].max(),
         duration=totals["seconds"].sum(),
+        real_wait=np.where(waited >= 0, waited, np.nan),
         state=table.text("status"),
         **{key: table.text(key) for key in ("user", "vc")},
     )

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, as_tuple, check_choice, check_count
+from ...errors import InputError, as_tuple, check_choice, check_count, check_number
 from ..table import Table
 
 OPTIONAL_NUMBERS = ("min_gpus", "max_gpus", "batch_size", "priority", "target")
 OPTIONAL_TEXT = ("model", "user", "group", "state", "vc")
+# A trace has each of these columns only if the file gives some value of it.
+TERMS = ("time_limit", "deadline", "real_wait")
+OWNERS = ("tenant", "vc", "qos")
 MAPPABLE = (
     *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time", "num_workers"),
     *OPTIONAL_NUMBERS,
     *OPTIONAL_TEXT,
+    *("time_limit", "deadline", "tenant", "qos"),
 )
 SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "day": 86_400.0}
 
@@ -35,6 +39,7 @@ class ReadSpec:
     vc: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
     max_gpus: int | None = None
+    qos: Mapping[str, float] = field(default_factory=dict)  # the priority of each QOS; others: 1
 
     @staticmethod
     def of(changes: Mapping[str, Any]) -> "ReadSpec":
@@ -45,6 +50,10 @@ class ReadSpec:
             raise InputError("write a column as read.columns.OURS=THEIRS")
         for ours in given.columns:
             check_choice("key under read.columns", ours, MAPPABLE)
+        if not isinstance(given.qos, Mapping):
+            raise InputError("write a priority as read.qos.NAME=PRIORITY")
+        for name, priority in given.qos.items():
+            check_number(f"read.qos.{name}", priority, 0)
         if given.time_unit is not None:
             check_choice("read.time_unit", given.time_unit, SECONDS_IN)
         if given.max_gpus is not None:

@@ -11,7 +11,7 @@ from ..table import Table
 from .gres import gpus_of
 from .records import ReadSpec, Records
 from .sacct_fields import COMMAND, ELAPSED, EMPTY_FOR_STEPS, IDS, LABELS
-from .times import instants, run_times
+from .times import instants, lengths, run_times, since
 from .totals import without_totals
 
 _WHOLE = "must be whole, not cut short (sacct -P cuts no cell)"
@@ -38,6 +38,10 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
     is_repeat = _listed_again(table, jobs)
     if "eligible" in table.columns:
         jobs["submit_time"] = _eligible(table, jobs, spec, notes)
+    jobs["time_limit"] = _time_limits(table, notes)
+    submit = jobs["submit_time"].to_numpy()
+    jobs["real_wait"] = since(table, "start", submit, spec.time_unit, notes)
+    jobs["deadline"] = since(table, "deadline", submit, spec.time_unit, notes)
 
     has_dates = table.has_dates(submit_field)
     records = Records("sacct", jobs, skipped, notes, (), has_dates, table.row_name)
@@ -107,6 +111,16 @@ def _seconds(table: Table, field: str) -> np.ndarray:
         is_fraction = text.str.fullmatch(r"\d*[.,]\d*[1-9]\d*") & (field != "elapsedraw")
         table.reject(is_fraction, field, "must be a time such as 01:30:00, not a part of a day")
     return table.numbers(field, low=-np.inf, high=np.inf, optional=True, clock=True)
+
+
+def _time_limits(table: Table, notes: list[str]) -> np.ndarray:
+    """Reads the limits, with NaN for one such as `UNLIMITED` or `Partition_Limit`."""
+    if "timelimitraw" in table.columns:
+        return lengths(table, "timelimitraw", 60, notes)
+    if "timelimit" in table.columns and not table.is_typed("timelimit"):
+        text = table.text("timelimit").str.replace(r"^(\d\d:\d\d)$", r"00:\1", regex=True)
+        table = table.with_text("timelimit", text)
+    return lengths(table, "timelimit", 60, notes)
 
 
 def _durations(table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str]) -> np.ndarray:

@@ -8,15 +8,18 @@ from ...errors import InputError
 from .gres import ALLOCATED, REQUESTED
 
 COMMAND = (
-    "sacct -aXDP --format=JobID,JobName,User,Partition,State,Submit,Eligible,Elapsed,AllocTRES"
+    "sacct -aXDP --format=JobID,JobName,User,Account,Partition,QOS,State,Submit,Eligible,Start,"
+    "Elapsed,Timelimit,AllocTRES"
 )
 IDS = ("jobid", "jobidraw")
 GPUS = (*ALLOCATED, REQUESTED)
 DATES = ("submit", "eligible", "start", "end")
 ELAPSED = ("elapsedraw", "elapsed")
 LABELS = {"user": "user", "group": "jobname", "vc": "partition", "state": "state"}
+LABELS |= {"tenant": "account", "qos": "qos"}
 EMPTY_FOR_STEPS = ("user", "partition", "qos", "timelimit", REQUESTED)
 _KEPT = {*IDS, *GPUS, *DATES, *ELAPSED, *LABELS.values(), *EMPTY_FOR_STEPS, "suspended", "cluster"}
+_KEPT |= {"timelimitraw", "deadline"}
 
 
 def field_name(cell: str) -> str:

@@ -16,6 +16,7 @@ from ..table import Table
 from .json_lists import objects
 
 _TEXT = {"jobname": "name", "user": "user", "partition": "partition", "cluster": "cluster"}
+_TEXT |= {"account": "account", "qos": "qos"}
 _DATES = {"submit": "submission", "eligible": "eligible", "start": "start"}
 _NO_VALUE = 2**32 - 2  # Slurm's NO_VAL; INFINITE is the next number
 _JOBS = re.compile(r'"jobs"\s*:\s*\[')
@@ -61,6 +62,7 @@ def _row(path: Path, line: int, job: Any) -> dict[str, Any]:
             "state": str(state[0] if isinstance(state, list) else state),
             "alloctres": _resources(job["tres"]["allocated"]),
             "elapsedraw": _number(time["elapsed"]),
+            "timelimitraw": _number(time.get("limit")),
             **{field: _number(time.get(key)) or np.nan for field, key in _DATES.items()},
             **{field: str(job.get(key) or "") for field, key in _TEXT.items()},
         }

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from ...errors import InputError
+from ...workload.jobs import MAX_SECONDS
 from ..table import Table
 from .records import SECONDS_IN
 
 _HOUR, _DAY = 3600.0, 86_400.0
 _DAY_NUMBERS = (3e4, 6e4)  # a spreadsheet's dates from 1982 to 2064
 _MOST_DAYS = 3660  # that a log spans
+_NO_LIMIT = ("unlimited", "infinite", "inf", "partition_limit", "partition+")
 _LATEST_EPOCH = 1e11  # in seconds, the year 5138
 
 
@@ -73,3 +76,32 @@ def run_times(
             )
         return np.asarray(seconds + _HOUR * is_shifted)
     return np.asarray(seconds)
+
+
+def lengths(table: Table, column: str, unit: float, notes: list[str]) -> np.ndarray:
+    """Reads a column of limits, which a replay can do without. Those that are not known are NaN."""
+    if column not in table.columns:
+        return np.full(len(table.lines), np.nan)
+    if not table.is_typed(column):
+        text = table.text(column)
+        table = table.with_text(column, text.mask(text.str.lower().isin(_NO_LIMIT), ""))
+    try:
+        seconds = table.numbers(column, low=-1, high=np.inf, optional=True, clock=True, unit=unit)
+    except InputError as error:
+        notes.append(f"The column {column} is not used: {error}")
+        return np.full(len(table.lines), np.nan)
+    return np.where((seconds > 0) & (seconds <= MAX_SECONDS), seconds, np.nan)
+
+
+def since(
+    table: Table, column: str, submit: np.ndarray, unit: str | None, notes: list[str]
+) -> np.ndarray:
+    """Reads a column of times, which a replay can do without, as seconds after each submission."""
+    if column not in table.columns:
+        return np.full(len(table.lines), np.nan)
+    try:
+        seconds = instants(table, column, unit, []) - submit
+    except InputError as error:
+        notes.append(f"The column {column} is not used: {error}")
+        return np.full(len(table.lines), np.nan)
+    return np.where((seconds >= 0) & (seconds <= MAX_SECONDS), seconds, np.nan)

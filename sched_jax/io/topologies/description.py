@@ -22,3 +22,4 @@ class Description:
     counts: dict[str, int] = field(default_factory=dict)  # for `inspect`
     # Why the scenario's GPUs a node would be wrong here; an error unless something else gives them.
     lacks_gpus: str | None = None
+    slurm_knobs: dict[str, Any] = field(default_factory=dict)

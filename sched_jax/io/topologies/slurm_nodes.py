@@ -14,6 +14,7 @@ from ...errors import InputError
 from ..text import lines_of
 from .description import Description
 from .slurm import MAX_MENTIONS, expand_hosts, gpus_in_gres, pairs_of, statements
+from .slurm_priority import slurm_knobs
 
 _MIB_PER_GB = 1024
 _OUT_OF_SERVICE = re.compile(r"(?i)down|drain|drng|fail")
@@ -39,7 +40,9 @@ def read_nodes(path: Path, text: str) -> Description:
     """Reads the nodes of `slurm.conf`, or of `scontrol show node` with or without `-o`."""
     if re.search(r"\s(CPUTot|CfgTRES|Arch)=", text):
         return described_nodes(path, "scontrol_nodes", _shown(path, text))
-    return described_nodes(path, "slurm_conf", _configured(path, text))
+    described = described_nodes(path, "slurm_conf", _configured(path, text))
+    described.slurm_knobs = slurm_knobs(path, text, described.notes)
+    return described
 
 
 def _configured(path: Path, text: str) -> Iterator[Entry]:

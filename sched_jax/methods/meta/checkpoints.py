@@ -8,14 +8,21 @@ import jax
 import numpy as np
 
 from ...errors import InputError
+from ...io.tensors import Arrays
 from ...io.versioned import damaged
 from ...learn.checkpoints import part_of, read_network_file, shapes_of, write_network_file
-from ...placement.placers import ModelPlacer
+from ...nets.weights import Params
+from ...placement.placers import ModelPlacer, Placer
 from ...policies.base import Heuristic
+from ...policies.forecaster import Forecaster
 from ...policies.priority import Priority, Rule
-from ...scenario.knobs import default_knobs, scenario_knobs, with_knobs
+from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_knobs
 from ...scenario.presets import Scenario
+from ...sim.physics import Physics
 from ...workload import catalog
+from ...workload.mixes import RECURRING
+from .belief import Belief, Prior
+from .believing import Believing
 from .placers import Greedy, Network, initial_params
 from .policy import Meta
 from .slowdown import SlowdownModel
@@ -24,12 +31,11 @@ TRAINED = Path(__file__).with_name("trained")
 # The policies that give the counts of GPUs, with a blank where the placer will be.
 META = Meta(placer=ModelPlacer())
 IN_ORDER = Priority(Rule.named("arrival"), placer=ModelPlacer())
+_RIGID = ("interference", *RECURRING)  # the mixes in which `meta` is `fifo_skip`, not `waterfill`
 
 
-def shipped_file(name: str, scenario: Scenario | None) -> Path:
-    """Finds the placer that ships for a scenario, or else the one for `interference`."""
-    own = TRAINED / f"{name}_{scenario and scenario.preset}.safetensors"
-    return own if own.exists() else TRAINED / f"{name}_interference.safetensors"
+def shipped_file(name: str) -> Path:
+    return TRAINED / f"{name}_interference.safetensors"
 
 
 def write_placer(
@@ -40,11 +46,29 @@ def write_placer(
     write_network_file(path, name, {**header, **about}, {"placer": _float32(placer), **beside})
 
 
-def read_placer(path: Path, name: str | None = None) -> Greedy:
+def write_believing(path: Path, placer: Believing, about: Mapping[str, Any], **beside: Any) -> None:
+    header = {"knobs": {}, "types": placer.prior.types, "model": "belief"}
+    arrays = {"prior": placer.prior, "belief": placer.belief, "params": placer.params}
+    write_network_file(path, "meta", {**header, **about}, arrays | beside)
+
+
+def _read_believing(path: Path, types: list[str], arrays: Arrays) -> Believing:
+    if np.ndim(arrays.get("prior/basis", ())) != 3 or len(arrays["prior/basis"]) <= len(types):
+        raise damaged(path, "weights")
+    rows, _, size = arrays["prior/basis"].shape
+    prior = part_of(arrays, "prior", Prior.shaped(types, rows, size), path)
+    belief = part_of(arrays, "belief", Belief.initial(size), path)
+    params = part_of(arrays, "params", shapes_of(initial_params), path)
+    return Believing(Placer.named("topology"), prior, belief, params)
+
+
+def read_placer(path: Path, name: str | None = None) -> Greedy | Believing:
     """Reads a learned placer. With a `name`, the file must be that policy's."""
     names = (name,) if name else ("least_interference", "harmony", "meta")
     header, arrays = read_network_file(path, *names)
     types, members = header.get("types"), header.get("members")
+    if isinstance(types, list) and header.get("model") == "belief":
+        return _read_believing(path, types, arrays)
     if not (isinstance(types, list) and isinstance(members, int)):
         raise damaged(path, "weights")
     is_linear = header["policy"] == "least_interference"
@@ -60,17 +84,40 @@ def _float32(placer: Greedy) -> Any:
 
 def allocator_of(name: str, scenario: Scenario | None, knobs: Mapping[str, Any]) -> Heuristic:
     """Makes a policy that normally has a learned placer, with the rule `pack` in its place."""
-    blank, tuned_as = (META, "waterfill") if name == "meta" else (IN_ORDER, name)
-    start = default_knobs(name) | scenario_knobs(tuned_as, scenario)
+    start = default_knobs(name) | (_plain_knobs(scenario) if name == "meta" else {})
+    start |= scenario_knobs(name, scenario)
     start.pop("placer", None)
+    blank = META if name == "meta" else IN_ORDER
     return with_knobs(name, blank, {**start, **knobs}).replace(placer="pack")
+
+
+def _plain_knobs(scenario: Scenario | None) -> dict[str, Any]:
+    """Gives the tuned knobs of the policy that `meta` is while it has no evidence."""
+    is_rigid = scenario is not None and scenario.workload.sizes in _RIGID
+    tuned = scenario_knobs("fifo_skip" if is_rigid else "waterfill", scenario)
+    return {knob: tuned[knob] for knob in tuned if knob in ("placer", *knobs_of(META))}
+
+
+def with_plain_placer(placer: Believing, scenario: Scenario | None) -> Believing:
+    name = _plain_knobs(scenario).get("placer", "topology")
+    return placer.replace(plain=Forecaster.placer if name == "forecaster" else Placer.named(name))
+
+
+def with_belief(scenario: Scenario, prior: Prior, params: Params, knobs: Mapping[str, Any]) -> Meta:
+    """Makes `meta` from a prior and a network."""
+    placer = Believing(Placer.named("topology"), prior, Belief.initial(prior.size), params)
+    policy = allocator_of("meta", scenario, knobs)
+    assert isinstance(policy, Meta)
+    return policy.replace(placer=with_plain_placer(placer, scenario))
 
 
 def make_learned(
     name: str, scenario: Scenario | None, checkpoint: Path | None, knobs: Mapping[str, Any]
 ) -> Heuristic:
     """Makes a policy whose placer is read from a checkpoint, or else from the shipped file."""
-    placer = read_placer(checkpoint or shipped_file(name, scenario), name)
+    placer = read_placer(checkpoint or shipped_file(name), name)
+    if isinstance(placer, Believing):
+        placer = with_plain_placer(placer, scenario)
     return allocator_of(name, scenario, knobs).replace(placer=placer)
 
 
@@ -81,8 +128,8 @@ def make_oracle(
     if checkpoint is not None:
         raise InputError(f"{name} takes no checkpoint: it reads the true table")
     types = tuple(catalog.shipped()["slowdowns"])
-    strength = 1.0 if scenario is None else scenario.physics.interference
-    excess = strength * catalog.excess_slowdowns([*types, ""])
+    physics = Physics() if scenario is None else scenario.physics
+    excess = physics.interference * catalog.excess_slowdowns([*types, ""], physics.slowdowns)
     # The terms are in seconds for each second of compute, so for these types this is their truth.
     weights: Any = np.array([[1, 1, 0, 1]], np.float32)
     placer = Greedy(SlowdownModel(types, excess[None], weights, None))

@@ -86,7 +86,9 @@ class RealCluster:
 def imagined(sim: Sim) -> Episodes:
     """Removes from a simulator all that tells how a placement sets a job's speed."""
     physics = sim.world.physics.replace(contention=0.0, interference=0.0)
-    return Episodes(sim.replace(world=sim.world.replace(excess=None, physics=physics)), _CHUNK)
+    return Episodes(
+        sim.replace(world=sim.world.replace(excess=None, shift=None, physics=physics)), _CHUNK
+    )
 
 
 @dataclass

@@ -114,6 +114,15 @@ class Loop:
             findings = findings.replace(samples=samples, ensemble=ensemble)
         return findings
 
+    def tuned(self, start: Params, model: SlowdownModel, key: PRNGKeyArray) -> Params:
+        """Takes the recipe's steps of adaptation in an ensemble that is fitted already."""
+        tasks = dataclasses.replace(self.own_task, models=[jax.device_get(model)])
+        trainer = self.recipe.adaptation(tasks)
+        state = trainer.start(start, key)
+        for step in range(self.recipe.steps):
+            state = _finite(trainer.iterate(state, jax.random.fold_in(key, step), 0))
+        return state.params
+
     def adapt(self, start: Params) -> Iterator[tuple[Params, Findings]]:
         """Adapts to the scenario's task, and yields the network and findings after each step."""
         trainer = ClosedLoop(self, self.own_task, self.recipe.adaptation(self.own_task))
@@ -121,12 +130,16 @@ class Loop:
         state, steps = trainer.start(trainer.blank(start, start_key), key), self.recipe.steps
         for step in range(steps):
             done = step / (steps - 1) if steps > 1 else 1
-            state = trainer.iterate(state, jax.random.fold_in(key, step), done)
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-                raise TrainingError("adaptation reached NaN; try a lower train.step_rate")
+            state = _finite(trainer.iterate(state, jax.random.fold_in(key, step), done))
             yield state.params["network"], state.params["findings"][0]
         if not steps:
             yield start, trainer.measured(state.params, 1)["findings"][0]
+
+
+def _finite(state: TrainState) -> TrainState:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        raise TrainingError("adaptation reached NaN; try a lower train.step_rate")
+    return state
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from functools import partial
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
@@ -68,6 +70,11 @@ class Scorer(nn.Module):
 
 def initial_params(key: PRNGKeyArray) -> Params:
     return dict(Scorer().init(key, jnp.zeros(FEATURES, jnp.float32))["params"])
+
+
+def no_correction() -> Params:
+    """Gives the parameters with which a `Network` is the greedy rule."""
+    return dict(jax.tree.map(np.zeros_like, initial_params(jax.random.key(0))))
 
 
 def _features(

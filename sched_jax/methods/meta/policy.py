@@ -1,22 +1,93 @@
-"""The meta-learning scheduler. Only its placer is learned."""
+"""The meta-learning scheduler, which learns how its cluster's jobs interfere while it runs them."""
 
-from jaxtyping import PRNGKeyArray
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Int, PRNGKeyArray
+
+from ...ops.lanes import when
+from ...placement.migration import MAX_MIGRATIONS
+from ...policies.base import knob
 from ...policies.priority import Priority, Rule
 from ...policies.queue import Queue
 from ...policies.waterfill import Waterfill
-from ...sim.interface import Decision, Observation
+from ...sim.interface import Decision, Observation, Policy
+from .belief import Belief
+from .believing import Believing
+from .measuring import Probe, Watch, choose_probe
+from .samples import Samples
+from .slowdown import SlowdownModel
+
+
+class Memory(NamedTuple):
+    queue: Queue
+    news: tuple[Samples, Bool[Array, ""]]  # this decision's sample, and the evidence so far
+    belief: Belief
+    expected: SlowdownModel
+    probe: Probe
+    watch: Watch
+    decisions: Int[Array, ""]
 
 
 class Meta(Waterfill):
-    """Starts rigid jobs in order of arrival as they fit, and sizes elastic ones by `waterfill`."""
+    """Starts rigid jobs in order of arrival as they fit, and sizes elastic ones by `waterfill`.
+
+    With a `Believing` placer, it measures one job's speed between two decisions and updates the
+    placer's belief. Other placers stay as they are.
+    """
+
+    moves: int = knob(1, high=MAX_MIGRATIONS)  # as `migrations`, but only once jobs interfere
+    measure_every: int = knob(1, high=10**6)  # decisions; with 0 the belief never changes
+    forgetting: float = knob(0.005, high=1)  # the share of its certainty that a sample first undoes
+
+    def init(self, observation: Observation) -> Memory | Queue:
+        queue, placer = Queue.empty(observation.num_slots), self.placer
+        if not isinstance(placer, Believing):
+            return queue
+        probe, belief = Probe.none(len(placer.prior.mean)), placer.belief
+        news = (probe.sample, belief.has_evidence)
+        return Memory(queue, news, belief, placer.model, probe, Watch.of(observation), jnp.int32(0))
+
+    def order(self, memory: object, observation: Observation) -> Array:
+        if observation.scaling.shape[1] > 1:
+            return super().order(memory, observation)
+        return Policy.order(self, memory, observation)
 
     def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
+        self, memory: Any, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Any, Decision]:
+        placer = self.placer
+        if not isinstance(placer, Believing):
+            return self._allocate(memory, observation, key)
+        sample, watch = memory.probe.read(observation, key), Watch.of(observation)
+
+        def learn() -> tuple[Belief, SlowdownModel]:
+            belief = placer.prior.updated(memory.belief, sample, self.forgetting)
+            return belief, placer.prior.model(belief.mean)
+
+        belief, expected = when(sample.taken, learn, (memory.belief, memory.expected))
+        measures = jnp.asarray(self.measure_every > 0)
+        has_evidence = belief.has_evidence | (measures & watch.changed_since(memory.watch))
+        belief = belief.replace(has_evidence=has_evidence)
+        informed = placer.replace(belief=belief, expected=expected, moves=self.moves * has_evidence)
+        queue, decision = self.replace(placer=informed)._allocate(memory.queue, observation, key)
+
+        turn = memory.decisions + 1
+        is_due = measures & (turn % jnp.maximum(self.measure_every, 1) == 0)
+        probe = when(
+            is_due & (has_evidence | bool(placer.explore)),
+            lambda: choose_probe(observation, decision.gpu_job, informed, turn),
+            Probe.none(len(placer.prior.mean)),
+        )
+        return Memory(queue, (sample, has_evidence), belief, expected, probe, watch, turn), decision
+
+    def _allocate(
+        self, queue: Queue, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Queue, Decision]:
         if observation.scaling.shape[1] > 1:
-            return super().decide(memory, observation, key)
+            return super().decide(queue, observation, key)
         in_order = Priority(Rule.named("arrival"), placer=self.placer).replace(
             migrations=self.migrations, migration_cost=self.migration_cost
         )
-        return in_order.decide(memory, observation, key)
+        return in_order.decide(queue, observation, key)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import check_choice
+from ...errors import InputError, check_choice
 from ...learn import maml
 from ...learn.evolve import Evolution
 from ...learn.task import Trainer
@@ -14,7 +14,10 @@ from .clusters import Imagined
 
 MAX_SAMPLES = 16_384
 HARMONY: dict[str, Any] = {"explore": "random", "bonus": 10.0, "method": "pooled"}
-_METHODS = (*maml.METHODS, "pooled")
+INFERENCE: dict[str, Any] = {"method": "inference", "tasks": 54, "episodes": 8192}
+INFERENCE |= {"step_rate": 0.1}
+PRIORS = ("learned", "pooled", "oracle")
+_METHODS = ("inference", *maml.METHODS, "pooled")
 _TASKS_AN_ITERATION = 4
 _INNER_EPISODES = 16
 
@@ -30,6 +33,8 @@ class Recipe:
     tasks: int = knob(12, low=1, high=256)
     inner_steps: int = knob(2, low=1, high=32)
     rate: float = knob(0.1, high=1e9)
+    prior: str = static_knob("learned", choices=PRIORS)
+    prior_updates: int = knob(600, high=10**6)
     # Adaptation to the task.
     adapt: bool = knob(False)
     steps: int = knob(5, high=10**6)
@@ -42,6 +47,10 @@ class Recipe:
     @staticmethod
     def of(name: str, changes: Mapping[str, Any]) -> "Recipe":
         start = Recipe(**HARMONY) if name == "harmony" else Recipe()
+        if name == "meta" and changes.get("method") == "inference":
+            start = Recipe(**INFERENCE)
+        elif key := min(changes.keys() & {"prior", "prior_updates"}, default=None):
+            raise InputError(f"train.{key} goes only with meta's train.method=inference")
         methods = (start.method,) if name == "harmony" else _METHODS
         check_choice(f"train.method of {name}", changes.get("method", start.method), methods)
         return with_checked("train", start, changes)

@@ -40,6 +40,12 @@ class Samples(struct.PyTreeNode):
             jnp.zeros(size, bool),
         )
 
+    def with_one_spare_row(self, types: tuple[str, ...]) -> "Samples":
+        """Puts all other job types in one last row, as the ensemble and the linear fit have it."""
+        known, spare = np.split(np.asarray(self.neighbours), [len(types)], axis=-1)
+        neighbours = np.concatenate([known, spare.sum(axis=-1, keepdims=True)], axis=-1)
+        return self.replace(type=np.minimum(self.type, len(types)), neighbours=neighbours)
+
     @property
     def count(self) -> int:
         return int(np.sum(self.taken))

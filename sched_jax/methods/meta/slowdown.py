@@ -1,5 +1,6 @@
 """Models of how much a job's placement and neighbours slow it."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -26,7 +27,7 @@ class SlowdownModel(struct.PyTreeNode):
     """
 
     types: tuple[str, ...] = struct.field(pytree_node=False)
-    excess: Float[Array, "*members rows rows"]  # the last row and column are for any other type
+    excess: Float[Array, "*members rows rows"]  # the rows past `types` are for any other type
     weights: Float[Array, "*members terms"]
     # A hidden layer that scales the weighted terms; None in a linear model.
     gate: tuple[Float[Array, "*members inputs width"], Float[Array, "*members width"]] | None
@@ -42,8 +43,8 @@ class SlowdownModel(struct.PyTreeNode):
 
     def rows_of(self, models: tuple[str, ...], model: Int[Array, " slots"]) -> Int[Array, " slots"]:
         """Finds each job's row by its model's name, so that the table serves any scenario."""
-        row_by_name = {name: row for row, name in enumerate(self.types)}
-        rows = [row_by_name.get(name, len(self.types)) for name in models]
+        spare = itertools.cycle(range(len(self.types), self.excess.shape[-1]))
+        rows = [self.types.index(name) if name in self.types else next(spare) for name in models]
         return gather(jnp.array(rows, jnp.int32), model)
 
     @property

@@ -13,12 +13,25 @@ from ...errors import InputError
 from ...learn.checkpoints import CHECKPOINT_FILE, part_of, read_network_file
 from ...learn.run import Curve, Run, TrainArgs, must_resume, training_and_validation
 from ...nets.weights import Params, digest
+from ...policies.base import Heuristic
 from ...report.curves import write_curve
+from ...scenario.building import build
+from ...scenario.presets import Scenario
 from ...scenario.provenance import versions
-from .checkpoints import allocator_of, shipped_file, write_placer
+from .believing import Believing
+from .checkpoints import (
+    allocator_of,
+    make_learned,
+    read_placer,
+    shipped_file,
+    write_believing,
+    write_placer,
+)
 from .clusters import Imagined
+from .inference import adapt_belief, meta_train, placer_of
 from .loop import ClosedLoop, Findings, Loop
-from .placers import Greedy, initial_params
+from .placers import Greedy, initial_params, no_correction
+from .policy import Meta
 from .recipe import MAX_SAMPLES, Recipe
 from .samples import Samples, fit_linear
 
@@ -26,7 +39,8 @@ from .samples import Samples, fit_linear
 def read_start(path: Path, name: str) -> tuple[Params, dict[str, Any]]:
     """Reads the network that adaptation starts from, and the record of its training."""
     header, arrays = read_network_file(path, name)
-    start: Params = part_of(arrays, "start", initial_params(jax.random.key(0)), path)
+    part = "params" if header.get("model") == "belief" else "start"
+    start: Params = part_of(arrays, part, initial_params(jax.random.key(0)), path)
     return start, header.get("training", {})
 
 
@@ -42,14 +56,28 @@ def adapted(loop: Loop, start: Params) -> tuple[Params, Findings]:
     return last
 
 
+def adapted_policy(scenario: Scenario, path: Path, keys: Mapping[str, Any], seed: int) -> Heuristic:
+    """Adapts a checkpoint of `meta`, of either kind, and gives the policy."""
+    policy, recipe = (
+        make_learned("meta", scenario, path, {}),
+        recipe_for_adapting(path, "meta", keys),
+    )
+    if isinstance(policy, Meta) and isinstance(policy.placer, Believing):
+        return adapt_belief(scenario, policy, recipe, seed)[0]
+    loop = Loop.of(scenario, allocator_of("meta", scenario, {}), recipe, seed)
+    return policy.replace(placer=loop.placer(*adapted(loop, read_start(path, "meta")[0])))
+
+
 def train_placer(args: TrainArgs) -> None:
     """Trains a placer into a folder, or goes on with the run there, or adapts a checkpoint."""
     name, scenario, path, log = args.name, args.scenario, args.checkpoint, args.log
-    recipe = Recipe.of(name, args.keys)
-    if name != "least_interference" and (path is not None or recipe.adapt):
-        path = path or shipped_file(name, scenario)
-        recipe = recipe_for_adapting(path, name, args.keys)
-    allocator = allocator_of(name, scenario, args.knobs)
+    allocator, keys = allocator_of(name, scenario, args.knobs), args.keys
+    if name != "least_interference" and (path is not None or keys.get("adapt")):
+        Recipe.of(name, keys)  # a bad key is named before a bad file
+        path = path or shipped_file(name)
+        recipe = recipe_for_adapting(path, name, keys)
+    else:
+        recipe = Recipe.of(name, _with_default_method(name, scenario, keys))
     loop = Loop.of(scenario, allocator, recipe, args.seed)
     config = args.config({name: allocator}, {"train": dataclasses.asdict(recipe)})
     about = {"config": config, "versions": versions()}
@@ -61,6 +89,22 @@ def train_placer(args: TrainArgs) -> None:
         samples, types = _samples_for_linear(loop, path)
         write_placer(checkpoint, name, Greedy(fit_linear(samples, types)), about, samples=samples)
         log(f"Fitted to {samples.count:,} real samples")
+        return
+    if path is None and recipe.method == "inference":
+        placer, curve = meta_train(args, recipe, config, resume=claim_folder(config))
+        write_believing(
+            checkpoint, placer, about | {"training": {"config": config, "curve": curve}}
+        )
+        return
+    if path is not None and isinstance(start_placer := read_placer(path, name), Believing):
+        claim_folder(config | {"start": digest(start_placer)})
+        log(f"Adapting to the task: {recipe.samples:,} real samples, {recipe.steps} steps")
+        policy = make_learned(name, scenario, path, args.knobs)
+        assert isinstance(policy, Meta)
+        policy, samples = adapt_belief(scenario, policy, recipe, args.seed)
+        about["training"] = read_start(path, name)[1]
+        samples = samples.with_one_spare_row(start_placer.prior.types)
+        write_believing(checkpoint, placer_of(policy), about, samples=samples)
         return
     if path is None:
         resume = claim_folder(config)
@@ -87,23 +131,29 @@ def train_placer(args: TrainArgs) -> None:
     )
 
 
+def _with_default_method(
+    name: str, scenario: Scenario, keys: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Where no jobs interfere there is nothing to infer, so only Reptile's placer can learn."""
+    if name != "meta" or "inner_steps" in keys or build(scenario)[0].excess is None:
+        return keys
+    return {"method": "inference", **keys}
+
+
 def _samples_for_linear(loop: Loop, path: Path | None) -> tuple[Samples, tuple[str, ...]]:
     """Reads a checkpoint's samples, or else takes new ones as an untrained `meta` would."""
-    if path is None:
+    names = ("meta", "harmony", "least_interference")
+    header, arrays = read_network_file(path, *names) if path else ({}, {})
+    if path is None or (header.get("model") == "belief" and "samples/taken" not in arrays):
         findings = loop.nothing_found(jax.random.key(loop.seed))
         findings = loop.explore(
-            _no_correction(), findings, loop.own_task.demands[0], loop.recipe.samples
+            no_correction(), findings, loop.own_task.demands[0], loop.recipe.samples
         )
         return findings.samples, loop.types
-    header, arrays = read_network_file(path, "meta", "harmony", "least_interference")
     count, types = len(arrays.get("samples/taken", ())), tuple(header.get("types", ()))
     if not 0 < count <= MAX_SAMPLES:
         raise InputError(f"{path}: holds no samples")
     return part_of(arrays, "samples", Samples.empty(count, types), path), types
-
-
-def _no_correction() -> Params:
-    return dict(jax.tree.map(np.zeros_like, initial_params(jax.random.key(0))))
 
 
 def _learn(
@@ -122,7 +172,7 @@ def _learn(
         both = jax.tree.map(
             lambda *two: np.broadcast_to(np.stack(two), (*shape, *two[0].shape)),
             params["network"],
-            _no_correction(),
+            no_correction(),
         )
         unseen = dataclasses.replace(tasks, seed=validation_seed)
         losses = np.asarray(unseen.losses(both, np.arange(tasks.count), jax.random.key(0)))

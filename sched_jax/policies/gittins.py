@@ -1,0 +1,74 @@
+"""Tiresias-G (Gu et al., NSDI 2019), which serves jobs by their Gittins index."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from ..ops.rows import gather, get_row, least, set_row
+from ..sim.interface import Decision, Observation
+from .base import Heuristic, knob
+from .history import Ended, Running
+from .queue import Queue
+
+# Attained service is counted in bins, each twice as wide as the last. These are their GPU-seconds.
+_BINS = 24
+_EDGES = np.append(0, 60 * 2.0 ** np.arange(_BINS)).astype(np.float32)
+_PAST = np.triu(np.ones((_BINS, _BINS), np.float32))  # a row marks a bin and those after it
+_PRIOR = 0.7 ** np.arange(_BINS, dtype=np.float32)  # jobs; alone, it gives least attained service
+
+
+def _bin(service: Float[Array, "*jobs"]) -> Int[Array, "*jobs"]:
+    return jnp.sum(service[..., None] >= _EDGES[1:-1] * (1 - 1e-5), axis=-1, dtype=jnp.int32)
+
+
+def gittins_indices(jobs: Float[Array, " bins"]) -> Float[Array, " bins"]:
+    """Gives, for a job that enters each bin, its best chance of ending per GPU-second."""
+    survivors = jnp.sum(_PAST * jobs, axis=1)
+    service = np.diff(_EDGES) * (survivors - jobs / 2)
+    ended, spent = (jnp.cumsum(_PAST * by_bin, axis=1) for by_bin in (jobs, service))
+    return jnp.max(ended / jnp.maximum(spent, 1e-9), axis=1)
+
+
+class Seen(struct.PyTreeNode):
+    queue: Queue
+    running: Running
+    ended: Int[Array, " bins"]  # jobs, by their total service
+    indices: Float[Array, " bins"]
+
+
+class Gittins(Heuristic):
+    """Serves first the jobs most likely to end soon, judging by the sizes of those that have."""
+
+    keep_bonus: float = knob(0.5, 0.0, 0.2, 0.5, 1.0, 3.0)  # on the index of a running job
+
+    def init(self, observation: Observation) -> Seen:
+        queue, running = (
+            Queue.empty(observation.num_slots),
+            Running.of(observation, observation.gpus),
+        )
+        return Seen(queue, running, jnp.zeros(_BINS, jnp.int32), gittins_indices(jnp.array(_PRIOR)))
+
+    def order(self, memory: Seen, observation: Observation) -> Float[Array, " slots"]:
+        index = gather(memory.indices, _bin(observation.gpu_time))
+        return -index * (1 + self.keep_bonus * (observation.gpus > 0))
+
+    def decide(
+        self, memory: Seen, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Seen, Decision]:
+        def count(job: Ended, known: tuple[Array, Array]) -> tuple[Array, Array]:
+            ended = set_row(known[0], at := _bin(job.gpu_time), get_row(known[0], at) + 1)
+            return ended, gittins_indices(ended + _PRIOR)
+
+        ended, indices = memory.running.fold_ended(
+            observation, count, (memory.ended, memory.indices)
+        )
+        order = self.order(memory.replace(indices=indices), observation)
+        queue = memory.queue.sorted(observation.present, order, observation.arrival_rank)
+        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
+        to_next_bin = gather(_EDGES, _bin(observation.gpu_time) + 1) - observation.gpu_time
+        matters = (gpus > 0) & (to_next_bin > 0) & jnp.any(observation.present & (gpus == 0))
+        wake_after = least(jnp.where(matters, to_next_bin / jnp.maximum(gpus, 1), jnp.inf))
+        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
+        return Seen(queue, Running.of(observation, gpus), ended, indices), decision

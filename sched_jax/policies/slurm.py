@@ -1,0 +1,118 @@
+"""Slurm: multifactor priority, and backfill by time limits."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from ..ops.rows import gather, get_row, greatest, set_row
+from ..ops.segments import segment_reduce
+from ..sim.interface import Decision, Observation, Policy, Services
+from .backfill import Plan, Shape
+from .base import knob, mapper_knob, static_knob
+from .queue import Queue
+
+_ACCOUNTS = 256  # beyond so many, some share their fair share with others
+_DAY = 86_400.0
+_WEIGHTS = (0.0, 1e2, 1e3, 1e4, 1e5)
+_MOST_WEIGHT = 2.0**32
+
+
+class Usage(struct.PyTreeNode):
+    queue: Queue
+    gpu_seconds: Float[Array, " accounts"]  # decayed
+    gpus: Int[Array, " accounts"]  # held since `time`
+    time: Float[Array, ""]
+    top_priority: Float[Array, ""]  # of all jobs so far, by which QOS is normalised
+
+
+class Slurm(Policy):
+    """Serves jobs by priority, and starts a later one early if it delays none that is planned.
+
+    Each knob is named after a setting in `slurm.conf`, and has Slurm's default.
+    """
+
+    weight_age: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
+    weight_job_size: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
+    weight_fairshare: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
+    weight_qos: float = knob(0.0, high=_MOST_WEIGHT)
+    favor_small: bool = knob(False, False, True)
+    max_age: float = knob(7 * _DAY, low=1)
+    decay_half_life: float = knob(7 * _DAY, low=1)
+    backfill: bool = knob(True)
+    bf_window: float = knob(_DAY, 3600.0, _DAY, 7 * _DAY)
+    default_time: float = knob(365 * _DAY, low=1, high=1e9)  # the limit of a job that has none
+    reservations: int = static_knob(32, low=1, high=1024)  # later jobs start at once or not at all
+    mapper: str = mapper_knob()
+
+    def services(self) -> Services:
+        return Services(mapper=self.mapper, preempts=False)
+
+    def init(self, observation: Observation) -> Usage:
+        unused, zero = jnp.zeros(_ACCOUNTS, jnp.int32), jnp.float32(0)
+        return Usage(Queue.empty(observation.num_slots), jnp.zeros(_ACCOUNTS), unused, zero, zero)
+
+    def order(self, memory: Usage, observation: Observation) -> Float[Array, " slots"]:
+        """Gives each job's priority, negated. Every factor lies between 0 and 1."""
+        cluster, request = observation.cluster, observation.request
+        usage = self._updated(memory, observation)
+        nodes = gather(cluster.fewest_nodes, request.gpus) / cluster.has_gpu.any(axis=1).sum()
+        size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
+        # The classic formula, with equal shares for all the accounts that have used the cluster.
+        used = usage.gpu_seconds
+        used *= jnp.sum(used > 0) / jnp.maximum(used.sum(), 1)
+        return -(
+            self.weight_age * jnp.minimum(observation.age / self.max_age, 1)
+            + self.weight_job_size * jnp.where(self.favor_small, 1 - size, size)
+            + self.weight_fairshare * jnp.exp2(-gather(used, _account(observation)))
+            + self.weight_qos * request.priority / jnp.maximum(usage.top_priority, 1e-9)
+        )
+
+    def decide(
+        self, memory: Usage, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Usage, Decision]:
+        cluster, request = observation.cluster, observation.request
+        waiting = observation.present & (observation.gpus == 0)
+        priority = self.order(memory, observation)
+        queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
+        limit = jnp.inf if request.time_limit is None else request.time_limit
+        limit = jnp.where(limit < jnp.inf, limit, self.default_time)
+        # A job that is past its limit is expected to end at any moment.
+        time_left = jnp.maximum(limit - observation.run_time, 1)
+        size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
+        Carry = tuple[Array, Array, Plan]
+
+        def may_start_more(carry: Carry) -> Array:
+            position, untried, plan = carry
+            return (position < queue.length) & jnp.any(untried & (request.gpus <= plan.free_gpus))
+
+        def plan_next(carry: Carry) -> Carry:
+            position, untried, plan = carry
+            slot = get_row(queue.order, position)
+            shape = Shape.of(*get_row((request.gpus, time_left), slot), size)
+            after = plan.with_job(slot, shape, self.bf_window * self.backfill)
+            goes_on = self.backfill | (after.free_gpus < plan.free_gpus)
+            return position + 1, set_row(untried, slot, False) & goes_on, after
+
+        plan = Plan.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
+        gpu_job = lax.while_loop(may_start_more, plan_next, (jnp.int32(0), waiting, plan))[
+            2
+        ].gpu_job
+        holder = jnp.where(gpu_job >= 0, gather(_account(observation), gpu_job), -1).ravel()
+        held = segment_reduce("add", jnp.ones_like(holder), holder, _ACCOUNTS)
+        return self._updated(memory, observation).replace(queue=queue, gpus=held), Decision(gpu_job)
+
+    def _updated(self, usage: Usage, observation: Observation) -> Usage:
+        seconds = observation.now - usage.time
+        top = greatest(jnp.where(observation.present, observation.request.priority, 0))
+        return usage.replace(
+            gpu_seconds=usage.gpu_seconds * jnp.exp2(-seconds / self.decay_half_life)
+            + usage.gpus * seconds,
+            time=observation.now,
+            top_priority=jnp.maximum(usage.top_priority, top),
+        )
+
+
+def _account(observation: Observation) -> Int[Array, " slots"]:
+    request = observation.request
+    return (request.user if request.tenant is None else request.tenant) % _ACCOUNTS

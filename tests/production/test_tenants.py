@@ -1,0 +1,129 @@
+"""Quotas, deadlines and time limits, and the policies that use them, on cases worked by hand."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import sched_jax as sj
+from sched_jax.io.formats.records import ReadSpec
+from sched_jax.io.traces import read_trace
+from sched_jax.policies.gittins import gittins_indices
+
+pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
+COLUMNS = ["submit_time", "num_gpus", "duration", "tenant", "time_limit", "deadline"]
+NONE = np.nan
+# Tenant a borrows all that b is promised, and then b wants it.
+BORROWING = [(0, 4, 100, "a", 120, 100), (1, 4, 100, "a", 90, 105), (10, 4, 20, "b", NONE, NONE)]
+
+
+def run(jobs, policies, columns=COLUMNS, physics=None, **sections):
+    trace = pd.DataFrame(jobs, columns=columns).reset_index(names="job_id")
+    cluster, physics = {"nodes": 2, "gpus_per_node": 4}, {"preset": "ideal"} | (physics or {})
+    scenario = sj.make_scenario(trace=trace, physics=physics, cluster=cluster, **sections)
+    return sj.compare(scenario, policies)
+
+
+def ends(results, policy):
+    return results.jobs.query("policy == @policy")["end_time"].round(1).tolist()
+
+
+def test_idle_gpus_are_borrowed_and_reclaimed():
+    results = run(BORROWING, ["fifo", "srtf"], tenants={"quotas": {"a": 4, "b": 4}})
+    assert ends(results, "fifo") == ends(results, "srtf") == [100, 121, 30]
+    by_tenant = results.by_tenant.query("policy == 'fifo'").set_index("tenant")
+    assert by_tenant["mean_wait"].tolist() == pytest.approx([10, 0], abs=0.01)
+    assert by_tenant["gpu_share"].tolist() == pytest.approx([10 / 11, 1 / 11], abs=1e-4)
+    pace, row = np.array([200 / 220, 1]), results.replicas.iloc[0]
+    assert row["jain_index"] == pytest.approx(pace.sum() ** 2 / (2 * pace @ pace), abs=1e-4)
+    assert (row["deadline_misses"], row["over_limit"]) == (0.5, pytest.approx(1 / 3))
+    assert "By tenant" in str(results) and "Jain's index" in str(results)
+
+
+def test_without_borrowing_a_tenant_waits_beside_idle_gpus():
+    results = run(BORROWING, ["fifo"], tenants={"quotas": 4, "borrow": False})
+    assert ends(results, "fifo") == [100, 200, 30]
+
+
+def test_a_policy_orders_the_jobs_within_a_quota():
+    jobs = [(0, 4, 100, "a", 120, 100), (1, 4, 10, "a", 90, 105), (500, 4, 20, "b", 1, 1)]
+    results = run(jobs, ["fifo", "srtf"], tenants={"quotas": 4, "borrow": False})
+    assert (ends(results, "fifo"), ends(results, "srtf")) == ([100, 110, 520], [110, 11, 520])
+
+
+def test_a_policy_cannot_start_a_job_that_it_was_not_shown():
+    class Sneaky(sj.Policy):
+        def decide(self, memory, seen, key):
+            both = jnp.where(seen.now > 0, jnp.arange(2), jnp.array([0, -1]))
+            return memory, sj.Decision(jnp.repeat(both[:, None], 4, axis=1))
+
+    with pytest.raises(sj.PolicyError, match="job number 1 more GPUs than its tenant's quota"):
+        run(BORROWING, {"it": Sneaky()}, tenants={"quotas": 4, "borrow": False})
+
+
+def test_a_job_is_killed_at_its_limit_only_if_asked():
+    results = run(BORROWING, ["fifo"], physics={"kill_at_limit": True})
+    assert ends(results, "fifo") == [100, 91, 111]
+    assert results.replicas["deadline_misses"][0] == 0.5  # it ended in time, but unfinished
+
+
+def test_elasticflow_grows_the_job_that_would_miss_its_deadline():
+    columns = ["submit_time", "num_gpus", "duration", "max_gpus", "deadline"]
+    jobs = [(0, 1, 4000, 8, 1500), *[(0, 1, 1000, 8, NONE)] * 7]
+    results = run(jobs, ["elasticflow", "fifo"], columns, knowledge="oracle")
+    assert results.replicas["deadline_misses"].tolist() == [0, 1]
+
+
+def test_qssf_learns_which_user_has_short_jobs():
+    columns = ["submit_time", "num_gpus", "duration", "user"]
+    jobs = [(0, 8, 1000, "slow"), (1, 8, 10, "quick"), (1005, 8, 500, "other")]
+    jobs += [(1100, 8, 1000, "slow"), (1200, 8, 10, "quick")]
+    policies = {"qssf": sj.make_policy("qssf", history_weight=1.0)}
+    sections = {"knowledge": "online", "estimator": {"predictor": None}}
+    assert ends(run(jobs, policies, columns, **sections), "qssf")[3:] == [2520, 1520]
+
+
+def test_the_gittins_index_favours_a_job_just_short_of_a_common_size():
+    """Jobs end in bin 2 (120 to 240 GPU-seconds) or in bin 6 (1,920 to 3,840), half in each."""
+    indices = np.asarray(gittins_indices(jnp.zeros(24).at[jnp.array([2, 6])].set(1)))
+    assert indices[[0, 2, 3, 6]] == pytest.approx([1 / 420, 1 / 180, 1 / 2640, 1 / 960])
+
+
+def test_chronus_has_deadlines_in_minutes(shared):
+    path = shared / "data/tiresias/chronus_trace_job_Philly_MIX1.csv.gz"
+    jobs = read_trace(path, ReadSpec(time_unit="min")).jobs.set_index("job_id")
+    assert jobs.loc["0", "deadline"] == 60 * 1105 and np.isnan(jobs.loc["2", "deadline"])
+    assert jobs["deadline"].notna().mean() == pytest.approx(0.70, abs=0.01)
+
+
+def test_a_column_that_a_replay_can_do_without_is_only_noted(trace_file):
+    header = "job_id,submit_time,num_gpus,duration,deadline,time_limit"
+    trace = read_trace(trace_file([(1, 0, 1, 5, "soon", "1:00:00"), (2, 0, 1, 5, 9, "")], header))
+    assert "deadline" not in trace.jobs and trace.jobs["time_limit"][0] == 3600
+    assert any("deadline is not used" in note and "line 2" in note for note in trace.notes)
+
+
+def test_generated_terms_follow_their_keys():
+    sim = sj.make_sim(sj.make_scenario("production", workload={"jobs": 20_000}))
+    jobs = sim.source.draw(sj.replica_key(0, 0), 0)
+    request = jobs.request
+    assert np.isfinite(request.deadline).mean() == pytest.approx(0.7, abs=0.01)
+    assert np.mean(jobs.duration / request.time_limit) == pytest.approx(0.46, abs=0.015)
+    assert np.bincount(request.tenant) / 20_000 == pytest.approx([0.55, 0.22, 0.13, 0.1], abs=0.01)
+    assert (request.time_limit >= jobs.duration).all()
+
+
+def test_gavel_is_within_a_tenth_of_real_hardware(shared):
+    """The rounds, the pause and the time between plans are those of the authors' scheduler."""
+    folder = shared / "data/shockwave_physical"
+    runs = pd.read_csv(folder / "jobs.csv").query("run == 'simulation'")
+    trace = runs.assign(duration=runs["gpu_seconds"] / runs["gpus"]).groupby("job")
+    trace = trace[["submit", "gpus", "duration"]].median().reset_index()
+    trace.columns = ["job_id", "submit_time", "num_gpus", "duration"]
+    physics = {"preset": "ideal", "round": 120, "pause": 20}
+    scenario = sj.make_scenario(trace=trace, physics=physics, cluster={"nodes": 8})
+    names = {"max_min_fairness": "max_min", "finish_time_fairness": "finish_time"}
+    policies = {key: sj.make_policy("gavel", objective=names[key], replan=1000) for key in names}
+    ours = sj.compare(scenario, policies).replicas.set_index("policy")["mean_jct"]
+    real = pd.read_csv(folder / "summary.csv").query("run == 'physical'").set_index("policy")
+    np.testing.assert_allclose(ours, real.loc[ours.index, "mean_jct"], rtol=0.1)
