@@ -30,9 +30,16 @@ SCENARIOS = {
     "contended": {"name": "contended"},
     "llm": {"name": "llm", "workload": {"burst_size": 4, "one_gpu_share": 0.3}},
     "servers": {"name": "parameter_server", "physics": {"round": None}},
+    "effects": {
+        "cluster": CLUSTER,
+        "workload": {"deadline_share": 0.7, "limit_accuracy": 0.5},
+        "failures": {"rate": 4000, "repair": 600, "checkpoint_interval": 300, "save_seconds": 5},
+        "tenants": {"shares": [0.6, 0.4], "quotas": [40, 32]},
+        "energy": {"measure": True},
+    },
     "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
 }
-_ELSEWHERE = ("harmony", "oracle_greedy", "forecaster", "asrpt_wc")
+_ELSEWHERE = ("harmony", "oracle_greedy", "forecaster", "asrpt_wc", *at_home_in("production"))
 _POLICIES = {
     "pollux": [*(name for name in POLICIES if name not in _ELSEWHERE), "dars_allocation"],
     "genai": ["sia", "waterfill", "dars"],
@@ -42,6 +49,7 @@ _POLICIES = {
     "llm": ["asrpt_wc"],
     "servers": ["optimus", "drf", "tetris"],
     "rounds": ["tiresias", "optimus", "pollux"],
+    "effects": [*POLICIES, "dars_allocation"],
 }
 _QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
 # Each of these costs programs of its own, for code that other cases run too.
@@ -56,6 +64,7 @@ _EXHAUSTIVE = {
     ("drf", "servers"),
     ("optimus", "rounds"),
     ("pollux", "rounds"),
+    *((name, "effects") for name in _POLICIES["effects"] if name not in at_home_in("production")),
 }
 PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
 IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
@@ -95,6 +104,9 @@ class Recorded(sj.Policy):
 
     def services(self):
         return self.inner.services()
+
+    def order(self, memory, observation):
+        return self.inner.order(memory[0], observation)
 
     def init(self, observation):
         servers = observation.servers and observation.servers.server_job

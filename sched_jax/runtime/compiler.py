@@ -79,7 +79,9 @@ class Compiler:
         if "callback" in program.text:  # its Python function is no part of the text
             return program.compile()
         lowered, digest = program.lowered, hashlib.sha256(program.text.encode()).digest()
-        key = (digest, lowered.in_tree, lowered.out_tree, native.is_optimised())
+        # The text leaves out unused arguments, but a call checks their shapes too.
+        types = tuple(jax.tree.leaves(lowered.in_avals))
+        key = (digest, lowered.in_tree, types, lowered.out_tree, native.is_optimised())
         with self._lock(digest):
             compiled = self._by_content.get(key) or program.compile()
             _keep(self._by_content, key, compiled)

@@ -120,7 +120,28 @@ def test_invariants(name, case, seed, load, pause):
         still_here = state.slots.facts.index[state.slots.present]
         ends[np.setdiff1d(ranks[ranks >= 0], still_here)] += 1
     assert (ends == 1).all()
-    np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
+    if case != "effects":
+        np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
+        return
+    # A failure costs a job less than the work between two checkpoints.
+    redone, failures = work - jobs.duration, states[-1].effects["failures.checkpoints"].failures
+    assert (redone > -0.02 - 1e-5 * work).all() and 1 < redone.sum() < 300 * failures
+
+
+@cases([pair for pair in CASES if pair[1] == "effects"])
+def test_no_job_runs_on_a_node_that_is_down_or_past_its_quota(name, case):
+    run, chunk = runner(case), chunk_of(3)
+    run.world = run.world.replace(quotas=run.world.quotas.replace(borrow=False))
+    drawn, quotas, most, were_down = run.draw(chunk), np.asarray(run.world.quotas.gpus), 0, 0
+    states = steps_of(run, Recorded(policy_of(name)), drawn, chunk)
+    for before, state in itertools.pairwise(states):
+        _, (gpu_job, _), ranks = state.memory
+        is_down = before.effects["failures.nodes"].is_down
+        tenants = first(drawn).request.tenant[ranks[gpu_job[gpu_job >= 0]]]
+        used = np.bincount(tenants, minlength=len(quotas))
+        assert (gpu_job[is_down] == -1).all() and (used <= quotas).all()
+        most, were_down = max(most, used[0]), were_down + is_down.sum()
+    assert most > quotas[0] / 2 and were_down
 
 
 @cases(CASES)

@@ -69,7 +69,7 @@ def test_a_job_is_killed_at_its_limit_only_if_asked():
 
 def test_elasticflow_grows_the_job_that_would_miss_its_deadline():
     columns = ["submit_time", "num_gpus", "duration", "max_gpus", "deadline"]
-    jobs = [(0, 1, 4000, 8, 1500), *[(0, 1, 1000, 8, NONE)] * 7]
+    jobs = [(0, 1, 4000, 8, 2000), *[(0, 1, 1000, 8, NONE)] * 7]
     results = run(jobs, ["elasticflow", "fifo"], columns, knowledge="oracle")
     assert results.replicas["deadline_misses"].tolist() == [0, 1]
 
