@@ -34,7 +34,7 @@ SCENARIOS = {
         "cluster": CLUSTER,
         "workload": {"deadline_share": 0.7, "limit_accuracy": 0.5},
         "failures": {"rate": 4000, "repair": 600, "checkpoint_interval": 300, "save_seconds": 5},
-        "tenants": {"shares": [0.6, 0.4], "quotas": [40, 32]},
+        "tenants": {"shares": [0.6, 0.4], "quotas": [64, 48]},
         "energy": {"measure": True},
     },
     "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
@@ -151,5 +151,5 @@ def steps_of(run, policy, jobs, chunk):
     while not states or states[-1].ended < JOBS:
         state, *_ = advance(state, run.blank_tape, 1)
         states.append(first(opened(state)))
-        assert states[-1].fault == 0
+        assert states[-1].fault == 0 and len(states) < 20_000
     return states

@@ -124,7 +124,8 @@ def test_invariants(name, case, seed, load, pause):
         np.testing.assert_allclose(work, jobs.duration, rtol=1e-5, atol=0.02)
         return
     # A failure costs a job less than the work between two checkpoints.
-    redone, failures = work - jobs.duration, states[-1].effects["failures.checkpoints"].failures
+    redone = work - jobs.duration
+    failures = states[-1].effects["failures.checkpoints"].memory.failures
     assert (redone > -0.02 - 1e-5 * work).all() and 1 < redone.sum() < 300 * failures
 
 
@@ -136,7 +137,7 @@ def test_no_job_runs_on_a_node_that_is_down_or_past_its_quota(name, case):
     states = steps_of(run, Recorded(policy_of(name)), drawn, chunk)
     for before, state in itertools.pairwise(states):
         _, (gpu_job, _), ranks = state.memory
-        is_down = before.effects["failures.nodes"].is_down
+        is_down = before.effects["failures.nodes"].memory.is_down
         tenants = first(drawn).request.tenant[ranks[gpu_job[gpu_job >= 0]]]
         used = np.bincount(tenants, minlength=len(quotas))
         assert (gpu_job[is_down] == -1).all() and (used <= quotas).all()
