@@ -36,10 +36,10 @@ hydra:
       train.KEY=          method episodes clone_updates rate spread temperature utility_share
                           loads window validations
 
-      policy=meta         meta-trains on training tasks, then adapts to the scenario's task; with
-                          train.adapt=true, or policy.checkpoint=FILE, it only adapts
+      policy=meta         meta-trains on training tasks; with train.adapt=true, or
+                          policy.checkpoint=FILE, it adapts to the scenario's task instead
       policy=harmony      trains in the scenario's task alone
       policy=least_interference
                           fits its linear model, to the samples in policy.checkpoint=FILE if given
       train.KEY=          samples explore bonus method episodes tasks inner_steps rate adapt steps
-                          step_episodes step_rate spread window validations
+                          step_episodes step_rate spread window validations prior prior_updates

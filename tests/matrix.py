@@ -68,6 +68,7 @@ _EXHAUSTIVE = {
 }
 PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
 IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
+exhaustive = pytest.mark.skipif(not IS_EXHAUSTIVE, reason="takes minutes; set ALL_POLICIES=1")
 
 
 def policy_of(name):

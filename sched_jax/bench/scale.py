@@ -1,10 +1,12 @@
 """How time and memory grow with replicas, jobs, nodes and cores."""
 
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
 
+from ..errors import InputError
 from ..report.table import grid
 from ..run.comparison import Comparison
 from ..runtime.compiler import reusing_traces
@@ -16,11 +18,11 @@ _FACTORS = (1, 3, 10)
 _JOBS, _NODES = 160, 16
 _MANY_REPLICAS = 256  # times the benchmark's
 _PAPER_NODES, _PAPER_JOBS = 250, 7_500  # of A-SRPT
-_DARS_NODES, _DARS_JOBS = 208, 1_300  # ten times as many nodes are past 2,048
+_DARS_NODES, _DARS_JOBS = 208, 416  # ten times as many nodes are past 2,048
 
 
 @reusing_traces()
-def scaling(replicas: int) -> pd.DataFrame:
+def scaling(replicas: int, policies: Collection[str]) -> pd.DataFrame:
     """Times runs of growing size. The cost is that of a whole run, or of an event as nodes grow."""
 
     def pollux(jobs: int = 1, nodes: int = 1) -> dict[str, Any]:
@@ -36,7 +38,9 @@ def scaling(replicas: int) -> pd.DataFrame:
         *(("nodes", "dars", x, _contended(x), 1) for x in ends),
     ]
     rows = []
-    for grown, policy, factor, scenario, count in cases:
+    if not any(case[1] in policies for case in cases):
+        raise InputError("parts=[scaling] needs one of the policies optimus, asrpt, srtf and dars")
+    for grown, policy, factor, scenario, count in (case for case in cases if case[1] in policies):
         timing = time_comparison(Comparison(make_scenario(**scenario), [policy], replicas=count))
         cost = timing.seconds_per_decision if grown == "nodes" else timing.seconds * count
         rows.append({"grown": grown, "policy": policy, "factor": factor, "seconds": cost})

@@ -17,6 +17,7 @@ from ..scenario.building import make_scenario
 from ..scenario.provenance import versions
 from . import accelerator, scale
 from .agreement import check_agreement
+from .effects import measure_effects
 from .fleet import measure_fleet
 from .peers import Case, find_cases, measure_peers
 from .reading import measure_reading
@@ -26,9 +27,10 @@ from .timing import one_core, time_comparison
 _DEFAULT_PARTS = ("peers", "policies", "scaling", "cores", "memory", "startup", "reading")
 _SHORT_PARTS = _DEFAULT_PARTS[:2]
 _DEVICE_PARTS = ("accelerator", "agreement")  # they run only when they are named
-PARTS = (*_DEFAULT_PARTS, "fleet", *_DEVICE_PARTS)
+PARTS = (*_DEFAULT_PARTS, "fleet", "effects", *_DEVICE_PARTS)
 _REPLICAS = 256
 _DEVICE_POLICIES = ("srtf", "optimus", "waterfill", "dars")
+_EFFECTS_POLICIES = ("srtf", "slurm")
 _PEERS_CASE, _OWN_CASE = "workload6", "own"
 
 
@@ -67,10 +69,11 @@ class Benchmark:
         on_one_core = {
             "peers": lambda: measure_peers(cases, replicas, self.peer, peer_case),
             "policies": lambda: _decision_costs(policies, replicas),
-            "scaling": lambda: self._scaling(replicas),
+            "scaling": lambda: self._scaling(replicas, policies),
             "startup": measure_startup,
             "reading": measure_reading,
             "fleet": measure_fleet,
+            "effects": lambda: measure_effects(self._policies(_EFFECTS_POLICIES), replicas),
         }
         on_all_cores = {
             "cores": lambda: scale.measure_cores(replicas),
@@ -120,8 +123,8 @@ class Benchmark:
             raise InputError("peer= needs data=FOLDER with the trace of its case, or own.trace=")
         return cases
 
-    def _scaling(self, replicas: int) -> list[str]:
-        table = scale.scaling(replicas)
+    def _scaling(self, replicas: int, policies: list[str]) -> list[str]:
+        table = scale.scaling(replicas, policies or list(POLICIES))
         if self.out is not None:
             with staged(self._plot.parent, marker=self._plot.name) as scratch:
                 plot_scaling(table).savefig(scratch / self._plot.name, dpi=110)

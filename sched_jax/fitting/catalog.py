@@ -23,7 +23,7 @@ def fit_catalog(data: Path) -> dict[str, Any]:
     """Fits the shipped profiles to the measurements in a folder.
 
     It holds `pollux`, `sia`, `elasticflow`, `llm_throughput`, `llm_layouts`, `gavel`, `dl2`,
-    `loss_curves` and `power_zeus`.
+    `loss_curves` and, for the GPUs' power, `power_zeus`.
     """
     rings = {name: pollux.fit_model(data, name) for name in pollux.MODELS} | genai.fit_models(data)
     types, slowdowns = gavel.fit_types(data / "gavel" / "simulation_throughputs.json")

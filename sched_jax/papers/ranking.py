@@ -19,6 +19,7 @@ from .points import Point, mean, relative, samples
 from .room import room_section
 
 _TIMINGS = 3
+_TUNED_IN = [name for name in SCENARIOS if name != "production"]  # where only some policies are
 
 
 def _runs(setup: Setup, scenario: str, without: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
@@ -78,11 +79,11 @@ def _contention_section(setup: Setup, runs: dict[str, pd.DataFrame]) -> list[str
 
 @figure(
     "Every method on each scenario that it can run",
-    Chart(dict.fromkeys(SCENARIOS, Panel("", "mean JCT over the best's", "dots", "y", 1)), 3),
+    Chart(dict.fromkeys(_TUNED_IN, Panel("", "mean JCT over the best's", "dots", "y", 1)), 3),
     "Heuristics are tuned for each scenario. Bars are paired 95% intervals over replicas.",
 )
 def methods(setup: Setup) -> Iterator[Point]:
-    for scenario in SCENARIOS:
+    for scenario in _TUNED_IN:
         runs = _runs(setup.scaled(0.25), scenario).items()
         ranked = sorted(runs, key=lambda run: run[1]["mean_jct"].mean())
         for name, rows in ranked:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-from . import breakdowns, leaderboard, plots
+from . import breakdowns, leaderboard, plots, replay
 from .stats import BOUND
 from .sweep import Sweep, shown
 from .table import look_of, title_of
@@ -83,6 +83,8 @@ class Report:
                 boards=self.boards,
                 tables=list(self._breakdowns()),
                 plots=pictures,
+                replay=self._replay(),
+                script_source=replay.script_source(),
                 runs={
                     name: json.dumps(run, indent=1, ensure_ascii=False)
                     for name, run in runs.items()
@@ -92,6 +94,18 @@ class Report:
         latex = leaderboard.as_latex(self.boards, self.header)
         for name, text in ((PAGE, page), ("leaderboard.tex", latex)):
             (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+    def _replay(self) -> str | None:
+        """Plays the first two policies of the first setting."""
+        firsts = next(iter(self.settings.values())).drop_duplicates("policy").head(2)
+        histories = {}
+        for label, base, name in firsts[["policy", "base", "run"]].itertuples(index=False):
+            details = self.details(name)
+            if details.allocation is None or details.links is None:
+                return None
+            tables = (details.jobs, details.allocation, details.links)
+            histories[label] = replay.History.of(base, self.runs[name][0], *tables)
+        return replay.player(histories)
 
     def _runs_with_breakdowns(self) -> list[str]:
         names = [name for name, (run, _) in self.runs.items() if breakdowns.has_breakdowns(run)]

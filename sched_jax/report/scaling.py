@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def plot_scaling(table: pd.DataFrame) -> "Figure":
     figure, style = new_figure(10, 3.4), dict(zip(table["policy"].unique(), styles(), strict=False))
-    panels = figure.subplots(1, table["grown"].nunique(), sharey=True)
+    panels = figure.subplots(1, table["grown"].nunique(), sharey=True, squeeze=False)[0]
     for axes, (grown, rows) in zip(panels, table.groupby("grown", sort=False), strict=True):
         factors = sorted(rows["factor"].unique())
         axes.plot(factors, factors, color="0.6", linewidth=1, label="in proportion")

@@ -28,7 +28,7 @@ from ..sim.core import draw_jobs, effect_metrics
 from ..sim.interface import Policy
 from ..sim.metrics import optional_metrics
 from ..sim.runner import Runner
-from ..sim.timeline import Timeline
+from ..sim.timeline import Timeline, racks_of
 from ..sim.varying import BANDWIDTHS, checked_ranges, draw_settings
 from ..workload.catalog import shipped
 from ..workload.generate import Generator
@@ -261,6 +261,7 @@ class Comparison:
         }
         if not timelines:
             return Results(run, replicas, jobs)
+        run["racks"] = racks_of(self.world.cluster)
         return Results(run, replicas, jobs, *hosts.by_first(lambda: timeline_tables(timelines)))
 
 

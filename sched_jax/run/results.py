@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..io.folders import check_writable, staged
 from ..io.versioned import DamagedError, damaged
-from ..report import breakdowns, stats, table
+from ..report import breakdowns, replay, stats, table
 from ..report.page import OWN_FILES, Report
 from ..runtime import hosts
 from ..scenario.presets import differing_setting
@@ -63,6 +63,23 @@ class Results:
         if "tenant" not in self.jobs:
             raise InputError("these jobs have no tenants; set tenants.by, shares or quotas")
         return breakdowns.by_tenant(self.jobs)
+
+    def replay(self, *policies: str) -> str:
+        """Plays replica 0 over time: who holds each GPU, the loads of the links, and the queue.
+
+        Args:
+            *policies: The labels of those to show side by side; by default the first two.
+
+        Returns:
+            A whole HTML page. A notebook shows it as a player, or you can write it to a file.
+        """
+        if self.allocation is None or self.links is None:
+            raise InputError("these results hold no history of replica 0 to replay")
+        labels = list(self.run["config"]["policies"])
+        for policy in policies:
+            check_choice("policy", policy, labels)
+        tables, shown = (self.jobs, self.allocation, self.links), policies or labels[:2]
+        return replay.page({label: replay.History.of(label, self.run, *tables) for label in shown})
 
     @property
     def _metrics(self) -> pd.DataFrame:

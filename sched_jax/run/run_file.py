@@ -34,6 +34,7 @@ _SCHEMA = {
         "load_in_span": (*_NUMBER, NoneType),
     },
     "notes": [str],
+    "racks": [[int]],
     "versions": {_EACH: str},
     "compile_seconds": _NUMBER,
     "run_seconds": _NUMBER,
@@ -46,7 +47,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Reads a folder's `run.json`, and names the first key that is missing or of the wrong type."""
     path = folder / RUN_FILE
     run = read_versioned(path, "results", FORMAT_VERSION)
-    filled: dict[str, Any] = {"files": {}, "user_files": {}} | run
+    filled: dict[str, Any] = {"files": {}, "user_files": {}, "racks": []} | run
     if isinstance(run.get("config"), dict):
         filled["config"] = {"vary": {}, "metrics": {}} | run["config"]
     if key := _bad_key(filled, _SCHEMA, ""):

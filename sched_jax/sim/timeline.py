@@ -22,6 +22,14 @@ _TAPE_LENGTH = 128
 _LEVELS = {"nic": NIC_LEVEL, "uplink": RACK_LEVEL}
 
 
+def racks_of(cluster: Cluster) -> list[list[int]]:
+    """Counts the GPUs that a timeline follows, by rack and node."""
+    node_of_gpu = np.nonzero(np.asarray(cluster.has_gpu))[0][:MAX_GPUS]
+    nodes, gpus = np.unique(node_of_gpu, return_counts=True)
+    new_racks = np.flatnonzero(np.diff(np.asarray(cluster.rack)[nodes])) + 1
+    return [rack.tolist() for rack in np.split(gpus, new_racks)]
+
+
 class Snapshot(struct.PyTreeNode):
     """What held during one step, and the time at which it ended."""
 

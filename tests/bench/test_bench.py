@@ -50,6 +50,17 @@ def test_scaling_is_worked_out_from_the_timings(command, tmp_path, monkeypatch):
     status, out, _ = command("bench", "parts=[scaling]", "out=b")
     assert status == 0 and out.count(" 10.0x") == 6 and (tmp_path / "b/scaling.png").exists()
     assert "exists" in command("bench", "parts=[scaling]", "out=b")[2]
+    assert command("bench", "parts=[scaling]", "policies=[dars]", "out=d")[1].count(" 10.0x") == 1
+
+
+def test_effects_are_timed_off_and_on(command, monkeypatch):
+    def made_up(run):
+        """An event costs as much again for each effect, and for quotas."""
+        results = type("Results", (), {"replicas": pd.DataFrame({"decisions": [1]})})
+        return Timing(results, 0, 1 + len(run.world.effects) + (run.world.quotas is not None))
+
+    monkeypatch.setattr("sched_jax.bench.effects.time_comparison", made_up)
+    assert command("bench", "parts=[effects]")[1].count(" 5.00x") == 2
 
 
 @pytest.mark.parametrize(

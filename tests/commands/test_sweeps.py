@@ -138,8 +138,9 @@ def test_names_stay_text_in_every_output(trace_file, tmp_path):
         def handle_data(self, data):
             self.texts.append(data)
 
-    Page().feed((tmp_path / "report.html").read_text())
-    assert "script" not in Page.tags and set(NAMES) <= set(Page.texts)
+    Page().feed(page := (tmp_path / "report.html").read_text())
+    assert page.count("<script") == 1  # the replay's own
+    assert set(NAMES) <= set(Page.texts)
     assert Page.sources and all(source.startswith("data:image/png") for source in Page.sources)
     latex = (tmp_path / "leaderboard.tex").read_text()
     assert r"\$\textbackslash{}frac\{a\$ \& 50\%\_\#" in latex and r"\input" not in latex

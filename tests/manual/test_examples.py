@@ -26,6 +26,7 @@ STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16)
 FILES = {
     "jobs.txt": SACCT,
     "topology.conf": TREE,
+    "slurm.conf": "NodeName=n[1-8] Gres=gpu:v100:8\n",
     "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",
     "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
     "mine.csv": "\n".join(["gpus,nodes,local_batch,step_time", *STEPS]),

@@ -1,12 +1,11 @@
 """Learning a placer from samples of a real cluster, on small replicas."""
 
 import json
-from pathlib import Path
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
+from matrix import exhaustive
 from paths import STORED, trained_file
 from test_interference import FRAIL, HARDY, HEAVY, TYPES, beside
 
@@ -15,21 +14,17 @@ from sched_jax.learn import maml as meta
 from sched_jax.learn.checkpoints import part_of, read_network_file
 from sched_jax.methods.meta import samples as fitting
 from sched_jax.methods.meta.checkpoints import read_placer
-from sched_jax.methods.meta.clusters import RealCluster
 from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
 from sched_jax.methods.meta.prospects import Surroundings
 from sched_jax.methods.meta.recipe import Recipe
 from sched_jax.methods.meta.samples import Samples
-from sched_jax.papers import meta_runs, networks
-from sched_jax.papers.experiment import Setup
-from sched_jax.papers.meta import study
 from sched_jax.placement.placers import Need
-from sched_jax.scenario import building as scenario_module
 
 SMALL = {"workload": {"jobs": 32}}
 KEYS = ["scenario=interference", "workload.jobs=32", "replicas=8", "train.samples=24"]
 KEYS += ["train.tasks=2", "train.episodes=192", "train.validations=3", "train.steps=1"]
+REPTILE = [*KEYS, "train.method=reptile"]
 
 
 def made_up(pairs, truth, repeats=12):
@@ -59,8 +54,8 @@ def test_the_ensemble_disagrees_more_on_combinations_that_it_has_not_seen():
 
 def test_many_samples_are_predicted_as_a_few_are():
     """From 256 on, a plain `jax.jit` gets these wrong on a CPU under JAX 0.10.2."""
-    path = trained_file("meta", "interference")
-    model, arrays = read_placer(path).model, read_network_file(path, "meta")[1]
+    path = trained_file("harmony", "interference")
+    model, arrays = read_placer(path).model, read_network_file(path, "harmony")[1]
     samples = part_of(arrays, "samples", Samples.empty(Recipe.samples, model.types), path)
     many = jax.tree.map(lambda array: np.concatenate([array] * 4), samples)
     errors = fitting.predict(model, many).mean(axis=0) - np.log(many.slowdown)
@@ -72,35 +67,9 @@ def small_loop(**recipe):
     return Loop.of(scenario, sj.make_policy("harmony").replace(placer="pack"), Recipe(**recipe), 0)
 
 
-@pytest.mark.slow
-def test_the_learner_never_reads_the_true_table(monkeypatch):
-    """With the same samples replayed and the table made NaN, it learns the very same."""
-    taken, measure = [], RealCluster.measure
-
-    def recorded(*arguments):
-        taken.append(measure(*arguments))
-        return taken[-1]
-
-    def learned():
-        scenario = sj.make_scenario("interference", **SMALL)
-        return str(sj.adapt(scenario, samples=24, steps=2).placer)
-
-    monkeypatch.setattr(RealCluster, "measure", recorded)
-    honest = learned()
-    assert sum(samples.count for samples in taken) == 24
-    table = scenario_module._excess
-    monkeypatch.setattr(scenario_module, "_excess", lambda *given: 3 * table(*given))
-    replay, taken = iter(taken), []
-    assert learned() != honest  # through the samples
-    monkeypatch.setattr(scenario_module, "_excess", lambda *given: np.nan * table(*given))
-    monkeypatch.setattr(RealCluster, "measure", lambda *_: next(replay))
-    assert learned() == honest
-    assert next(replay, None) is None
-
-
 def test_samples_are_the_true_slowdowns_and_exploration_seeks_doubt():
     loop, key = small_loop(samples=24), jax.random.key(0)
-    shipped = sj.make_policy("meta", "interference").placer
+    shipped = sj.make_policy("harmony", "interference").placer
     placer = loop.placer(shipped.params, loop.nothing_found(key))
     truth = sj.make_policy("oracle_greedy").placer.model
     doubt = {}
@@ -137,11 +106,12 @@ def test_the_true_table_as_a_stand_in_gives_the_true_schedule(trace_file):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path, monkeypatch):
     def placer(out):
         return str(read_placer(tmp_path / out / "checkpoint.safetensors"))
 
-    status, _, err = command("train", "policy=meta", *KEYS, "out=whole")
+    status, _, err = command("train", "policy=meta", *REPTILE, "out=whole")
     assert status == 0 and "192 of 192 episodes, 48 real samples" in err
 
     def killed(self, state, key, done, iterate=meta.MetaLearning.iterate):
@@ -151,8 +121,8 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
 
     with monkeypatch.context() as patch:
         patch.setattr(meta.MetaLearning, "iterate", killed)
-        assert command("train", "policy=meta", *KEYS, "out=cut")[0] == 130
-    assert "Going on" in command("train", "policy=meta", *KEYS, "out=cut")[2]
+        assert command("train", "policy=meta", *REPTILE, "out=cut")[0] == 130
+    assert "Going on" in command("train", "policy=meta", *REPTILE, "out=cut")[2]
     assert placer("cut") == placer("whole")
 
     start = "policy.checkpoint=whole/checkpoint.safetensors"
@@ -180,7 +150,8 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
         ("simulate policy.placer=metta", "did you mean 'meta'"),
         ("simulate policy.placer=none.safetensors", "no such file"),
         ("simulate workload.task=2", "only to the jobs of scenario=interference"),
-        ("leaderboard study=meta", "needs scenario=interference"),
+        ("leaderboard study=meta scenario=parameter_server", "without parameter servers"),
+        ("train policy=harmony train.prior=pooled", "only with meta's train.method=inference"),
         ("leaderboard study=meta scenario=interference controls=.", "needs checkpoints of meta"),
     ],
 )
@@ -204,30 +175,7 @@ def test_placers_of_version_1_still_mean_the_same():
 
 
 def test_what_ships_had_equal_samples_of_the_default_task():
-    for name in ("meta", "harmony", "least_interference"):
+    for name in ("harmony", "least_interference"):
         header, arrays = read_network_file(trained_file(name, "interference"), name)
         assert arrays["samples/taken"].sum() == Recipe.samples
         assert header["config"]["workload"]["task"] == 0 and set(TYPES) <= set(header["types"])
-
-
-def test_the_study_reads_its_runs_rightly(monkeypatch):
-    def rows(factor):
-        return pd.DataFrame({"replica": range(9), "mean_jct": factor * np.linspace(90, 110, 9)})
-
-    def made_up(self, make, tasks, seeds, strength=1.0):
-        """The baselines take 1, the oracle 0.9, and every learned placer 0.92."""
-        fixed = {"oracle_greedy": 0.9}.get(make(0, 0), 1) if seeds == [0] else None
-        return [rows(fixed or 0.92) for _ in seeds]
-
-    harmony = {(task, 0): "" for task in networks.STEADY}
-    controls = networks.Controls({"reptile": {0: "", 1: ""}}, harmony)
-    monkeypatch.setattr(networks.Controls, "under", lambda folder: controls)
-    monkeypatch.setattr(meta_runs, "make_policy", lambda name, scenario: name)
-    monkeypatch.setattr(meta_runs.Placers, "_run", made_up)
-    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
-    tables = study(Setup(8, 0), "interference", Path("controls"))[2::3]
-    steady, shifted, starts, strengths, exploration = tables
-    assert "| `tetris` | 100 ± 5.26 | -8.0% [-8.0%, -8.0%] | -8.0%, -8.0% | -10.0% |" in steady
-    assert strengths.count("| 80% [80%, 80%] |") == 12
-    assert "`random`" in starts and "not adapted again" in shifted
-    assert "| 64 | 10.0% | 10.0% | 92.0 ± 4.84 |" in exploration

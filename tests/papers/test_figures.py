@@ -1,5 +1,6 @@
 """The figures' tables, drawings and verdicts. Made-up runs stand in for the long simulations."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -25,6 +26,7 @@ from sched_jax.papers import (
 )
 from sched_jax.papers.catalogue import FIGURES
 from sched_jax.papers.experiment import Setup
+from sched_jax.papers.meta_samples import FewSamples
 from sched_jax.run.comparison import Comparison
 
 FACTORS = {"drf": 2.0, "asrpt": 0.8, "equal shares (`by_gain=false`)": 1.3}
@@ -55,11 +57,10 @@ def made_up(monkeypatch):
     mapped = pd.DataFrame({"heavy_edge": [1.3, 1.31, 1.32], "random": [2, 3, 2.5]})
     monkeypatch.setattr(computing, "usable_cores", lambda: 1)  # workers would not see the patches
     monkeypatch.setattr(Setup, "run", run)
-    monkeypatch.setattr(
-        meta_runs.Placers, "_run", lambda _, make, tasks, seeds, *rest: [rows("it")]
-    )
-    monkeypatch.setattr(meta_runs.Placers, "_explore", lambda *_: [(None, 0.1)] * 5)
-    monkeypatch.setattr(meta_runs.Placers, "steps_from", lambda *_: [rows("it")] * 6)
+    spans = {hours: {"meta": rows("it"), "oracle": rows("it")} for hours in (-1.0, 1.0)}
+    monkeypatch.setattr(meta_runs, "recovery", lambda *_: copy.deepcopy(spans))
+    monkeypatch.setattr(FewSamples, "run", lambda *_: [rows("it")])
+    monkeypatch.setattr(FewSamples, "errors", lambda *_: np.array([0.1, 0.2]))
     monkeypatch.setattr(Comparison, "run", timed)
     monkeypatch.setattr(dars, "denoising_steps", lambda *_: steps)
     gpus = steps.assign(revealed=2 * step, bay=job, gpu_type="t4", uplink_load=0.5)

@@ -14,7 +14,7 @@ from .clusters import Imagined
 
 MAX_SAMPLES = 16_384
 HARMONY: dict[str, Any] = {"explore": "random", "bonus": 10.0, "method": "pooled"}
-INFERENCE: dict[str, Any] = {"method": "inference", "tasks": 54, "episodes": 8192}
+INFERENCE: dict[str, Any] = {"method": "inference", "tasks": 54, "episodes": 2048}
 INFERENCE |= {"step_rate": 0.1}
 PRIORS = ("learned", "pooled", "oracle")
 _METHODS = ("inference", *maml.METHODS, "pooled")

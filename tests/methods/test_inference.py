@@ -1,0 +1,171 @@
+"""`meta`'s belief: what it learns from, how it forgets, and what it does without evidence."""
+
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from matrix import exhaustive
+from paths import STORED
+from test_interference import FRAIL, HARDY, HEAVY, beside
+
+import sched_jax as sj
+from sched_jax.learn.evolve import Evolution
+from sched_jax.methods.meta.belief import Belief
+from sched_jax.methods.meta.checkpoints import read_placer
+from sched_jax.methods.meta.placers import Network
+from sched_jax.methods.meta.prospects import Surroundings
+from sched_jax.methods.meta.samples import Samples
+from sched_jax.papers import meta as study
+from sched_jax.placement.placers import Need
+from sched_jax.workload import catalog
+
+SMALL = {"workload": {"jobs": 32}}
+PRIOR = sj.make_policy("meta", "interference").placer.prior
+
+
+def samples_of(table, strength, count, seed=0):
+    """Random pairs of types that share a node half and half, measured with 3% noise."""
+    random, excess = np.random.default_rng(seed), catalog.excess_slowdowns(PRIOR.types, table)
+    own, other = random.integers(len(excess), size=(2, count))
+    samples = jax.tree.map(np.array, Samples.empty(count, ("",) * (len(PRIOR.mean) - 1)))
+    samples.neighbours[np.arange(count), 0, other] = 0.5
+    slowdown = (1 + strength * excess[own, other] / 2) * np.exp(0.03 * random.normal(size=count))
+    return samples.replace(type=np.int32(own), slowdown=np.float32(slowdown), taken=own >= 0)
+
+
+@jax.jit
+def after(belief, samples, forgetting):
+    def update(old, sample):
+        return PRIOR.updated(old, sample, forgetting), None
+
+    return jax.lax.scan(update, belief, samples)[0]
+
+
+def error(belief, table, strength):
+    count, truth = len(PRIOR.types), strength * catalog.excess_slowdowns(PRIOR.types, table)
+    believed = np.asarray(PRIOR.model(belief.mean).excess)[0, :count, :count]
+    return np.sqrt(np.mean(np.log((1 + believed / 2) / (1 + truth / 2)) ** 2))
+
+
+@pytest.mark.parametrize(("table", "strength"), [("k80", 1.25), ("v100", 1.25), ("p100", 0.75)])
+def test_a_few_samples_tell_much_of_the_whole_table(table, strength):
+    start = Belief.initial(PRIOR.size)
+    belief = after(start, samples_of(table, strength, 16), 0.0)
+    assert error(belief, table, strength) < 0.75 * error(start, table, strength)
+
+
+def test_forgetting_recovers_from_a_change_of_the_physics():
+    errors = []
+    for forgetting in (0.005, 0.0):
+        belief = after(Belief.initial(PRIOR.size), samples_of("v100", 0.75, 256), forgetting)
+        errors.append(error(after(belief, samples_of("k80", 1.25, 16), forgetting), "k80", 1.25))
+    assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.slow
+def test_it_learns_from_observed_speeds_and_from_nothing_else():
+    """It is replayed on the observations of a run, so the engine and its table are out of reach.
+
+    If those show the speeds of a cluster without interference, it finds no evidence of any.
+    """
+    sim = sj.make_sim(sj.make_scenario("interference", load=2.0, **SMALL), window=32)
+    policy, key = sj.make_policy("meta", "interference"), sj.replica_key(0, 0)
+
+    @jax.jit
+    def run(sim, policy):
+        def step(state, _):
+            return sim.step(policy, state), sim.observe(state)
+
+        return jax.lax.scan(step, sim.init(policy, key), length=64)
+
+    last, seen = run(sim, policy)
+    decide = jax.jit(lambda memory, seen: policy.decide(memory, seen, key)[0])
+
+    def belief_from(seen):
+        steps = [jax.tree.map(lambda a, at=at: a[at], seen) for at in range(64)]
+        memory = policy.init(steps[0])
+        for each in steps:
+            memory = decide(memory, each)
+        return memory.belief
+
+    seen, start = jax.device_get(seen), Belief.initial(PRIOR.size)
+    replayed, live = belief_from(seen), last.state.memory.belief
+    # The noise of its measurements differs from the run's.
+    assert np.linalg.norm(replayed.mean - live.mean) < 0.5 * np.linalg.norm(live.mean) > 0.5
+    blind = belief_from(seen.replace(speed=np.float32(seen.speed > 0)))
+    assert not blind.has_evidence and (blind.mean == start.mean).all()
+    quiet = run(sim.with_settings({"physics.interference": 0.0}), policy)[0].state.memory.belief
+    assert not quiet.has_evidence and (quiet.mean == start.mean).all()
+
+
+@pytest.mark.slow
+def test_without_evidence_it_is_the_plain_policy():
+    scenario = sj.make_scenario("interference", physics={"interference": 0}, **SMALL)
+    jobs = sj.compare(scenario, ["meta", "fifo_skip"], replicas=8).jobs
+    ours, plain = (rows["end_time"] for _, rows in jobs.groupby("policy", observed=True))
+    np.testing.assert_array_equal(ours, plain)
+
+
+def test_a_shift_changes_the_slowdowns_from_its_time_on(trace_file):
+    rows = [("frail", 0, 2, 1000, FRAIL), ("heavy", 0, 4, 50_000, HEAVY)]
+    scenario = sj.make_scenario(
+        "interference",
+        trace=trace_file(rows, "job_id,submit_time,num_gpus,duration,model"),
+        physics={"interference": 0, "pause": 0},
+        shift={"at": 400, "interference": 2, "slowdowns": "k80"},
+    )
+    excess = catalog.excess_slowdowns([FRAIL, HEAVY], "k80")[0, 1]
+    end = sj.compare(scenario, ["bin_pack"]).jobs["end_time"][0]
+    assert excess > 0.1 and end == pytest.approx(400 + 600 * (1 + 2 * 4 / 8 * excess), rel=1e-5)
+
+
+@pytest.mark.slow
+@exhaustive
+def test_training_goes_on_after_a_kill_and_its_checkpoint_adapts(tmp_path, monkeypatch):
+    scenario = sj.make_scenario("interference", **SMALL)
+    recipe = {"tasks": 2, "samples": 16, "prior_updates": 5, "episodes": 192, "validations": 3}
+
+    def train(out):
+        return sj.train("meta", scenario, tmp_path / out, recipe=recipe, replicas=8).placer
+
+    def killed(self, state, key, done, iterate=Evolution.iterate):
+        if done > 0.2:
+            raise KeyboardInterrupt
+        return iterate(self, state, key, done)
+
+    whole = train("whole")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Evolution, "iterate", killed)
+        train("cut")
+    assert str(train("cut")) == str(whole)
+    path = tmp_path / "whole/checkpoint.safetensors"
+    adapted = sj.adapt(scenario, checkpoint=path, samples=16, steps=1).placer
+    assert adapted.belief.mean.any() and not whole.belief.mean.any()
+
+
+def stored_scores():
+    placer = read_placer(STORED / "meta_belief_v1/checkpoint.safetensors")
+    seen = beside(FRAIL, HEAVY, HARDY, held=[(5, 0), (0, 3)], gpus=4)
+    need = Need(np.int32(2), np.int32(4), np.zeros(2, np.int32), seen.free_gpus, seen.gpu_job)
+
+    def score(placer):
+        network = Network(placer.model, params=placer.params)
+        return network.scores(seen, Surroundings.of(seen, need, network.model), need)
+
+    return jax.jit(score)(placer).tolist()
+
+
+def test_a_stored_belief_still_means_the_same():
+    expected = json.loads((STORED / "meta_belief_v1/scores.json").read_text())
+    np.testing.assert_allclose(stored_scores(), expected, rtol=1e-4)
+
+
+def test_the_share_of_a_gap_is_that_of_the_means():
+    def rows(factor):
+        jcts = factor * np.linspace(90, 110, 9)
+        return pd.DataFrame({"policy": "it", "replica": range(9), "mean_jct": jcts})
+
+    assert study._share_of_gap(rows(1), rows(0.9), rows(0.92)) == "80% [80%, 80%]"
+    assert study._share_of_gap(rows(1), rows(1.1), rows(0.92)) == "no gap is shown"
