@@ -64,7 +64,7 @@ _EXHAUSTIVE = {
     ("drf", "servers"),
     ("optimus", "rounds"),
     ("pollux", "rounds"),
-    *((name, "effects") for name in _POLICIES["effects"] if name not in at_home_in("production")),
+    *((name, "pollux") for name in _POLICIES["pollux"] if name not in ("srtf", "optimus")),
 }
 PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
 IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ

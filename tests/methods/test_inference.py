@@ -64,6 +64,16 @@ def test_forgetting_recovers_from_a_change_of_the_physics():
     assert errors[0] < 0.6 * errors[1]
 
 
+class SameNoise(sj.Policy):
+    inner: sj.Policy
+
+    def init(self, seen):
+        return self.inner.init(seen)
+
+    def decide(self, memory, seen, key):
+        return self.inner.decide(memory, seen, jax.random.key(0))
+
+
 @pytest.mark.slow
 def test_it_learns_from_observed_speeds_and_from_nothing_else():
     """It is replayed on the observations of a run, so the engine and its table are out of reach.
@@ -71,7 +81,7 @@ def test_it_learns_from_observed_speeds_and_from_nothing_else():
     If those show the speeds of a cluster without interference, it finds no evidence of any.
     """
     sim = sj.make_sim(sj.make_scenario("interference", load=2.0, **SMALL), window=32)
-    policy, key = sj.make_policy("meta", "interference"), sj.replica_key(0, 0)
+    policy, key = SameNoise(sj.make_policy("meta", "interference")), sj.replica_key(0, 0)
 
     @jax.jit
     def run(sim, policy):
@@ -92,8 +102,8 @@ def test_it_learns_from_observed_speeds_and_from_nothing_else():
 
     seen, start = jax.device_get(seen), Belief.initial(PRIOR.size)
     replayed, live = belief_from(seen), last.state.memory.belief
-    # The noise of its measurements differs from the run's.
-    assert np.linalg.norm(replayed.mean - live.mean) < 0.5 * np.linalg.norm(live.mean) > 0.5
+    assert np.linalg.norm(live.mean) > 1
+    np.testing.assert_allclose(replayed.mean, live.mean, atol=1e-3)
     blind = belief_from(seen.replace(speed=np.float32(seen.speed > 0)))
     assert not blind.has_evidence and (blind.mean == start.mean).all()
     quiet = run(sim.with_settings({"physics.interference": 0.0}), policy)[0].state.memory.belief
@@ -116,7 +126,7 @@ def test_a_shift_changes_the_slowdowns_from_its_time_on(trace_file):
         physics={"interference": 0, "pause": 0},
         shift={"at": 400, "interference": 2, "slowdowns": "k80"},
     )
-    excess = catalog.excess_slowdowns([FRAIL, HEAVY], "k80")[0, 1]
+    excess = float(catalog.excess_slowdowns([FRAIL, HEAVY], "k80")[0, 1])
     end = sj.compare(scenario, ["bin_pack"]).jobs["end_time"][0]
     assert excess > 0.1 and end == pytest.approx(400 + 600 * (1 + 2 * 4 / 8 * excess), rel=1e-5)
 

@@ -32,7 +32,7 @@ from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
 PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
-WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus", "waterfill")]
+WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -175,10 +175,10 @@ def test_no_result_depends_on_the_chunk_or_the_cores():
 
 @cases(
     [
-        ("tiresias", "pollux"),
-        ("asrpt", "pipeline"),
-        ("dars_allocation", "pollux"),
-        ("tetris", "servers"),
+        ("tiresias", "effects"),
+        ("srtf", "pollux"),
+        *[("asrpt", "pipeline"), ("dars_allocation", "pollux"), ("tetris", "servers")]
+        * IS_EXHAUSTIVE,
     ]
 )
 def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeypatch):
