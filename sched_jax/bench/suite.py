@@ -1,6 +1,6 @@
 """The benchmark: its keys, and its parts in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,7 @@ class Benchmark:
         else:
             yield f"At a batch of {replicas:,}, on one core unless it says otherwise ({about})"
         peer_case = _OWN_CASE if self.own else self.case or _PEERS_CASE
-        on_one_core = {
+        on_one_core: dict[str, Callable[[], list[str]]] = {
             "peers": lambda: measure_peers(cases, replicas, self.peer, peer_case),
             "policies": lambda: _decision_costs(policies, replicas),
             "scaling": lambda: self._scaling(replicas, policies),
