@@ -45,8 +45,9 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
         f"{UNSEEN_CLUSTERS * few.sets} sets of samples, each with {few.repeats} replicas.",
         _few_table(few),
         "## Exploration",
-        "The error is the root mean square, in log speed, on other samples, whose own noise is 3%.",
-        _exploration_table(few),
+        "The error is the root mean square, in log speed, on other samples, whose own noise is 3%. "
+        "The training seeds share the replicas.",
+        _exploration_table(FewSamples(setup, networks, share=True)),
         "## Adapting as it runs",
         "`meta` starts from its prior in every replica. The gap to the lower bound is from a "
         "sixteenth of them.",
@@ -57,7 +58,7 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
         "## Away from home",
         "The rival has `meta`'s job order and the best plain placer, which is chosen on other "
         "replicas.",
-        _plain_table(setup, networks, cheap, with_helios=setup.data is not None),
+        _plain_table(setup.divided(8), networks, cheap, with_helios=setup.data is not None),
     ]
 
 
@@ -134,7 +135,9 @@ def _plain_table(
     runs = {f"`{name}`": meta_runs.against_plain(setup, controls, name) for name in scenarios}
     if with_helios:
         changes = {"trace": setup.in_data(_HELIOS), "cluster": _HELIOS_CLUSTER}
-        runs["Helios"] = meta_runs.against_plain(setup, controls, "interference", **changes)
+        runs["Helios"] = meta_runs.against_plain(
+            setup.divided(4), controls, "interference", **changes
+        )
     rows = [
         [label, rival, f"{len(meta):,}", mean_of(plain), change(against(plain, meta))]
         for label, (rival, plain, meta) in runs.items()

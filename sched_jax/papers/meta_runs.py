@@ -49,8 +49,8 @@ def in_unseen_tasks(setup: Setup, policy: Policy, *, shifted: bool) -> pd.DataFr
 def rivals() -> dict[str, Policy]:
     """Gives the simple rules as they are, and then with as many moves as `meta` has."""
     plain = {f"`{name}`": make_policy(name, "interference") for name in BASELINES}
-    moving = {f"{name}, `migrations=1`": p.replace(migrations=1) for name, p in plain.items()}
-    return plain | moving
+    packing = [*plain.items()][1:]  # `load_balance` spreads every job again
+    return plain | {f"{name}, `migrations=1`": p.replace(migrations=1) for name, p in packing}
 
 
 def gap_to_bound(setup: Setup, policy: Policy, *, shifted: bool) -> pd.DataFrame:
@@ -108,7 +108,7 @@ def against_plain(
         f"`{name}`, `placer={placer}`": make_policy(name, scenario, placer=placer)
         for placer in _PLAIN_PLACERS
     }
-    trials = replace(setup.divided(32), seed=setup.seed + 1000).run(preset, plain, **changes)
+    trials = replace(setup.divided(8), seed=setup.seed + 1000).run(preset, plain, **changes)
     best = min(plain, key=lambda label: trials[label]["mean_jct"].mean())
     runs = []
     for seed in controls.seeds:

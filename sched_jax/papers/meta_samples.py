@@ -60,9 +60,11 @@ def _errors(policies: Meta, samples: Samples) -> jax.Array:
 
 
 class FewSamples:
-    def __init__(self, setup: Setup, controls: Controls) -> None:
-        self.seed, self.controls = setup.seed, controls
-        each = -(-setup.replicas // UNSEEN_CLUSTERS)
+    """Runs each training seed on all the replicas or, if they `share` them, on its own part."""
+
+    def __init__(self, setup: Setup, controls: Controls, *, share: bool = False) -> None:
+        self.seed, self.controls, self.share = setup.seed, controls, share
+        each = -(-setup.replicas // (UNSEEN_CLUSTERS * (len(controls.seeds) if share else 1)))
         self.sets = min(max(each, 2), _MOST_SETS)
         self.repeats = -(-each // self.sets)
         self.scenarios = [
@@ -121,7 +123,8 @@ class FewSamples:
         means, count = [], self.sets * self.repeats
         for task, episodes in enumerate(self.episodes):
             policies = jax.tree.map(lambda a: np.repeat(a, self.repeats, 0), learner(task, seed))
-            totals = episodes.play(plan_of(policies, self.seed, task * count + np.arange(count)))
+            first = count * (task + UNSEEN_CLUSTERS * self.controls.seeds.index(seed) * self.share)
+            totals = episodes.play(plan_of(policies, self.seed, first + np.arange(count)))
             if not totals.finished.all():
                 raise InputError(
                     f"a learner lets more than {_WINDOW} jobs queue in test task {task}"

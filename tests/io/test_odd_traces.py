@@ -105,7 +105,7 @@ TABLES = {
         "job_id,num_gpu,submit_time,duration,expect_time_list\n0,2,0,1,5-9\n1,4,1,0.5,7\n",
         {"time_unit": "min"},
         0,
-        "deadlines and their rewards are not used",
+        "A soft deadline counts by its first time",
     ),
     "SWF with requests, parts of a run and further fields": (
         "; Computer: x\n"

@@ -110,7 +110,7 @@ def read(table: Table, spec: ReadSpec) -> Records:
     names = {key: name for key, name in optional.items() if name in table.columns}
     names |= layout.required
     used = {*names.values(), *layout.marks, *layout.unused, "start_time"}
-    used |= set(_CHRONUS) if table.columns.keys() >= set(_CHRONUS) else set()
+    used |= set(_CHRONUS) if _CHRONUS[0] in table.columns else set()
     ignored = tuple(column for column in table.columns if column not in used)
     notes = _doubts(table, names, ignored)
 
@@ -179,11 +179,13 @@ def _terms(
     }
     if deadline and table.has_dates(deadline):
         return columns | {"deadline": since(table, deadline, submit, spec.time_unit, notes)}
-    if not deadline and table.columns.keys() >= set(_CHRONUS):
-        # A soft deadline lists later times too, which earn less. Best-effort jobs have none.
-        deadline, is_best_effort = _CHRONUS[0], table.text(_CHRONUS[1]).isin(["1", "1.0"])
+    if not deadline and _CHRONUS[0] in table.columns:
+        deadline, best_effort = _CHRONUS
+        notes.append("A soft deadline counts by its first time, and rewards are not used.")
         first = table.text(deadline).str.replace("-.*", "", regex=True)
-        table = table.with_text(deadline, first.mask(is_best_effort, ""))
+        if best_effort in table.columns:  # such jobs have no deadline
+            first = first.mask(table.text(best_effort).isin(["1", "1.0"]), "")
+        table = table.with_text(deadline, first)
     return columns | {"deadline": lengths(table, deadline, unit, notes)}
 
 
