@@ -83,7 +83,8 @@ def test_it_improves_resumes_logs_and_joins_a_table(command, tmp_path, user_file
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["sac", "clone", "evolve"])
 def test_the_other_methods_improve_it_too(method, command, tmp_path, user_file):
-    keys = [f"train.method={method}", "train.episodes=256", "train.rate=0.02"]
+    rate = 0.002 if method == "sac" else 0.02  # whose actor must not outrun its critics
+    keys = [f"train.method={method}", "train.episodes=256", f"train.rate={rate}"]
     keys += ["train.batch=32", "train.spread=0.1"] * (method == "evolve")
     status, _, err = command("train", *KEYS, *keys, "out=t")
     assert status == 0, err
@@ -117,8 +118,15 @@ def test_an_episode_s_costs_add_up_to_its_metrics():
 
 @pytest.mark.slow
 def test_a_step_over_many_seeds_lowers_for_accelerators():
-    scenario = sj.make_scenario(workload={"jobs": 16})
-    actor = sj.make_policy("dars", space="allocation") if IS_EXHAUSTIVE else sizer()
+    class Exact(type(sizer())):
+        """The precision of a user's own network is theirs to choose."""
+
+        def logits(self, features):
+            with jax.default_matmul_precision("highest"):
+                return super().logits(features)
+
+    scenario, actor = sj.make_scenario(workload={"jobs": 16}), Exact(params=sizer().params)
+    actor = sj.make_policy("dars", space="allocation") if IS_EXHAUSTIVE else actor
     trainer = sj.make_trainer(actor, scenario, {"method": "actor_critic", "window": 8, "batch": 4})
     step = jax.vmap(lambda key: trainer.step(trainer.init(actor.params, key), key))
     module = lowered(step, jax.random.split(jax.random.key(0)))

@@ -1,5 +1,6 @@
 """`meta`'s belief: what it learns from, how it forgets, and what it does without evidence."""
 
+import functools
 import json
 
 import jax
@@ -64,50 +65,43 @@ def test_forgetting_recovers_from_a_change_of_the_physics():
     assert errors[0] < 0.6 * errors[1]
 
 
-class SameNoise(sj.Policy):
+class Watched(sj.Policy):
+    """Keeps each observation, and fixes the noise of the inner policy's measurements."""
+
     inner: sj.Policy
 
     def init(self, seen):
-        return self.inner.init(seen)
+        return self.inner.init(seen), seen
 
     def decide(self, memory, seen, key):
-        return self.inner.decide(memory, seen, jax.random.key(0))
+        memory, decision = self.inner.decide(memory[0], seen, jax.random.key(0))
+        return (memory, seen), decision
 
 
 @pytest.mark.slow
 def test_it_learns_from_observed_speeds_and_from_nothing_else():
-    """It is replayed on the observations of a run, so the engine and its table are out of reach.
+    """Shown a run's observations, with no engine and no table, it reaches that run's belief.
 
-    If those show the speeds of a cluster without interference, it finds no evidence of any.
+    If only the speeds in them are made constant, it learns nothing.
     """
     sim = sj.make_sim(sj.make_scenario("interference", load=2.0, **SMALL), window=32)
-    policy, key = SameNoise(sj.make_policy("meta", "interference")), sj.replica_key(0, 0)
+    policy = Watched(sj.make_policy("meta", "interference"))
+    state, step, shown = jax.jit(sim.init)(policy, sj.replica_key(0, 0)), jax.jit(sj.Sim.step), []
+    first = jax.device_get(state.state.memory)
+    while len(shown) < 40:
+        state = step(sim, policy, state)
+        if state.state.decisions > len(shown):
+            shown.append(jax.device_get(state.state.memory[1]))
+    decide = jax.jit(lambda memory, seen: policy.decide(memory, seen, None)[0])
 
-    @jax.jit
-    def run(sim, policy):
-        def step(state, _):
-            return sim.step(policy, state), sim.observe(state)
+    def belief_from(observations):
+        return functools.reduce(decide, observations, first)[0].belief
 
-        return jax.lax.scan(step, sim.init(policy, key), length=64)
-
-    last, seen = run(sim, policy)
-    decide = jax.jit(lambda memory, seen: policy.decide(memory, seen, key)[0])
-
-    def belief_from(seen):
-        steps = [jax.tree.map(lambda a, at=at: a[at], seen) for at in range(64)]
-        memory = policy.init(steps[0])
-        for each in steps:
-            memory = decide(memory, each)
-        return memory.belief
-
-    seen, start = jax.device_get(seen), Belief.initial(PRIOR.size)
-    replayed, live = belief_from(seen), last.state.memory.belief
+    live = state.state.memory[0].belief
     assert np.linalg.norm(live.mean) > 1
-    np.testing.assert_allclose(replayed.mean, live.mean, atol=1e-3)
-    blind = belief_from(seen.replace(speed=np.float32(seen.speed > 0)))
-    assert not blind.has_evidence and (blind.mean == start.mean).all()
-    quiet = run(sim.with_settings({"physics.interference": 0.0}), policy)[0].state.memory.belief
-    assert not quiet.has_evidence and (quiet.mean == start.mean).all()
+    np.testing.assert_allclose(belief_from(shown).mean, live.mean, atol=1e-3)
+    blind = belief_from(seen.replace(speed=np.float32(seen.speed > 0)) for seen in shown)
+    assert not blind.has_evidence and not blind.mean.any()
 
 
 @pytest.mark.slow

@@ -147,8 +147,7 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
         ("dars_genai_2", "dars_genai_1"),
         ("allocation", None),
         ("allocation_genai_1", "allocation"),
-        ("meta_interference_1", None),
-        ("least_interference_interference_1", "meta_interference_1"),
+        ("least_interference_interference_1", None),
     ]
     calls.clear()
     (tmp_path / "dars_genai_2/checkpoint.safetensors").write_bytes(b"cut")

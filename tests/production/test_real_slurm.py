@@ -1,5 +1,6 @@
 """Launching through a real Slurm, and reading what its own commands print."""
 
+import socket
 import sys
 from pathlib import Path
 
@@ -26,10 +27,9 @@ SMALL = ["policy=fifo", "physics=ideal", "workload.jobs=16", "replicas=64", "rep
 
 @pytest.fixture(scope="module")
 def slurm():
-    # JAX takes the first node's name for its coordinator's address.
-    with running_slurm(
-        ["localhost", "second"], accounting=HAS_ACCOUNTING, **MULTIFACTOR
-    ) as running:
+    # JAX takes the first node's name for its coordinator's address, and this one is on loopback.
+    host = socket.gethostname().split(".")[0]
+    with running_slurm([host, f"{host}-b"], accounting=HAS_ACCOUNTING, **MULTIFACTOR) as running:
         yield running
 
 

@@ -113,8 +113,9 @@ def test_an_operator_sees_real_waits_beside_replayed_ones(command, tmp_path):
     keys += ["policies=[slurm]", "tenants.by=tenant", "cluster.scale=1,1.25", "out=what_if"]
     status, out, err = command("compare", "-m", *keys)
     assert status == 0, err
-    real, replayed = (line.split() for line in out.splitlines() if line.endswith(("2,400", "100%")))
-    assert real[3] == replayed[1] == "2,400"
+    rows = [line.split() for line in out.splitlines() if line.endswith(("4,320", "%"))]
+    real, replayed, _, larger = rows
+    assert real[3] == replayed[1] == "2,400" and larger[1] == "800"
     assert command("report", "runs=what_if")[0] == 0
     page = (tmp_path / "what_if/report.html").read_text()
     assert "real (the log)" in page and "cluster.scale=1.25" in page

@@ -124,6 +124,7 @@ def _draw_cluster(axes: Axes, gpus: pd.DataFrame, revealed: int) -> None:
     axes.barh(loads.index, np.minimum(loads, 1.5), 0.4, left=width - 0.35, color=_LOAD)
     kinds = nodes[nodes["rack"] == 0].reset_index().reset_index().groupby("gpu_type")["level_0"]
     axes.set_xticks([*kinds.mean(), width + 0.3], [*kinds.groups, "uplink"])
+    axes.set_yticks(loads.index[:: -(-len(loads) // 16)])
     axes.set(xlim=(-0.55, width + 1.2), ylim=(len(loads) - 0.5, -0.5))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
