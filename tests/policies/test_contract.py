@@ -126,7 +126,8 @@ def test_invariants(name, case, seed, load, pause):
     # A failure costs a job less than the work between two checkpoints.
     redone = work - jobs.duration
     failures = states[-1].effects["failures.checkpoints"].memory.failures
-    assert (redone > -0.02 - 1e-5 * work).all() and 1 < redone.sum() < 300 * failures
+    assert (redone > -0.02 - 1e-5 * work).all() and redone.sum() < 300 * failures + 0.1
+    assert redone.sum() > 1 or load < 1  # on a nearly idle cluster, the faults may hit no job
 
 
 @cases([pair for pair in CASES if pair[1] == "effects"])

@@ -97,9 +97,11 @@ def test_a_users_own_rounds_give_the_schedule_of_the_built_in_ones():
 
 
 _AT_HOME = [("asrpt", "pipeline"), ("optimus", "servers"), ("tiresias", "rounds")]
+# The contract runs every policy under the built-in failures.
+_IN_POLLUX = POLICIES if matrix.IS_EXHAUSTIVE else ["srtf"]
 
 
-@matrix.cases([*((name, "pollux") for name in POLICIES), *_AT_HOME], quick=())
+@matrix.cases([*((name, "pollux") for name in _IN_POLLUX), *_AT_HOME], quick=())
 def test_every_policy_runs_around_nodes_that_are_down(name, case):
     scenario = matrix.scenario(case, load=2.0)
     half = NodeDown(scenario.cluster.nodes // 2)

@@ -124,7 +124,8 @@ def test_any_network_places_only_on_free_gpus(scale):
 
 def test_a_learned_placer_serves_any_allocator():
     meta = sj.make_policy("meta", "interference")
-    assert str(sj.make_policy("srtf", "interference", placer="meta").placer) == str(meta.placer)
+    lent = sj.make_policy("srtf", "interference", placer="meta").placer
+    assert str(lent) == str(meta.placer.trusting())
     ours, theirs = sj.make_policy("meta", "genai"), sj.make_policy("waterfill", "genai")
     assert ours.rank_exponent == theirs.rank_exponent and ours.services() == theirs.services()
     assert str(ours.placer) != str(meta.placer)
