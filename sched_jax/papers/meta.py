@@ -37,7 +37,7 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     if scenario != "interference":
         return [seeds, _plain_table(setup, networks, [scenario])]
     few = FewSamples(setup, networks)
-    cheap = [name for name in SCENARIOS if name not in ("parameter_server", "contended")]
+    others = [name for name in SCENARIOS if name != "parameter_server"]
     return [
         f"{seeds} There are {UNSEEN_CLUSTERS} test tasks, which share the replicas.",
         f"## With {FEW} real samples",
@@ -58,7 +58,7 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
         "## Away from home",
         "The rival has `meta`'s job order and the best plain placer, which is chosen on other "
         "replicas.",
-        _plain_table(setup.divided(8), networks, cheap, with_helios=setup.data is not None),
+        _plain_table(setup.divided(8), networks, others, with_helios=setup.data is not None),
     ]
 
 

@@ -9,7 +9,7 @@ from ..ops.split import Split
 from .effects import Effect
 from .interface import Observation
 
-_JOULES_PER_KWH = 3.6e6
+_KWH_PER_JOULE = 1 / 3.6e6  # a factor, since XLA rounds a division differently in a batch
 
 
 class Energy(Effect):
@@ -28,4 +28,4 @@ class Energy(Effect):
         return memory.plus(jnp.where(seen.gpu_job >= 0, busy, idle).sum() * seconds)
 
     def metrics(self, memory: Split) -> dict[str, Array]:
-        return {"energy_kwh": memory.high / _JOULES_PER_KWH}
+        return {"energy_kwh": memory.high * _KWH_PER_JOULE}

@@ -128,6 +128,6 @@ def test_a_learned_placer_serves_any_allocator():
     assert str(lent) == str(meta.placer.trusting())
     ours, theirs = sj.make_policy("meta", "genai"), sj.make_policy("waterfill", "genai")
     assert ours.rank_exponent == theirs.rank_exponent and ours.services() == theirs.services()
-    assert str(ours.placer) != str(meta.placer)
+    assert str(ours.placer.prior.mean) == str(meta.placer.prior.mean)  # one checkpoint serves all
     with pytest.raises(sj.InputError, match="does not place parameter servers"):
         sj.compare("parameter_server", {"it": sj.make_policy("optimus", placer="meta")})
