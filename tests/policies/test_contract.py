@@ -32,6 +32,9 @@ from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
 PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
+# Programs under vmap take the longest to compile, so usually only some policies run that way.
+_USUALLY = ("fifo", "srtf", "tiresias", "waterfill", "slurm", "gittins", "dars_allocation")
+VMAPPED = [(n, case) for n, case in CASES if IS_EXHAUSTIVE or case != "effects" or n in _USUALLY]
 WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
@@ -233,7 +236,7 @@ def bits(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
 
-@cases(CASES)
+@cases(VMAPPED)
 def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_padding(name, case):
     """It also shows that a lane which has finished or filled its window stays as it is."""
     state = run_lanes(name, case).state
