@@ -209,7 +209,7 @@ def test_this_packages_code_and_data_count(sweep, tmp_path, monkeypatch):
     sweep(*SWEEP)
     monkeypatch.setattr(provenance, "_installed", provenance._installed.__wrapped__)
     assert sweep(*SWEEP).startswith("Skipped")
-    weights = "methods/meta/trained/meta_genai.safetensors"
+    weights = "methods/meta/trained/meta_interference.safetensors"
     for name in ("errors.py", "workload/profiles.json", weights):
         (copy / name).write_bytes((copy / name).read_bytes() + b" ")
         assert sweep(*SWEEP).endswith("sched_jax has changed")
