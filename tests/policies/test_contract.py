@@ -269,7 +269,8 @@ def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeyp
     check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
     monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
     module = module_for(("cuda",), name, case, batched(sj.Sim.step))
-    has_own_loops = case == "servers" or name.startswith("asrpt")  # which are not kernels
+    # Their own loops are not kernels, though the loop of quotas is.
+    has_own_loops = case == "servers" or (name.startswith("asrpt") and case != "effects")
     assert ("xla.gpu.triton" in module) != has_own_loops
 
 
