@@ -32,7 +32,7 @@ hydra:
       own.KEY=      only a case of your own: policy scenario trace load cluster.KEY physics
       peer=COMMAND  another simulator, run on one replica of that case; workload6 by default
       policies=[A]  those whose decisions are timed against Optimus's; all by default
-                    For scaling, those whose rows are timed. For effects: srtf and slurm
+                    For scaling alone, whose rows to time. For effects: srtf and slurm
                     For accelerator and agreement: srtf, optimus, waterfill and dars by default
       out=DIR       writes scaling.png and its data; overwrite=true
 

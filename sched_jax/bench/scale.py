@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from ..errors import InputError
 from ..report.table import grid
 from ..run.comparison import Comparison
 from ..runtime.compiler import reusing_traces
@@ -23,7 +22,10 @@ _DARS_NODES, _DARS_JOBS = 208, 416  # ten times as many nodes are past 2,048
 
 @reusing_traces()
 def scaling(replicas: int, policies: Collection[str]) -> pd.DataFrame:
-    """Times runs of growing size. The cost is that of a whole run, or of an event as nodes grow."""
+    """Times runs of growing size. The cost is that of a whole run, or of an event as nodes grow.
+
+    If any of `policies` has rows here, only those rows are timed.
+    """
 
     def pollux(jobs: int = 1, nodes: int = 1) -> dict[str, Any]:
         return {"workload": {"jobs": jobs * _JOBS}, "cluster": {"nodes": nodes * _NODES}}
@@ -37,10 +39,8 @@ def scaling(replicas: int, policies: Collection[str]) -> pd.DataFrame:
         *(("nodes", "srtf", x, pollux(x, x), replicas) for x in ends),
         *(("nodes", "dars", x, _contended(x), 1) for x in ends),
     ]
-    rows = []
-    if not any(case[1] in policies for case in cases):
-        raise InputError("parts=[scaling] needs one of the policies optimus, asrpt, srtf and dars")
-    for grown, policy, factor, scenario, count in (case for case in cases if case[1] in policies):
+    chosen, rows = [case for case in cases if case[1] in policies], []
+    for grown, policy, factor, scenario, count in chosen or cases:
         timing = time_comparison(Comparison(make_scenario(**scenario), [policy], replicas=count))
         cost = timing.seconds_per_decision if grown == "nodes" else timing.seconds * count
         rows.append({"grown": grown, "policy": policy, "factor": factor, "seconds": cost})

@@ -69,7 +69,7 @@ class Benchmark:
         on_one_core: dict[str, Callable[[], list[str]]] = {
             "peers": lambda: measure_peers(cases, replicas, self.peer, peer_case),
             "policies": lambda: _decision_costs(policies, replicas),
-            "scaling": lambda: self._scaling(replicas, policies),
+            "scaling": lambda: self._scaling(replicas, policies if parts == ["scaling"] else []),
             "startup": measure_startup,
             "reading": measure_reading,
             "fleet": measure_fleet,
@@ -124,7 +124,7 @@ class Benchmark:
         return cases
 
     def _scaling(self, replicas: int, policies: list[str]) -> list[str]:
-        table = scale.scaling(replicas, policies or list(POLICIES))
+        table = scale.scaling(replicas, policies)
         if self.out is not None:
             with staged(self._plot.parent, marker=self._plot.name) as scratch:
                 plot_scaling(table).savefig(scratch / self._plot.name, dpi=110)

@@ -51,6 +51,7 @@ def test_scaling_is_worked_out_from_the_timings(command, tmp_path, monkeypatch):
     assert status == 0 and out.count(" 10.0x") == 6 and (tmp_path / "b/scaling.png").exists()
     assert "exists" in command("bench", "parts=[scaling]", "out=b")[2]
     assert command("bench", "parts=[scaling]", "policies=[dars]", "out=d")[1].count(" 10.0x") == 1
+    assert command("bench", "parts=[scaling]", "policies=[fifo]")[1].count(" 10.0x") == 6
 
 
 def test_effects_are_timed_off_and_on(command, monkeypatch):
