@@ -19,7 +19,8 @@ from .points import Point, mean, relative, samples
 from .room import room_section
 
 _TIMINGS = 3
-_TUNED_IN = [name for name in SCENARIOS if name != "production"]  # where only some policies are
+# In `production`, only some of the policies are tuned.
+_TUNED_IN = [name for name in SCENARIOS if name != "production"]
 
 
 def _runs(setup: Setup, scenario: str, without: Sequence[str] = ()) -> dict[str, pd.DataFrame]:

@@ -14,12 +14,14 @@ from sched_jax.learn import maml as meta
 from sched_jax.learn.checkpoints import part_of, read_network_file
 from sched_jax.methods.meta import samples as fitting
 from sched_jax.methods.meta.checkpoints import read_placer
+from sched_jax.methods.meta.clusters import RealCluster
 from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
 from sched_jax.methods.meta.prospects import Surroundings
 from sched_jax.methods.meta.recipe import Recipe
 from sched_jax.methods.meta.samples import Samples
 from sched_jax.placement.placers import Need
+from sched_jax.scenario import building as scenario_module
 
 SMALL = {"workload": {"jobs": 32}}
 KEYS = ["scenario=interference", "workload.jobs=32", "replicas=8", "train.samples=24"]
@@ -65,6 +67,33 @@ def test_many_samples_are_predicted_as_a_few_are():
 def small_loop(**recipe):
     scenario = sj.make_scenario("interference", **SMALL)
     return Loop.of(scenario, sj.make_policy("harmony").replace(placer="pack"), Recipe(**recipe), 0)
+
+
+@pytest.mark.slow
+def test_the_learner_never_reads_the_true_table(monkeypatch):
+    """With the same samples replayed and the table made NaN, it learns the very same."""
+    taken, measure = [], RealCluster.measure
+
+    def recorded(*arguments):
+        taken.append(measure(*arguments))
+        return taken[-1]
+
+    def learned():
+        scenario = sj.make_scenario("interference", **SMALL)
+        ensemble = STORED / "meta_v1/checkpoint.safetensors"
+        return str(sj.adapt(scenario, checkpoint=ensemble, samples=24, steps=2).placer)
+
+    monkeypatch.setattr(RealCluster, "measure", recorded)
+    honest = learned()
+    assert sum(samples.count for samples in taken) == 24
+    table = scenario_module._excess
+    monkeypatch.setattr(scenario_module, "_excess", lambda *given: 3 * table(*given))
+    replay, taken = iter(taken), []
+    assert learned() != honest  # through the samples
+    monkeypatch.setattr(scenario_module, "_excess", lambda *given: np.nan * table(*given))
+    monkeypatch.setattr(RealCluster, "measure", lambda *_: next(replay))
+    assert learned() == honest
+    assert next(replay, None) is None
 
 
 def test_samples_are_the_true_slowdowns_and_exploration_seeks_doubt():

@@ -49,7 +49,8 @@ def test_other_scenarios_have_no_table():
 
 def test_the_table_is_gavel_s(shared):
     path = shared / "data/gavel/simulation_throughputs.json"
-    assert fit_types(path)[1].items() <= catalog.shipped().items()
+    tables = fit_types(path)[1]
+    assert tables["slowdowns"] == TABLE and tables.items() <= catalog.shipped().items()
     own = json.loads(path.read_text())["v100"]["('Transformer (batch size 16)', 1)"]
     ratio = own["null"] / own["('ResNet-50 (batch size 16)', 1)"][0]
     assert TABLE[FRAIL][HEAVY] == pytest.approx(ratio, abs=0.005)
