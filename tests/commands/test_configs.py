@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import yaml
+from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.registry import POLICIES
@@ -170,6 +171,7 @@ def on_node(observation, need, node=0):
 
 
 @pytest.mark.fresh_traces
+@exhaustive
 def test_own_parts_reach_the_results_and_the_runs_identity(command, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
     line = """simulate -m out=s replicas=2 physics=ideal vary.physics.pause=[0,0]

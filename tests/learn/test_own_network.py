@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from accelerators import check_for_accelerators, lowered
-from matrix import IS_EXHAUSTIVE
+from matrix import IS_EXHAUSTIVE, exhaustive
 from paths import ROOT, STORED
 
 import sched_jax as sj
@@ -82,6 +82,7 @@ def test_it_improves_resumes_logs_and_joins_a_table(command, tmp_path, user_file
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["sac", "clone", "evolve"])
+@exhaustive
 def test_the_other_methods_improve_it_too(method, command, tmp_path, user_file):
     rate = 0.002 if method == "sac" else 0.02  # whose actor must not outrun its critics
     keys = [f"train.method={method}", "train.episodes=256", f"train.rate={rate}"]

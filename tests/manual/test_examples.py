@@ -18,6 +18,7 @@ from sched_jax.papers import gallery
 from sched_jax.run import comparison
 from sched_jax.scenario import building as scenario
 from sched_jax.scenario.knobs import TUNED
+from sched_jax.sim.runner import Runner
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their Python compiles for minutes, and the tests of training make the same calls.
@@ -84,7 +85,7 @@ def test_python(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
 def test_commands(page, command, tmp_path, monkeypatch):
-    """Training, figures and benchmarks have tests of their own, and here only get started."""
+    """Training, figures, benchmarks and most runs have their own tests, so here they only start."""
 
     def begin(*_, **__):
         raise Begun
@@ -98,7 +99,11 @@ def test_commands(page, command, tmp_path, monkeypatch):
     monkeypatch.setattr(suite, "one_core", begin)
     monkeypatch.setattr(suite, "check_agreement", begin)
     monkeypatch.setattr(suite.accelerator, "check_available", begin)
+    if not IS_EXHAUSTIVE and page.stem not in ("sweeps", "production", "own-scheduler"):
+        monkeypatch.setattr(Runner, "run", begin)
     for words in commands(page):
+        if words[0] == "report" and Runner.run is begin:
+            continue
         keys = dict(word.split("=", 1) for word in words if "=" in word)
         if words[0] == "compare" and "trace" in keys:
             words.append("policies=[srtf]")

@@ -12,7 +12,6 @@ from paths import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 INSTALL = (ROOT / "notebooks/install.py").read_text().strip()
-COSTLY = ("train_dars", "own_network", "adapt_meta")  # the tests of training make the same calls
 
 
 def check_outputs(notebook, name):
@@ -52,7 +51,7 @@ def test_on_colab_it_installs_an_uploaded_wheel_and_keeps_the_loaded_numpy(monke
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, marks=[exhaustive] * (path.stem in COSTLY)) for path in NOTEBOOKS],
+    [pytest.param(path, marks=[exhaustive] * (path.stem != "tour")) for path in NOTEBOOKS],
     ids=lambda path: path.stem,
 )
 def test_runs_from_top_to_bottom(path, tmp_path, monkeypatch):

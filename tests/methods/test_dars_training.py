@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import IS_EXHAUSTIVE
+from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.learn import episodes
@@ -102,7 +102,8 @@ def test_nan_ends_the_command_and_keeps_a_checkpoint(command, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["actor_critic", "ppo"] if IS_EXHAUSTIVE else ["ppo"])
+@pytest.mark.parametrize("method", ["actor_critic", "ppo"])
+@exhaustive
 def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_path, monkeypatch):
     """The reward is made the jobs' mean first term, or its negative, so its effect is known."""
     last_terms = {}
@@ -128,6 +129,7 @@ def test_a_trainer_with_critics_raises_the_term_that_is_rewarded(method, tmp_pat
     assert trained.sampler == ("gaussian" if method == "ppo" else "ddim")
 
 
+@exhaustive
 def test_a_window_that_most_episodes_overflow_is_refused(tmp_path):
     with pytest.raises(sj.InputError, match=r"more than train\.window=1 jobs"):
         sj.train("dars", sj.make_scenario(**SMALL), tmp_path, recipe={"window": 1}, replicas=4)

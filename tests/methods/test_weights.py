@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from matrix import exhaustive
 from paths import STORED
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -53,7 +54,9 @@ def test_what_ships_is_small_and_says_how_it_was_made(scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("scenario", "replicas"), [("pollux", 50), ("genai", 10)])
+@pytest.mark.parametrize(
+    ("scenario", "replicas"), [("pollux", 50), pytest.param("genai", 10, marks=exhaustive)]
+)
 def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
     dars = sj.make_policy("dars", scenario)
     assert dars.steps >= 3 and getattr(dars, "sampler", "") != "gaussian" and dars.topology

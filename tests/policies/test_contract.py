@@ -33,8 +33,8 @@ from sched_jax.sim import runner as runner_module
 # Policies that differ only in traced knobs are one program.
 PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
 # Programs under vmap take the longest to compile, so usually only some policies run that way.
-_USUALLY = ("fifo", "srtf", "tiresias", "waterfill", "slurm", "gittins", "dars_allocation")
-VMAPPED = [(n, case) for n, case in CASES if IS_EXHAUSTIVE or case != "effects" or n in _USUALLY]
+_USUALLY = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
+VMAPPED = CASES if IS_EXHAUSTIVE else _USUALLY
 WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
@@ -160,7 +160,9 @@ def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", dict.fromkeys(case for _, case in CASES))
+@pytest.mark.parametrize(
+    "case", sorted({case for _, case in CASES} if IS_EXHAUSTIVE else {"effects", "llm"})
+)
 def test_no_policy_beats_the_lower_bound(case):
     for load in (0.5, 4.0):
         bound = lower_bounds(runner(case, load=load), 3)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matrix import exhaustive
 from real_slurm import (
     GPUS_PER_NODE,
     HAS_ACCOUNTING,
@@ -19,6 +20,7 @@ from sched_jax.io.formats.sacct_fields import COMMAND
 
 pytestmark = [
     pytest.mark.slow,
+    exhaustive,
     pytest.mark.skipif(not IS_AVAILABLE, reason="needs root, slurmctld, slurmd and sbatch"),
 ]
 SCHED_JAX = Path(sys.executable).with_name("sched-jax")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.learn.episodes import Episodes, Plan, new_replicas, stacked
@@ -102,6 +103,7 @@ def finish(*processes):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -9,6 +9,7 @@ import matrix
 import numpy as np
 import pandas as pd
 import pytest
+from matrix import exhaustive
 from node_down import NodeDown
 from paths import ROOT
 
@@ -162,6 +163,7 @@ def test_a_run_records_an_effects_fields_and_code():
     assert config(factors[0]) != config(factors[1])
 
 
+@exhaustive
 def test_a_sweep_takes_an_effect_by_target(command, tmp_path):
     TRACE.to_csv("jobs.csv", index=False)
     cluster = ["trace=jobs.csv", "cluster.nodes=2", "cluster.gpus_per_node=4", "physics=ideal"]
