@@ -12,6 +12,7 @@ from sched_jax.papers.experiment import Setup
 from sched_jax.papers.ranking import leaderboard
 from sched_jax.run.comparison import MAX_REPLICAS
 from sched_jax.runtime.compiler import reusing_traces
+from sched_jax.scenario.provenance import origin
 
 from .common import new_file, show
 from .config import keys_of, settings
@@ -51,8 +52,8 @@ def run(config: DictConfig) -> None:
     )
     heading = [
         f"# `{study}` in `{name}`" if study else f"# Leaderboard: `{name}`",
-        f"Written by `sched-jax leaderboard {command}`, at\n"
-        f"{load} and `knowledge={scenario.knowledge}`.\n"
+        origin(f"sched-jax leaderboard {command}"),
+        f"The runs have {load} and `knowledge={scenario.knowledge}`.\n"
         "Means over replicas with 95% intervals; changes are paired by replica.",
     ]
     write_file(path, "\n\n".join([*heading, *sections]))

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .errors import InputError, PolicyError
     from .learn.actor import Actor
     from .learn.checkpoints import load_params
-    from .papers.dars import plot_denoising
+    from .papers.dars_figures import plot_denoising
     from .placement.own import Placer
     from .placement.place import place
     from .policies.priority import Priority

@@ -24,6 +24,9 @@ from .experiment import Outside, Setup, figure
 from .points import Point, mean, relative, samples
 
 HELIOS = "helios/helios_venus_2vc_sept.csv"
+_BASELINES = at_home_in("pipeline")[2:]
+_QUICK_JOBS = 250  # which fit the first window, so that no second one is compiled
+_NOTE = "In llm, with 250 jobs, or 800 from 128 replicas on. Bars are 95% intervals over replicas."
 _KNOBS = ("paper's", "tuned")
 _PANELS = _PAPERS, _TUNED = [f"With the {knobs} knobs" for knobs in _KNOBS]
 _LARGE = {"cluster": {"nodes": 250}, "workload": {"jobs": 7500}}
@@ -59,15 +62,15 @@ def _sweeps(scenario: str) -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def _totals(
-    setup: Setup, changes: dict[str, Any], knobs: str, preset: str = "pipeline"
+    setup: Setup, changes: dict[str, Any], knobs: str, preset: str, names: Sequence[str]
 ) -> tuple[list[Any], pd.DataFrame]:
-    """Gives total JCTs in hours: of both forms of `asrpt` and each baseline, then the least."""
+    """Gives total JCTs in hours: of each named policy, and then of the best baseline."""
     scenario = make_scenario(preset, **changes)
     tuned_for = scenario if knobs == "tuned" else None
-    policies = {name: make_policy(name, tuned_for) for name in at_home_in("pipeline")}
+    policies = {name: make_policy(name, tuned_for) for name in names}
     runs = setup.run(preset, policies, **changes).values()
     each = [rows.assign(total=rows["mean_jct"] * scenario.workload.jobs / 3600) for rows in runs]
-    return each, min(each[2:], key=lambda rows: rows["total"].mean())
+    return each, min(each[-len(_BASELINES) :], key=lambda rows: rows["total"].mean())
 
 
 def _predicted(path: Path, predictors: Sequence[Predictor]) -> tuple[int, np.ndarray, list[Any]]:
@@ -87,11 +90,14 @@ def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     on_helios = []
     if setup.data:
         trace = setup.in_data(HELIOS)
-        on_helios = delay_section(trace) if scenario == "llm" else prediction_section(trace)
+        on_helios = [
+            *(prediction_section(trace) if scenario == "pipeline" else []),
+            *delay_section(trace),
+        ]
 
     def cells(changes: dict[str, Any], knobs: str) -> list[str]:
         own = setup.divided(_FEWER_WHEN_LARGE) if changes is _LARGE else setup
-        each, best = _totals(own, changes, knobs, scenario)
+        each, best = _totals(own, changes, knobs, scenario, at_home_in("pipeline"))
         return [*(mean_of(rows, "total") for rows in each), change(against(best, each[0], "total"))]
 
     header = [
@@ -141,30 +147,37 @@ def prediction_section(path: Path) -> list[str]:
 
 
 def _sweep(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
+    names = ["asrpt", *_BASELINES]
     for x, changes in settings.items():
+        changes = changes | {"workload": _jobs(setup) | changes.get("workload", {})}
         for panel, knobs in zip(_PANELS, _KNOBS, strict=True):
-            each, best = _totals(setup.scaled(0.5), changes, knobs)
-            for name, rows in zip(at_home_in("pipeline"), each, strict=True):
+            each, best = _totals(setup.scaled(0.25), changes, knobs, "llm", names)
+            for name, rows in zip(names, each, strict=True):
                 yield mean((panel, name, x), rows, "total", versus=("the best baseline", best))
+
+
+def _jobs(setup: Setup) -> dict[str, int]:
+    return {"jobs": _QUICK_JOBS} if setup.is_quick else {}
 
 
 def _chart(x: str, log: str) -> Chart:
     return Chart(dict.fromkeys(_PANELS, Panel(x, "total JCT (h)", log=log)))
 
 
-@figure("A-SRPT against job count", _chart("jobs", "xy"))
+@figure("A-SRPT against job count", _chart("jobs", "xy"), "In llm. Bars are 95% intervals.")
 def asrpt_jobs(setup: Setup) -> Iterator[Point]:
-    return _sweep(setup, {jobs: {"workload": {"jobs": jobs}} for jobs in (200, 800, 1600)})
+    counts = (_QUICK_JOBS, 800) if setup.is_quick else (100, _QUICK_JOBS, 800, 2400)
+    return _sweep(setup, {jobs: {"workload": {"jobs": jobs}} for jobs in counts})
 
 
-@figure("A-SRPT against the job mix", _chart("one-GPU jobs (%)", "y"))
+@figure("A-SRPT against the job mix", _chart("one-GPU jobs (%)", "y"), _NOTE)
 def asrpt_share(setup: Setup) -> Iterator[Point]:
-    return _sweep(setup, {x: {"workload": {"one_gpu_share": x / 100}} for x in (0, 40, 80)})
+    return _sweep(setup, {x: {"workload": {"one_gpu_share": x / 100}} for x in (0, 40, 75)})
 
 
-@figure("A-SRPT against NIC speed", _chart("NIC speed (Gb/s)", "xy"))
+@figure("A-SRPT against NIC speed", _chart("NIC speed (Gb/s)", "xy"), _NOTE)
 def asrpt_nic(setup: Setup) -> Iterator[Point]:
-    return _sweep(setup, {speed: {"cluster": {"nic_gbps": speed}} for speed in (1, 10, 50)})
+    return _sweep(setup, {speed: {"cluster": {"nic_gbps": speed}} for speed in _NIC_GBPS["llm"]})
 
 
 @figure(
@@ -175,17 +188,20 @@ def asrpt_nic(setup: Setup) -> Iterator[Point]:
             "Its cost": Panel("", "JCT against perfect prediction (%)", "dots", level=0),
         }
     ),
+    _NOTE,
 )
 def asrpt_prediction(setup: Setup) -> Iterator[Point]:
+    changes: dict[str, Any] = {"workload": _jobs(setup)}
     setup, policy = setup.scaled(0.5), {"asrpt": make_policy("asrpt")}
-    perfect = setup.run("pipeline", policy, estimator={"predictor": "oracle"})["asrpt"]
+    perfect = setup.run("llm", policy, estimator={"predictor": "oracle"}, **changes)["asrpt"]
     for name in _PREDICTORS:
-        world, workload = build(make_scenario("pipeline", estimator={"predictor": name}))
+        changes["estimator"] = {"predictor": name}
+        world, workload = build(make_scenario("llm", **changes))
         replicas = np.arange(setup.replicas, dtype=np.int32)
         jobs = Runner(world, workload.source, setup.seed, vectorised=False).draw(replicas)
         errors = np.abs(np.asarray(jobs.predicted) - np.asarray(jobs.duration)).mean(axis=1)
         yield mean(("Error", "", name), samples(errors), "value")
-        rows = setup.run("pipeline", policy, estimator={"predictor": name})["asrpt"]
+        rows = setup.run("llm", policy, **changes)["asrpt"]
         yield relative(("Its cost", "", name), rows, ("perfect prediction", perfect))
 
 
@@ -207,13 +223,13 @@ FIGURES = [asrpt_jobs, asrpt_share, asrpt_nic, asrpt_prediction, asrpt_real_pred
 FIGURES += [asrpt_mapping]
 PAPER = Paper(
     "A-SRPT",
-    "Every formula and constant is recalled or reconstructed; the jobs are generated.",
+    "every formula and constant, and the jobs.",
     [
         Claim(
             "Total JCT is below the best baseline's", asrpt_jobs, falls((_PAPERS, "asrpt", "800"))
         ),
         Claim("Also with no one-GPU jobs", asrpt_share, falls((_PAPERS, "asrpt", "0"))),
-        Claim("Also at 1 Gb/s", asrpt_nic, falls((_PAPERS, "asrpt", "1"))),
+        Claim("Also on a slow network", asrpt_nic, falls((_PAPERS, "asrpt", "50"))),
         Claim(
             "Also with every policy tuned (our test)", asrpt_jobs, falls((_TUNED, "asrpt", "800"))
         ),

@@ -1,11 +1,11 @@
 """Lists the papers, their figures by group and by name, and their studies."""
 
-from . import asrpt, dars, dars_allocation, meta, optimus, pollux, ranking
+from . import asrpt, dars, dars_allocation, dars_figures, meta, optimus, pollux, ranking
 
-PAPERS = [module.PAPER for module in (optimus, dars, meta, asrpt, pollux)]
+PAPERS = [module.PAPER for module in (optimus, dars_figures, meta, asrpt, pollux)]
 GROUPS = {
     "optimus": optimus.FIGURES,
-    "dars": dars.FIGURES,
+    "dars": dars_figures.FIGURES,
     "meta": meta.FIGURES,
     "asrpt": asrpt.FIGURES,
     "across": [ranking.methods, pollux.pollux_published, ranking.throughput],

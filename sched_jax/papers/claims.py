@@ -1,6 +1,6 @@
 """Judges a paper's claims by the tables of its figures, and writes the reproduction page."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -13,15 +13,11 @@ from .points import At
 Judge = Callable[[pd.DataFrame], tuple[str, str]]  # gives our result, and the verdict
 
 _INTRODUCTION = """\
-**The papers' full texts were not at hand**, only abstracts, authors' code and readers' notes. A
-paper's figure stands here only if we could read it in those, and some claims are our reading of an
-abstract or a recollection. Our scenarios are not the papers' testbeds, so a claim that fails here
-may hold there.
-
-Ours are paired changes with 95% intervals. A claim holds if the whole interval has its sign, and
-its far end reaches the published size. "In direction only" falls short of that size; "not shown"
-means that the interval leaves it open. Intervals leave out the variation between training seeds,
-unless the figure says otherwise."""
+**We had only the papers' abstracts, their authors' code and readers' notes.** Our scenarios are not
+their testbeds, so a claim that fails here may hold there. Our results are paired changes with 95%
+intervals over replicas. A claim holds if the whole interval has its sign, and its far end reaches
+the published size, where we could read one."""
+_HOLDS = "yes"
 
 
 @dataclass(frozen=True)
@@ -29,12 +25,12 @@ class Claim:
     text: str
     figure: Figure
     judge: Judge
-    published: str = "not read"
+    published: str = ""
 
 
 @dataclass(frozen=True)
 class Paper:
-    """A section of the reproduction page."""
+    """A paper's part of the reproduction page."""
 
     title: str
     reconstructed: str  # says which parts follow the paper, and which are ours
@@ -42,7 +38,7 @@ class Paper:
 
 
 def decided(holds: bool, fails: bool) -> str:
-    return "yes" if holds else "no" if fails else "not shown"
+    return _HOLDS if holds else "no" if fails else "not shown"
 
 
 def verdict(row: pd.Series, sign: int, size: float = 0) -> str:
@@ -71,24 +67,31 @@ def within(at: At, margin: float) -> Judge:
     return judge
 
 
-def page(
-    command: str,
-    papers: Iterable[Paper],
-    figures: Iterable[Figure],
-    tables: Mapping[str, pd.DataFrame],
-) -> str:
+def _row(paper: Paper, claim: Claim, tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    if (name := claim.figure.name) not in tables:
+        return [paper.title, claim.text, claim.published, "", "skipped: needs `data=`"]
+    try:
+        judged = claim.judge(tables[name])
+    except KeyError:  # an earlier release saved other points for this figure
+        judged = "", "skipped: needs `overwrite=true`"
+    return [paper.title, f"[{claim.text}]({name}.png)", claim.published, *judged]
+
+
+def page(origin: str, papers: Sequence[Paper], tables: Mapping[str, pd.DataFrame]) -> str:
     """Gives the page as Markdown. `tables` holds those of the figures that were drawn, by name."""
-
-    def cells(claim: Claim) -> list[str]:
-        if (name := claim.figure.name) not in tables:
-            return [claim.text, claim.published, "", "skipped: needs `data=`"]
-        return [f"[{claim.text}]({name}.png)", claim.published, *claim.judge(tables[name])]
-
-    parts = ["# Reproduction", f"Written by `{command}`.", _INTRODUCTION]
-    for paper in papers:
-        table = markdown.table(
-            ["claim", "published", "ours", "holds"], [*map(cells, paper.claims)], 4
-        )
-        parts += [f"## {paper.title}", paper.reconstructed, table]
-    rows = [[f"[`{f.name}`]({f.name}.png)", f.title] for f in figures if f.name in tables]
-    return "\n\n".join([*parts, "## Figures", markdown.table(["`figure=`", "shows"], rows, 2)])
+    rows = [_row(paper, claim, tables) for paper in papers for claim in paper.claims]
+    header = ["paper", "claim", "published", "ours", "holds"]
+    held, others = [r[:-1] for r in rows if r[-1] == _HOLDS], [r for r in rows if r[-1] != _HOLDS]
+    parts = [
+        "# Reproduction",
+        f"{len(held)} of {len(rows)} claims hold. {_INTRODUCTION}",
+        *("## What holds", markdown.table(header[:-1], held, 4)),
+        *("## What does not", markdown.table(header, others, 5)),
+        '"In direction only" falls short of the published size, and "not shown" is left open by '
+        "the interval.",
+        "## What is our reconstruction",
+        "\n".join(f"- **{paper.title}:** {paper.reconstructed}" for paper in papers),
+        f"The figures: {', '.join(f'[{name}]({name}.png)' for name in sorted(tables))}.",
+        origin,
+    ]
+    return "\n\n".join(parts)

@@ -9,10 +9,12 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -25,7 +27,7 @@ from .catalogue import FIGURES
 from .experiment import Setup
 from .networks import Retrained
 
-_WORKERS = 2  # each holds gigabytes of compiled programs
+_WORKERS_SETUP: ContextVar[Setup] = ContextVar("setup")  # it keeps the runs of earlier figures
 _WHILE_WORKING = ExitStack()  # a worker never leaves it
 
 
@@ -52,13 +54,20 @@ def computed(names: Sequence[str], setup: Setup) -> Generator[Table, None, None]
 
 
 def _in_workers(names: Sequence[str], setup: Setup) -> Iterator[Table]:
+    """Works inwards from both ends of the list, since neighbours share programs and runs."""
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork
-    lifeline, held = context.Pipe(duplex=False)
-    with ProcessPoolExecutor(_WORKERS, context, _begin_worker, (lifeline,)) as pool, held:
-        # The longest figures are listed last.
-        futures = [pool.submit(_table, name, setup) for name in reversed(names)]
+    (lifeline, held), left = context.Pipe(duplex=False), deque(names)
+    first, last = (ProcessPoolExecutor(1, context, _begin_worker, (lifeline, setup)) for _ in "ab")
+    takes = {first: left.popleft, last: left.pop}
+    with first, last, held:
+        running = {pool.submit(_table_in_worker, takes[pool]()): pool for pool in takes}
         try:
-            yield from (future.result() for future in as_completed(futures))
+            while running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    table, pool = future.result(), running.pop(future)
+                    if left:
+                        running[pool.submit(_table_in_worker, takes[pool]())] = pool
+                    yield table
         except BrokenProcessPool as error:
             raise InputError(
                 "a process that computed figures was killed, most likely for lack of memory; "
@@ -66,7 +75,7 @@ def _in_workers(names: Sequence[str], setup: Setup) -> Iterator[Table]:
             ) from error
 
 
-def _begin_worker(lifeline: Connection) -> None:
+def _begin_worker(lifeline: Connection, setup: Setup) -> None:
     """Sets up a worker, which ends as soon as its parent closes the lifeline or dies."""
 
     def watch() -> None:
@@ -76,8 +85,13 @@ def _begin_worker(lifeline: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.set_threshold(200_000)
+    _WORKERS_SETUP.set(setup)
     _WHILE_WORKING.enter_context(reusing_traces())
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _table_in_worker(name: str) -> Table:
+    return _table(name, _WORKERS_SETUP.get())
 
 
 def _table(name: str, setup: Setup) -> Table:

@@ -1,48 +1,27 @@
-"""DARS (Yuan et al., IEEE TMC 2025): its claims, and the experiments with `space=terms`."""
+"""DARS with `space=terms`, against the heuristics, at other loads and sizes, and its controls."""
 
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from ..errors import InputError
-from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
-from ..methods.dars.allocation.policy import AllocationDars
-from ..methods.dars.terms.denoising import denoising_steps, draw_strip
-from ..methods.dars.terms.policy import Dars
 from ..registry import make_policy
 from ..report import markdown
-from ..report.charts import Chart, Panel
 from ..report.stats import against
 from ..report.table import change, mean_of
 from ..scenario.building import make_scenario
 from ..scenario.knobs import TUNED
-from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from . import pollux
-from .claims import Claim, Paper, falls, rises
-from .dars_allocation import (
-    beats_ppo_and_sac,
-    best_of,
-    dars_allocation,
-    dars_learning,
-    on_workloads,
-)
+from .dars_allocation import best_of, on_workloads
 from .dars_controls import controls_section, find_controls
-from .experiment import Setup, figure
-from .points import Point, mean, relative
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure as Picture
+from .experiment import Setup
 
 Runs = dict[Any, pd.DataFrame]
 
 _RIVALS = ("waterfill", "sia")  # first and second among the heuristics in both scenarios
-_METRICS = {"Utility": ("utility", 1.0), "Bandwidth": ("cross_rack_bytes", 1e12)}
 _COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
-_UTILITY, _BYTES = "mean utility", "bytes across racks (TB)"
-_GOAL = "In genai; dars has bandwidth_weight=0.1. Bars are 95% intervals over replicas."
 
 
 def _terms(setup: Setup, scenario: str, **knobs: Any) -> Policy:
@@ -156,107 +135,3 @@ def _sampling_section(setup: Setup, scenario: str) -> list[str]:
         "Against its own settings, without retraining.",
         markdown.table(["", "mean JCT", "bytes across racks"], rows),
     ]
-
-
-def _against_heuristics(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
-    dars = _terms(setup, "genai", objective="utility", bandwidth_weight=0.1)
-    rules = {"waterfill": _utility_waterfill(), "optimus": make_policy("optimus", "genai")}
-    for x, changes in settings.items():
-        runs = setup.run("genai", {"dars": dars, **rules}, **changes)
-        for panel, (metric, unit) in _METRICS.items():
-            for name, rows in runs.items():
-                other = "dars" if name == "optimus" else "waterfill"
-                yield mean((panel, name, x), rows, metric, unit, (other, runs[other]))
-
-
-def _chart(x: str) -> Chart:
-    return Chart({"Utility": Panel(x, _UTILITY), "Bandwidth": Panel(x, _BYTES, log="y")})
-
-
-@figure("DARS against load", _chart("offered load (share of GPUs)"), _GOAL)
-def dars_load(setup: Setup) -> Iterator[Point]:
-    return _against_heuristics(setup, {load: {"load": load} for load in (0.25, 0.35, 0.45, 0.55)})
-
-
-@figure("DARS against cluster size", _chart("GPUs"), _GOAL)
-def dars_size(setup: Setup) -> Iterator[Point]:
-    return _against_heuristics(setup, {8 * n: {"cluster": {"nodes": n}} for n in (24, 32, 48)})
-
-
-@figure(
-    "DARS: a network trained with three steps, run with others",
-    Chart(dict.fromkeys(_COSTS, Panel("denoising steps", "change from one step (%)", level=0))),
-)
-def dars_steps(setup: Setup) -> Iterator[Point]:
-    runs = {steps: _dars(setup.scaled(4), "pollux", steps=steps) for steps in (1, 2, 3, 6)}
-    for panel, metric in _COSTS.items():
-        for steps, rows in runs.items():
-            yield relative((panel, "", steps), rows, ("one step", runs[1]), metric)
-
-
-@figure(
-    "DARS: utility against bandwidth",
-    Chart({"": Panel(_BYTES, _UTILITY, log="x")}),
-    "In genai. Bars are 95% intervals over replicas; one that leaves the plot includes 0.",
-)
-def dars_frontier(setup: Setup) -> Iterator[Point]:
-    names = ("dars, as its bandwidth_weight rises", "waterfill, as its traffic_penalty rises")
-    for series, runs in zip(names, _frontiers(setup), strict=True):
-        for knob, rows in runs.items():
-            sent = mean(("", series, knob), rows, *_METRICS["Bandwidth"])
-            point = mean(("", series, sent["y"]), rows, "utility")
-            yield point | {"x_low": sent["low"], "x_high": sent["high"], "knob": str(knob)}
-
-
-@figure("DARS: one decision", draw_strip, "In pollux.")
-def denoising(setup: Setup) -> list[Point]:
-    dars = _terms(setup, "pollux")
-    assert isinstance(dars, Dars)
-    return list(denoising_steps(make_scenario("pollux"), dars, setup.seed).to_dict("records"))
-
-
-def plot_denoising(policy: Policy, scenario: Scenario | str = "pollux", seed: int = 0) -> "Picture":
-    """Draws one decision of a `dars` policy, step by step from noise to the allocation.
-
-    Args:
-        policy: A `dars` policy of either space. For `terms`, its sampler is `ddim` or `ddpm`.
-        scenario: A preset's name, or a `Scenario` from `make_scenario`.
-        seed: Sets the jobs and the noise.
-
-    Returns:
-        A Matplotlib figure.
-    """
-    scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-    if isinstance(policy, AllocationDars):
-        return draw_allocations(revealing_steps(scenario, policy, seed))
-    if not isinstance(policy, Dars) or policy.sampler == "gaussian":
-        raise InputError("plot_denoising takes a dars policy, whose sampler is not gaussian")
-    return draw_strip(denoising_steps(scenario, policy, seed))
-
-
-FIGURES = [
-    dars_learning,
-    dars_load,
-    dars_size,
-    dars_steps,
-    dars_frontier,
-    denoising,
-    dars_allocation,
-]
-PAPER = Paper(
-    "DARS",
-    "All but the idea and the two objectives is reconstructed: the network, the training and the "
-    "scenario. The\nlearning curves are of `space=allocation`, and the rest of `space=terms`.",
-    [
-        Claim(
-            "More utility than the best heuristic", dars_load, rises(("Utility", "dars", "0.45"))
-        ),
-        Claim("Fewer bytes across racks than it", dars_load, falls(("Bandwidth", "dars", "0.45"))),
-        Claim("A diffusion actor does better than PPO and SAC", dars_learning, beats_ppo_and_sac),
-        Claim(
-            "Run with three steps, it has a lower JCT than with one",
-            dars_steps,
-            falls(("Mean JCT", "", "3")),
-        ),
-    ],
-)

@@ -1,6 +1,5 @@
 """DARS with `space=allocation`, against the best heuristics, its other space and its controls."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,22 +8,16 @@ import jax
 import pandas as pd
 
 from ..errors import InputError
-from ..methods.dars.allocation.picture import draw_allocations, revealing_steps
-from ..methods.dars.allocation.policy import AllocationDars
 from ..policies.base import Elastic
 from ..registry import POLICIES, make_policy
 from ..report import markdown
-from ..report.charts import Chart, Panel
 from ..report.stats import against
 from ..report.table import change, mean_of
 from ..scenario.building import make_scenario
 from ..sim.interface import Policy
 from . import pollux
-from .claims import decided
 from .dars_controls import controls_section, find_controls
-from .experiment import Setup, figure
-from .networks import LEARNERS
-from .points import Point, relative, samples
+from .experiment import Setup
 
 Runs = dict[Any, pd.DataFrame]
 
@@ -140,30 +133,3 @@ def _controls_section(setup: Setup, scenario: str, trained: dict[str, list[Any]]
         "One sample calls the network equally often with any number of steps, so each row with "
         "several samples has a larger budget than the first row.",
     ]
-
-
-@figure(
-    "DARS: learning curves, from random weights",
-    Chart({"": Panel("training episodes", "validation JCT against waterfill (%)", level=0)}),
-    "In pollux. Bars are 95% intervals over three seeds.",
-    reads_a_log=True,
-)
-def dars_learning(setup: Setup) -> Iterator[Point]:
-    curves = setup.networks.learning_curves().query("episodes > 0")
-    for (learner, episodes), rows in curves.groupby(["learner", "episodes"], sort=False):
-        ours, at = samples(1 + rows["mean_jct"]), ("", learner, episodes)
-        yield relative(at, ours, ("waterfill", ours.assign(value=1.0)), "value")
-
-
-def beats_ppo_and_sac(table: pd.DataFrame) -> tuple[str, str]:
-    last = table[table["x"] == table["x"].iloc[-1]].set_index("series")
-    own, others = last.loc[next(iter(LEARNERS))], last.loc[["PPO", "SAC"]]
-    ours = f"{change(own)} against `waterfill`; the better of them {others['change'].min():+.1%}"
-    return ours, decided(own["high"] < others["low"].min(), own["low"] > others["high"].min())
-
-
-@figure("DARS: an allocation being denoised", draw_allocations, "One decision in contended.")
-def dars_allocation(setup: Setup) -> list[Point]:
-    dars = _dars(setup, "contended")
-    assert isinstance(dars, AllocationDars)
-    return list(revealing_steps(make_scenario("contended"), dars, setup.seed).to_dict("records"))

@@ -19,6 +19,8 @@ from .points import Point
 if TYPE_CHECKING:
     from matplotlib.figure import Figure as Picture
 
+_THOROUGH = 128  # replicas
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -29,6 +31,11 @@ class Setup:
     networks: Shipped = field(default_factory=Shipped)
     data: Path | None = None
     _runs: dict[Any, pd.DataFrame] = field(default_factory=dict)  # its copies share them
+
+    @property
+    def is_quick(self) -> bool:
+        """Says whether compiling takes most of the time, so that a figure should need less."""
+        return self.replicas < _THOROUGH
 
     def scaled(self, factor: float) -> "Setup":
         """Gives a copy with more replicas where they cost little, or fewer where they cost much."""

@@ -16,7 +16,7 @@ from ..io.folders import check_new, check_writable, staged
 from ..io.versioned import DamagedError, read_versioned, write_file
 from ..report import plots
 from ..runtime.digests import file_digest, value_digest
-from ..scenario.provenance import versions
+from ..scenario.provenance import origin, versions
 from .catalogue import FIGURES, GROUPS, PAPERS
 from .claims import page
 from .computing import computed
@@ -28,6 +28,7 @@ _REPLICAS = {"quick": 64, "full": 512}
 _MAX_REPLICAS = 16_384
 _PAGE = "reproduction.md"
 _FROM_OLDER_CODE = ", which an older sched_jax computed; overwrite=true computes it again"
+_KEPT = ("title", "note", "versions", "csv_digest")  # of a record, since they describe its data
 _LABELS = ("panel", "series", "x")
 
 
@@ -56,7 +57,7 @@ class Gallery:
                 yield f"Skipped {name}: it needs data=DIR with {needs.pattern}, from {needs.origin}"
             elif about := stored[name]:
                 text = (self.out / f"{name}.csv").read_bytes().decode(errors="replace")
-                record = {key: about[key] for key in ("versions", "csv_digest") if key in about}
+                record = {key: about[key] for key in _KEPT if key in about}
                 tables[name] = self._write(name, text, config, record)
                 caveat = "" if "csv_digest" in about else _FROM_OLDER_CODE
                 yield f"Wrote {self.out / name}.png from its saved data{caveat}"
@@ -68,7 +69,7 @@ class Gallery:
                 tables[name] = self._write(name, text, configs[name], record)
                 yield f"Wrote {self.out / name}.png in {seconds:,.0f} s"
         if self.figure == "all":
-            write_file(self.out / _PAGE, page(self._command(), PAPERS, FIGURES.values(), tables))
+            write_file(self.out / _PAGE, page(origin(self._command()), PAPERS, tables))
             yield f"Wrote {self.out / _PAGE}"
 
     def _setup(self) -> Setup:
@@ -141,11 +142,11 @@ class Gallery:
             raise InputError(
                 f"{self.out / name}.csv cannot be drawn; set overwrite=true"
             ) from error
-        picture.suptitle(f"{figure.title}\n{note}", fontsize="medium")
-        about = {"format_version": FORMAT_VERSION, "config": config, "title": figure.title}
-        about |= {"note": note, "command": self._command(name), **record}
+        about: dict[str, Any] = {"format_version": FORMAT_VERSION, "config": config}
+        about |= {"title": figure.title, "note": note, "command": self._command(name), **record}
         with staged(self.out, marker=f"{name}.json") as scratch:
-            (scratch / f"{name}.png").write_bytes(plots.save(picture, scratch / f"{name}.pdf"))
+            png = plots.save(picture, scratch / f"{name}.pdf", (about["title"], about["note"]))
+            (scratch / f"{name}.png").write_bytes(png)
             (scratch / f"{name}.csv").write_bytes(text.encode())
             (scratch / f"{name}.json").write_text(json.dumps(about, indent=1) + "\n", "utf-8")
         return table

@@ -202,14 +202,14 @@ def meta_adaptation(setup: Setup) -> Iterator[Point]:
 
 
 _PUBLISHED = {
-    "Steady": ("Mean JCT is", 0.1229, "12.29 to 16.24% against its baselines"),
-    "After a shift": ("With a shift it is", 0.1576, "15.76 to 22.13% against its baselines"),
+    "Steady": ("Mean JCT is", 0.1229, "-12 to -16%"),
+    "After a shift": ("With a shift it is", 0.1576, "-16 to -22%"),
 }
 FIGURES = [meta_baselines, meta_samples, meta_adaptation]
 PAPER = Paper(
     "Meta-learning",
-    "All but the closed loop and its directed exploration is reconstructed, the baselines "
-    "included. Our `meta` also moves\nrunning jobs, which gives most of its gain.",
+    "all but the closed loop and its directed exploration. Our `meta` also moves jobs, which "
+    "gives most of its gain.",
     [
         *(
             Claim(f"{when} below `{name}`", meta_baselines, falls((panel, "", name), size), text)

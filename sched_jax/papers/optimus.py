@@ -214,8 +214,8 @@ FIGURES = [optimus_speed, optimus_loss, optimus_real_loss]
 FIGURES += [optimus_baselines, optimus_ablations, optimus_errors]
 PAPER = Paper(
     "Optimus",
-    "Its estimators, allocation and placement follow the authors' code. How placement and uneven "
-    "servers affect\nspeed is reconstructed, and the speeds are DL2's.",
+    "how placement and uneven servers affect speed. The speeds are DL2's, and the rest follows "
+    "the authors' code.",
     [
         _drf_is_worse("DRF's mean JCT is higher", "mean JCT"),
         _drf_is_worse("DRF's makespan is longer", "makespan"),

@@ -90,14 +90,13 @@ def pollux_published(setup: Setup) -> Iterator[Point]:
 
 
 PAPER = Paper(
-    "Pollux's published simulations",
-    "Their workloads and conventions, in our engine. The search of `pollux` is replaced.",
+    "Pollux",
+    "the search of `pollux`. The workloads and conventions are its authors'.",
     [
         Claim(
             f"Our `{name}` has their mean JCT (our margin: {margin:.0%})",
             pollux_published,
             within((_PAIRED, "ours", f"{name}, load 1.0"), margin),
-            "in the figure",
         )
         for name, margin in _MARGINS.items()
     ],

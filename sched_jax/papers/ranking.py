@@ -1,11 +1,11 @@
 """Experiments that belong to no one paper: every policy's rank on a scenario, and throughput."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
-from ..registry import POLICIES, make_policy, names_where
+from ..registry import POLICIES, make_policy
 from ..report import markdown
 from ..report.charts import Chart, Panel
 from ..report.stats import BOUND
@@ -19,21 +19,25 @@ from .points import Point, mean, relative, samples
 from .room import room_section
 
 _TIMINGS = 3
-# In `production`, only some of the policies are tuned.
-_TUNED_IN = [name for name in SCENARIOS if name != "production"]
+# They need only four programs, and include the best heuristic.
+_FEW = ("fifo", "sjf", "srtf", "srsf", "optimus", "forecaster", "dars")
 
 
-def _runs(setup: Setup, scenario: str, without: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
-    names = [name for name in runnable_policies(make_scenario(scenario)) if name not in without]
-    return setup.run(scenario, {name: setup.networks.policy(name, scenario) for name in names})
+def ranked_in(scenario: str) -> list[str]:
+    """Lists a leaderboard's policies. A specialist is in only those that it was made for."""
+    runnable = runnable_policies(make_scenario(scenario))
+    return [name for name in runnable if scenario in (POLICIES[name].homes or SCENARIOS)]
+
+
+def _runs(setup: Setup, scenario: str) -> dict[str, pd.DataFrame]:
+    policies = {name: setup.networks.policy(name, scenario) for name in ranked_in(scenario)}
+    return setup.run(scenario, policies)
 
 
 def leaderboard(setup: Setup, scenario: str, *, bound: bool = False) -> list[str]:
     """Gives the ranking and then the scenario's own experiments, as sections of Markdown."""
     own = pollux.sections(setup) if scenario == "pollux_paper" and setup.data else []
-    # Specialists run anywhere, but are ranked only in the scenarios that they were made for.
-    elsewhere = names_where(lambda record: record.homes and scenario not in record.homes)
-    runs = _runs(setup, scenario, elsewhere)
+    runs = _runs(setup, scenario)
     if scenario == "genai":
         own = _contention_section(setup.divided(4), runs)  # enough to rank by, in half the time
     if scenario == optimus.SCENARIO:
@@ -79,14 +83,14 @@ def _contention_section(setup: Setup, runs: dict[str, pd.DataFrame]) -> list[str
 
 
 @figure(
-    "Every method on each scenario that it can run",
-    Chart(dict.fromkeys(_TUNED_IN, Panel("", "mean JCT over the best's", "dots", "y", 1)), 3),
+    "Methods ranked by mean JCT",
+    Chart(dict.fromkeys(SCENARIOS, Panel("", "mean JCT over the best's", "dots", "y", 1)), 3),
     "Heuristics are tuned for each scenario. Bars are paired 95% intervals over replicas.",
 )
 def methods(setup: Setup) -> Iterator[Point]:
-    for scenario in _TUNED_IN:
-        runs = _runs(setup.scaled(0.25), scenario).items()
-        ranked = sorted(runs, key=lambda run: run[1]["mean_jct"].mean())
+    for scenario in ["pollux"] if setup.is_quick else SCENARIOS:
+        runs = setup.run(scenario, _FEW) if setup.is_quick else _runs(setup.scaled(0.25), scenario)
+        ranked = sorted(runs.items(), key=lambda run: run[1]["mean_jct"].mean())
         for name, rows in ranked:
             yield relative((scenario, "", name), rows, ranked[0], ratio=True)
 
@@ -99,7 +103,7 @@ def methods(setup: Setup) -> Iterator[Point]:
 )
 def throughput(setup: Setup) -> Iterator[Point]:
     for name in ("srtf", "optimus", "dars"):
-        for batch in (4**n for n in range(9) if 4**n <= 4 * setup.replicas):
+        for batch in (4**n for n in range(9) if 4**n <= setup.replicas):
             run = Comparison("pollux", [name], replicas=batch, seed=setup.seed, job_replicas=1)
             _, *timed = (run.run() for _ in range(1 + _TIMINGS))
             rates = (each.replicas["decisions"].sum() / each.run["run_seconds"] for each in timed)

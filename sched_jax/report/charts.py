@@ -1,19 +1,21 @@
 """Draws a table of points, with the columns `panel`, `series`, `x`, `y`, `low` and `high`."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from .plots import new_figure, short, styles
+from .plots import ONE_COLUMN, TWO_COLUMNS, new_figure, short, styles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_TICKS, _MOST_MARKERS = 8, 16
-_INCHES_A_ROW = 0.17  # of dots
+_MOST_TICKS, _MOST_MARKERS, _MOST_LEGEND_COLUMNS = 8, 16, 6
+_LABEL_LETTERS = 24  # that fit beside a panel
+_INCHES_A_ROW = 0.15  # of dots
 
 
 @dataclass(frozen=True)
@@ -33,28 +35,38 @@ class Chart:
     columns: int = 2
 
     def __call__(self, table: pd.DataFrame) -> "Figure":
-        parts = {name: table[table["panel"] == name] for name in self.panels}
+        """Draws those of its panels for which the table has rows."""
+        parts = {name: rows for name in self.panels if len(rows := table[table["panel"] == name])}
         listed = max(
             len(rows) + 2 * rows["x"].nunique() * (rows["series"].nunique() > 1)
             for name, rows in parts.items()
         ) * any(panel.kind == "dots" for panel in self.panels.values())
         columns = min(self.columns, len(parts))
         down = -(-len(parts) // columns)
-        figure = new_figure(max(4.7 * columns, 7), down * max(3.2, _INCHES_A_ROW * listed + 1) + 1)
+        height = (
+            down * max(2.6, _INCHES_A_ROW * listed + 0.9) + 0.25 * table["series"].nunique() ** 0.5
+        )
+        figure = new_figure(ONE_COLUMN if columns == 1 else TWO_COLUMNS, height)
         style = dict(zip(table["series"].unique(), styles(), strict=False))
         handles: dict[str, Any] = {}
-        for position, (name, panel) in enumerate(self.panels.items(), 1):
-            axes = figure.add_subplot(down, columns, position)
-            handles |= (_dots if panel.kind == "dots" else _lines)(axes, panel, parts[name], style)
+        for position, (name, rows) in enumerate(parts.items(), 1):
+            axes, panel = figure.add_subplot(down, columns, position), self.panels[name]
+            handles |= (_dots if panel.kind == "dots" else _lines)(axes, panel, rows, style)
             axes.set_title(name, fontsize="medium")
             axes.grid(alpha=0.3)
         if handles := {name: handle for name, handle in handles.items() if name}:
-            place: dict[str, Any] = {
-                "loc": "outside lower center",
-                "ncols": min(len(handles), 1 + columns),
-            }
-            figure.legend(handles.values(), map(short, handles), handlelength=3, **place)
+            _add_legend(figure, handles)
         return figure
+
+
+def _add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
+    """Puts a legend under the panels, in as many columns as fit."""
+    look: dict[str, Any] = {"loc": "outside lower center", "frameon": False, "handlelength": 2.4}
+    for columns in range(min(len(handles), _MOST_LEGEND_COLUMNS), 0, -1):
+        legend = figure.legend(handles.values(), map(short, handles), ncols=columns, **look)
+        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+            return
+        legend.remove()
 
 
 def _errors(rows: pd.DataFrame, value: str, low: str, high: str) -> np.ndarray | None:
@@ -79,8 +91,10 @@ def _lines(axes: "Axes", panel: Panel, rows: pd.DataFrame, style: Any) -> dict[s
     rows, handles = rows.astype({"x": float}), {}
     for name, own in rows.groupby("series", sort=False):
         errors = (_errors(own, "y", "low", "high"), _errors(own, "x", "x_low", "x_high"))
-        look = style[name] | {"markersize": 5, "markevery": -(-len(own) // _MOST_MARKERS)}
-        handles[str(name)] = axes.errorbar(own["x"], own["y"], *errors, capsize=3, **look)
+        look = style[name] | {"markersize": 4, "markevery": -(-len(own) // _MOST_MARKERS)}
+        handles[str(name)] = axes.errorbar(
+            own["x"], own["y"], *errors, capsize=2, linewidth=1.2, **look
+        )
     if "x" in panel.log:
         _logarithmic(axes, "x")
     if "y" in panel.log:
@@ -92,7 +106,7 @@ def _lines(axes: "Axes", panel: Panel, rows: pd.DataFrame, style: Any) -> dict[s
         axes.set_xticks(values, [f"{value:,.10g}" for value in values])
     if panel.level is not None:
         axes.axhline(panel.level, color="0.4", linewidth=0.8)
-    axes.set(xlabel=panel.x, ylabel=panel.y)
+    axes.set(xlabel=panel.x, ylabel=textwrap.fill(panel.y, _LABEL_LETTERS))
     return handles
 
 
@@ -100,7 +114,7 @@ def _dots(axes: "Axes", panel: Panel, rows: pd.DataFrame, style: Any) -> dict[st
     names, series, handles = list(rows["x"].unique()), rows.groupby("series", sort=False), {}
     for at, (name, own) in enumerate(series):
         down = own["x"].map(names.index) + 0.6 * ((at + 0.5) / len(series) - 0.5)
-        look = style[name] | {"linestyle": "none", "markersize": 5}
+        look = style[name] | {"linestyle": "none", "markersize": 4}
         errors = _errors(own, "y", "low", "high")
         handles[str(name)] = axes.errorbar(own["y"], down, xerr=errors, capsize=2, **look)
     axes.set_yticks(range(len(names)), [short(str(name)) for name in names], fontsize="small")

@@ -2,8 +2,9 @@
 
 import io
 import itertools
+import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,10 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "osD^vP*Xph<"
 _LONGEST_LABEL = 48
+# A figure is drawn for a screen, and saved smaller. One of these widths, in inches, then has text
+# of 8 points, and fills one or both columns of an IEEE page.
+ONE_COLUMN, TWO_COLUMNS = 4.375, 8.95
+_TO_PAPER = 0.8
 MAX_PANELS = 6
 _HOUR = 3600
 _SPANS = 40
@@ -33,20 +38,36 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def save(figure: "Figure", pdf: Path) -> bytes:
-    """Writes the PDF, and gives the same picture as PNG."""
+def save(figure: "Figure", pdf: Path, caption: Sequence[str] = ()) -> bytes:
+    """Writes the PDF at a paper's width. Gives the same picture as PNG, under a caption's lines."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
+    width, height = _fit_to_paper(figure)
     png = io.BytesIO()
     # These are TrueType fonts. Publishers reject Matplotlib's default, Type 3.
     with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.set_dpi(110)
+        figure.savefig(pdf, dpi=300)
+        if lines := [line for text in caption for line in textwrap.wrap(text, int(15 * width))]:
+            figure.set_size_inches(width, height + 0.14 * len(lines))
+            figure.suptitle("\n".join(lines), fontsize=8)
+        else:
+            figure.set_layout_engine(None)  # it is laid out by now
+        figure.set_dpi(150)
         FigureCanvasAgg(figure).print_png(png)  # `savefig` would draw it twice
-        figure.set_layout_engine(None)  # it is laid out by now
-        figure.savefig(pdf, dpi=200)
     return png.getvalue()
+
+
+def _fit_to_paper(figure: "Figure") -> tuple[float, float]:
+    from matplotlib.text import Text
+
+    width, height = figure.get_size_inches()
+    wanted = _TO_PAPER * (ONE_COLUMN if width <= ONE_COLUMN else TWO_COLUMNS)
+    figure.set_size_inches(wanted, height * wanted / width)
+    for text in set(figure.findobj(Text)):
+        text.set_fontsize(_TO_PAPER * float(text.get_fontsize()))
+    return wanted, height * wanted / width
 
 
 def styles() -> Iterator[dict[str, Any]]:
@@ -75,7 +96,7 @@ def _means(replicas: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 def jct(replicas: pd.DataFrame, quantiles: Mapping[str, np.ndarray], style: Styles) -> "Figure":
     means = _means(replicas, "mean_jct")
-    figure = new_figure(10, max(3.6, 0.28 * len(means) + 1))
+    figure = new_figure(TWO_COLUMNS, max(3.6, 0.28 * len(means) + 1))
     bars, curves = figure.subplots(1, 2, width_ratios=[2, 3])
     colours = [style[policy]["color"] for policy in means.index]
     bars.barh(
@@ -100,7 +121,7 @@ def jct(replicas: pd.DataFrame, quantiles: Mapping[str, np.ndarray], style: Styl
 
 def waits(table: pd.DataFrame, style: Styles) -> "Figure":
     """Plots the distribution of each column's waits. One that is no policy's is drawn heavier."""
-    figure, shares = new_figure(7.5, 3.6), np.linspace(0, 1, 501)
+    figure, shares = new_figure(TWO_COLUMNS, 3.6), np.linspace(0, 1, 501)
     axes, real = figure.subplots(), {"color": "0.6", "linewidth": 4}
     lines = [
         axes.plot(np.quantile(own, shares), shares, markevery=0.2, **style.get(name, real))[0]
@@ -118,7 +139,7 @@ def waits(table: pd.DataFrame, style: Styles) -> "Figure":
 
 def utility(settings: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
     """Plots utility against cross-rack traffic, with a point for each policy in each setting."""
-    figure, handles = new_figure(7.5, max(3.6, 0.22 * len(style) + 0.6)), {}
+    figure, handles = new_figure(TWO_COLUMNS, max(3.6, 0.22 * len(style) + 0.6)), {}
     axes = figure.subplots()
     for rows in settings.values():
         sent, gained = _means(rows, "cross_rack_bytes"), _means(rows, "utility")
@@ -135,7 +156,7 @@ def utility(settings: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
 def against_key(key: str, panels: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
     """Plots results against a swept key, whose value is the column `x` of each panel's rows."""
     columns = min(len(panels), 3)
-    figure, handles = new_figure(3.4 * columns + 2.6, 3.3 * -(-len(panels) // columns)), {}
+    figure, handles = new_figure(TWO_COLUMNS, 3.3 * -(-len(panels) // columns)), {}
     for position, (title, rows) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(-(-len(panels) // columns), columns, position)
         is_numeric, names = rows["x"].dtype.kind in "iuf", list(rows["x"].unique())
@@ -162,7 +183,7 @@ def against_key(key: str, panels: Mapping[str, pd.DataFrame], style: Styles) -> 
 def gantt(allocations: Mapping[str, pd.DataFrame]) -> "Figure":
     from matplotlib.collections import PolyCollection
 
-    figure = new_figure(10, 1.9 * len(allocations) + 0.5)
+    figure = new_figure(TWO_COLUMNS, 1.9 * len(allocations) + 0.5)
     panels = figure.subplots(len(allocations), 1, sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, (policy, spells) in zip(panels, allocations.items(), strict=True):
         # A job's neighbouring GPUs make one block.
@@ -187,7 +208,7 @@ def gantt(allocations: Mapping[str, pd.DataFrame]) -> "Figure":
 
 def link_loads(links: Mapping[str, pd.DataFrame], style: Styles) -> "Figure":
     """Plots link loads, averaged over equal spans of time since they jump at every event."""
-    figure = new_figure(10, 4.6)
+    figure = new_figure(TWO_COLUMNS, 4.6)
     panels = figure.subplots(2, 1, sharex=True)
     edges = np.linspace(0, max(rows["time"].max() for rows in links.values()), _SPANS + 1)
     middles = (edges[1:] + edges[:-1]) / 2 / _HOUR

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..errors import InputError, PolicyError, check_choice
@@ -32,10 +32,12 @@ def tune(
     seed: int,
     trim: float,
     log: Callable[[str], None],
+    untried: Collection[object] = (),
 ) -> tuple[dict[str, Any], Results]:
     """Tries each knob's candidates in turn, on the same replicas, until none is better.
 
-    Gives the best knobs, and a comparison of the policy before and after on other replicas.
+    The `fixed` knobs and the `untried` values are left out of the search. Gives the best knobs, and
+    a comparison of the policy before and after on other replicas.
     """
     check_choice("objective", objective, OBJECTIVES)
     training_seed, validation_seed = training_and_validation(seed)
@@ -63,7 +65,7 @@ def tune(
     best = knobs_of(start)
     log(f"{name}: {metric} {sign * loss(best):,.4g}")
     candidates = {
-        field.name: field.metadata.get("to_try", ())
+        field.name: [value for value in field.metadata.get("to_try", ()) if value not in untried]
         for field in dataclasses.fields(start)
         if field.name in best.keys() - fixed
     }

@@ -22,7 +22,7 @@ from ..cluster.layout import Layout
 from ..nets.weights import Digested
 from ..ops.option import Option
 from ..placement.own import Placer
-from ..runtime.digests import as_numpy, captured, file_digest, value_digest
+from ..runtime.digests import PREFIX, as_numpy, captured, file_digest, value_digest
 from ..sim.effects import Effect
 from ..sim.interface import Policy
 from ..workload.step_time import StepTimeModel
@@ -91,6 +91,15 @@ def versions() -> dict[str, str]:
     """Identifies the code that computes results. Under other versions they are computed again."""
     settings = {name: jax.config.values.get(name) for name in _JAX_SETTINGS}
     return _installed() | {"jax_settings": " ".join(f"{k}={v}" for k, v in settings.items())}
+
+
+def origin(command: str) -> str:
+    """Says, for a page of results, which command and which code made it."""
+    found = _installed()
+    return (
+        f"Written by `{command}`,\nwith sched_jax {found['sched_jax']} "
+        f"(code `{found['sched_jax_digest'].removeprefix(PREFIX)[:12]}`) and JAX {found['jax']}."
+    )
 
 
 @functools.cache

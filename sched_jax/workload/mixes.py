@@ -35,7 +35,7 @@ _CONTENDED = [
     ("transformer_b256", 1, 2, 4, 512, 1.5, 0.12),
     ("lm_b20", 1, 2, 4, 40, 1.5, 0.12),
     ("resnet50_b32", 1, 2, 4, 64, 1.5, 0.10),
-    # fine-tuning; a rack has 16 GPUs of each type, so the last two must cross an uplink
+    # fine-tuning; a rack has 16 GPUs of each type, so the last two cross an uplink or mix types
     ("gpt2", 2, 4, 8, 256, 1, 0.10),
     ("mpt_1b", 4, 8, 16, 128, 0.75, 0.07),
     ("mpt_3b", 8, 16, 32, 192, 0.75, 0.07),

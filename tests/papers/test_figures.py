@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import multiprocessing
+import re
 import shutil
 
 import numpy as np
@@ -18,8 +19,7 @@ from sched_jax.papers import (
     asrpt_mapping,
     claims,
     computing,
-    dars,
-    dars_allocation,
+    dars_figures,
     gallery,
     meta_runs,
     networks,
@@ -28,7 +28,9 @@ from sched_jax.papers.catalogue import FIGURES
 from sched_jax.papers.experiment import Setup
 from sched_jax.papers.meta_samples import FewSamples
 from sched_jax.run.comparison import Comparison
+from sched_jax.scenario.provenance import versions
 
+CODE = versions()["sched_jax_digest"].removeprefix("sha256:")
 FACTORS = {"drf": 2.0, "asrpt": 0.8, "equal shares (`by_gain=false`)": 1.3}
 
 
@@ -42,7 +44,7 @@ def rows(label, factor=1.0):
 def made_up(monkeypatch):
     def run(self, preset, policies, **changes):
         runs = {label: rows(str(label), FACTORS.get(label, 1)) for label in policies}
-        if preset == "pipeline" and policies["asrpt"] != make_policy("asrpt"):  # so it is tuned
+        if preset == "llm" and policies["asrpt"] != make_policy("asrpt"):  # so it is tuned
             runs["asrpt"] = rows("asrpt", 1.1)
         return runs
 
@@ -62,34 +64,34 @@ def made_up(monkeypatch):
     monkeypatch.setattr(FewSamples, "run", lambda *_: [rows("it")])
     monkeypatch.setattr(FewSamples, "errors", lambda *_: np.array([0.1, 0.2]))
     monkeypatch.setattr(Comparison, "run", timed)
-    monkeypatch.setattr(dars, "denoising_steps", lambda *_: steps)
+    monkeypatch.setattr(dars_figures, "denoising_steps", lambda *_: steps)
     gpus = steps.assign(revealed=2 * step, bay=job, gpu_type="t4", uplink_load=0.5)
-    monkeypatch.setattr(dars_allocation, "revealing_steps", lambda *_: gpus)
+    monkeypatch.setattr(dars_figures, "revealing_steps", lambda *_: gpus)
     monkeypatch.setattr(asrpt_mapping, "against_the_optimum", lambda *_, **__: mapped)
 
 
+@pytest.mark.slow
 def test_all_are_drawn_or_skipped_and_the_claims_are_judged(command, tmp_path, made_up):
     status, out, err = command("figures", "replicas=2", "out=f")
     assert status == 0, err
     for name, figure in FIGURES.items():
         written = {path.suffix for path in tmp_path.glob(f"f/{name}.*")}
         assert written == (set() if figure.needs else {".csv", ".json", ".pdf", ".png"})
-        assert figure.needs or b"/Type3" not in (tmp_path / f"f/{name}.pdf").read_bytes()
+        if not figure.needs:
+            pdf = (tmp_path / f"f/{name}.pdf").read_bytes()
+            points = float(re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1])
+            assert b"/Type3" not in pdf and round(points / 72, 2) in (3.5, 7.16)
         assert (f"Skipped {name}: it needs data=DIR" in out) == bool(figure.needs)
     assert (
         "shipped training log"
         in json.loads((tmp_path / "f/dars_learning.json").read_text())["note"]
     )
-    page = (tmp_path / "f/reproduction.md").read_text()
-    for row in (
-        "| +139% | +100.0% [+100.0%, +100.0%] | in direction only |",
-        "| +63% | +100.0% [+100.0%, +100.0%] | yes |",
-        "(asrpt_jobs.png) | not read | -20.0% [-20.0%, -20.0%] | yes |",
-        "(asrpt_jobs.png) | not read | +10.0% [+10.0%, +10.0%] | no |",
-        "without it | yes |",
-        "skipped: needs `data=`",
-    ):
-        assert row in page
+    held, others = (tmp_path / "f/reproduction.md").read_text().split("## What does not")
+    assert "| +63% | +100.0% [+100.0%, +100.0%] |\n" in held and "without it |\n" in held
+    assert "(asrpt_jobs.png) |  | -20.0% [-20.0%, -20.0%] |\n" in held
+    assert "| +139% | +100.0% [+100.0%, +100.0%] | in direction only |" in others
+    assert "(asrpt_jobs.png) |  | +10.0% [+10.0%, +10.0%] | no |" in others
+    assert "skipped: needs `data=`" in others and f"(code `{CODE[:12]}`)" in others
 
     assert "from its saved data" in command("figures", "figure=dars_load", "replicas=2", "out=f")[1]
     assert "exists" in command("figures", "figure=dars_load", "replicas=3", "out=f")[2]
@@ -193,6 +195,17 @@ def test_a_stored_figure_is_redrawn_and_keeps_its_record(command, tmp_path):
     assert (tmp_path / "f/optimus_speed.png").exists()
     for path in stored.iterdir():
         assert (tmp_path / "f" / path.name).read_text() == path.read_text()
+
+
+def test_a_figure_that_has_moved_to_another_scenario_keeps_its_points_and_caption(tmp_path):
+    config = {"figure": "dars_load", "budget": "quick", "replicas": 64, "seed": 0, "data": None}
+    record = {"format_version": 1, "config": config, "title": "DARS", "note": "In genai."}
+    (tmp_path / "dars_load.json").write_text(json.dumps(record))
+    (tmp_path / "dars_load.csv").write_text("panel,series,x,y\nUtility,dars,0.45,1.5\n")
+    list(gallery.Gallery(out=tmp_path, figure="dars_load").draw())
+    assert json.loads((tmp_path / "dars_load.json").read_text())["note"] == "In genai."
+    tables = {"dars_load": pd.read_csv(tmp_path / "dars_load.csv", dtype={"x": str})}
+    assert claims.page("", [dars_figures.PAPER], tables).count("needs `overwrite=true`") == 3
 
 
 def test_a_stale_or_damaged_figure_is_computed_again(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from matplotlib.patches import Patch, Rectangle
 from ....cluster.cluster import RACK_LEVEL
 from ....errors import InputError, check_count
 from ....ops.lanes import select, serial
+from ....report.plots import TWO_COLUMNS, new_figure
 from ....runtime.compiler import guarded_jit
 from ....runtime.devices import on_cpu
 from ....scenario.matching import build_for
@@ -79,19 +80,19 @@ def _lay_out(sim: Sim, dars: AllocationDars, key: PRNGKeyArray) -> tuple[Array, 
 
 def draw_allocations(steps: pd.DataFrame) -> Figure:
     """Draws each step as a map of the cluster, with a row of nodes for each rack."""
-    figure = Figure(figsize=(12, 4.3), layout="constrained")
+    figure = new_figure(TWO_COLUMNS, 3.2)
     panels = figure.subplots(1, steps["step"].nunique(), sharey=True, squeeze=False)[0]
     jobs = int(steps["revealed"].max())
     for axes, (_, gpus) in zip(panels, steps.groupby("step"), strict=True):
         revealed = int(gpus["revealed"].iloc[0])
         _draw_cluster(axes, gpus, revealed)
-        title = {0: "all masked: the running allocation", jobs: "all revealed: the decision"}
-        axes.set_title(title.get(revealed, f"{revealed} of {jobs} jobs revealed"), fontsize=11)
+        title = {0: "all masked: as it runs now", jobs: "all revealed: the decision"}
+        axes.set_title(title.get(revealed, f"{revealed} of {jobs} jobs revealed"), fontsize=10)
     panels[0].set_ylabel("rack")
     keys: dict[str, Any] = {
         "free GPU": "white",
         "masked job": _MASKED,
-        "revealed job, by colour and number": _colour(0),
+        "revealed job": _colour(0),
         "load on the rack's uplink": _LOAD,
     }
     handles = [Patch(label=label, edgecolor="0.4", facecolor=keys[label]) for label in keys]
@@ -119,7 +120,7 @@ def _draw_cluster(axes: Axes, gpus: pd.DataFrame, revealed: int) -> None:
         if job >= 0 and len(cells) * 2 >= bays:
             x = column[node] - 0.45 + 0.9 * (cells["bay"].median() + 0.5) / bays
             shade = "black" if job < revealed else "0.45"
-            axes.text(x, rack, job + 1, ha="center", va="center", fontsize=8, color=shade)
+            axes.text(x, rack, job + 1, ha="center", va="center", fontsize=7, color=shade)
     loads = gpus.groupby("rack")["uplink_load"].first()
     axes.barh(loads.index, np.minimum(loads, 1.5), 0.4, left=width - 0.35, color=_LOAD)
     kinds = nodes[nodes["rack"] == 0].reset_index().reset_index().groupby("gpu_type")["level_0"]

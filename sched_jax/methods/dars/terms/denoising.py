@@ -17,6 +17,7 @@ from ....learn.episodes import start_with_key
 from ....nets import diffusion
 from ....ops.lanes import serial
 from ....ops.rows import gather
+from ....report.plots import TWO_COLUMNS, new_figure
 from ....runtime.compiler import guarded_jit
 from ....runtime.devices import on_cpu
 from ....scenario.matching import build_for
@@ -78,7 +79,7 @@ def _lay_out(sim: Sim, dars: Dars, key: PRNGKeyArray) -> tuple[Array, ...]:
 
 def draw_strip(steps: pd.DataFrame) -> Figure:
     last = int(steps["step"].max())
-    figure = Figure(figsize=(2.9 * (last + 1) + 1, 4.6), layout="constrained")
+    figure = new_figure(TWO_COLUMNS, 3.8)
     panels = figure.subplots(2, last + 1, sharex=True, sharey=True)
     borders = np.flatnonzero(np.diff(steps.groupby("node")["rack"].first())) + 0.5
     for row, (column, (label, colours)) in zip(panels, _ROWS.items(), strict=True):
@@ -90,11 +91,13 @@ def draw_strip(steps: pd.DataFrame) -> Figure:
             for border in borders:
                 axes.axvline(border, color="0.2", linewidth=0.8)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=5))
+        row[0].yaxis.set_major_locator(MaxNLocator(integer=True, nbins=5))
         row[0].set_ylabel("job, least work first")
         figure.colorbar(image, ax=row, label=label, pad=0.01, ticks=MaxNLocator(5, integer=True))
     for step, (above, below) in enumerate(panels.T):
         above.set_title(
-            "noise" if step == 0 else f"step {step}" + ": the decision" * (step == last)
+            "noise" if step == 0 else f"step {step}" + ": the decision" * (step == last),
+            fontsize="medium",
         )
-        below.set_xlabel("node; lines part the racks")
+        below.set_xlabel("node, by rack")
     return figure
