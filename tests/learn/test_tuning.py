@@ -5,8 +5,9 @@ import pytest
 from paths import STORED
 
 import sched_jax as sj
+from sched_jax.papers.ranking import ranked_in
 from sched_jax.placement.by_forecast import ByForecast
-from sched_jax.registry import POLICIES, at_home_in
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import runnable_policies
 from sched_jax.scenario.knobs import knobs_of, read_checkpoint
 from sched_jax.scenario.presets import SCENARIOS
@@ -16,9 +17,7 @@ from sched_jax.scenario.presets import SCENARIOS
 def test_every_policy_ships_tuned_for_the_scenarios_that_rank_it(scenario):
     tuned = read_checkpoint(Path(sj.__file__).parent / f"policies/tuned/{scenario}.json")
     runnable = runnable_policies(sj.make_scenario(scenario))
-    ranked = (name for name in runnable if scenario in (POLICIES[name].homes or SCENARIOS))
-    if scenario == "production":  # which ships no leaderboard, but a table of these
-        ranked = (*at_home_in(scenario), "easy", "tiresias", "srsf")
+    ranked = ranked_in(scenario)
     assert {name for name in ranked if POLICIES[name].tunable} <= set(tuned) <= set(runnable)
     for name, knobs in tuned.items():
         policy = sj.make_policy(name, scenario)

@@ -1,0 +1,1 @@
+"""Remakes the tuned knobs, tables and figures that this repository ships."""

@@ -1,0 +1,55 @@
+"""Tunes the heuristics of one scenario again, starting from the knobs that ship."""
+
+import json
+from typing import Any
+
+from sched_jax import make_policy, make_scenario
+from sched_jax.io.versioned import write_file
+from sched_jax.run.comparison import Comparison
+from sched_jax.run.training import log
+from sched_jax.run.tuning import OBJECTIVES, tune
+from sched_jax.scenario.knobs import TUNED, knobs_of
+
+REPLICAS = {
+    "pollux": 128,
+    "pollux_paper": 64,
+    "genai": 64,
+    "genai_utility": 64,
+    "interference": 128,
+    "pipeline": 40,
+    "parameter_server": 128,
+    "production": 16,
+    "contended": 16,
+    "llm": 16,
+}
+# Elsewhere the search leaves out migrations and borrowed placers, which make a policy slow to run.
+_MAY_MIGRATE = ("contended", "llm")
+_TRAINING_TASK = 1000
+
+
+def retune(file: str, name: str) -> None:
+    """Replaces one policy's knobs in a file of `sched_jax/policies/tuned`."""
+    preset, path = file.removesuffix("_utility"), TUNED / f"{file}.json"
+    workload = {"task": _TRAINING_TASK} if preset == "interference" else None
+    scenario, stored = make_scenario(preset, workload=workload), json.loads(path.read_text())
+    knobs = stored["knobs"].get(name, {}) | scenario.conventions.get(name, {})
+    start, fixed = make_policy(name, scenario, **knobs), set(scenario.conventions.get(name, {}))
+    is_plain = preset not in _MAY_MIGRATE and name != "forecaster"
+    fixed |= {"migrations", "migration_cost"} if is_plain else set()
+    fixed |= {"migrations"} if name == "forecaster" else set()
+    options: dict[str, Any] = {"objective": "jct" if file == preset else "utility"}
+    options |= {"replicas": REPLICAS[file], "seed": 0, "trim": 0.0}
+    untried = ["forecaster"] if is_plain else []
+    best, results = tune(name, start, scenario, fixed=fixed, untried=untried, log=log, **options)
+    metric, sign = OBJECTIVES[options["objective"]]
+    means = results.replicas.groupby("policy")[metric].mean()
+    if sign * means["after"] > sign * means["before"]:  # the search fitted its replicas' noise
+        best, means["after"] = knobs_of(start), means["before"]
+    config = Comparison(scenario, {name: start}, replicas=options["replicas"]).config
+    # A borrowed placer is known only by the name that it was stored under.
+    stored["knobs"][name] = {key: knobs[key] for key in knobs.keys() & {"placer"}} | best
+    stored["validation"][name] = {
+        when: round(float(means[when]), 4) for when in ("before", "after")
+    }
+    stored["config"] = {key: config[key] for key in config if key != "policies"} | options
+    write_file(path, json.dumps(stored, indent=1))

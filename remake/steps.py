@@ -1,0 +1,159 @@
+"""The steps, in order, with the command of each."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from sched_jax.io.versioned import write_file
+from sched_jax.papers.ranking import ranked_in
+from sched_jax.registry import POLICIES
+from sched_jax.runtime.digests import file_digest, value_digest
+from sched_jax.scenario.knobs import TUNED
+from sched_jax.scenario.provenance import origin
+
+from .retune import REPLICAS, retune
+
+ROOT = Path(__file__).parents[1]
+WORK, DOCS = ROOT / "results/remake", ROOT / "docs"
+_PROFILES = ROOT / "sched_jax/workload/profiles.json"
+_SCRIPT = "from sched_jax.cli import script; script()"
+
+# The keys of `sched-jax leaderboard` for each page of docs/leaderboards.
+TABLES = {
+    "pollux": "scenario=pollux replicas=256 bound=true",
+    "pollux_paper": "scenario=pollux_paper replicas=256 data={data}",
+    "parameter_server": "scenario=parameter_server replicas=256",
+    "genai": "scenario=genai replicas=64",
+    "interference": "scenario=interference replicas=256",
+    "pipeline": "scenario=pipeline replicas=64",
+    "production": "scenario=production replicas=64",
+    "contended": "scenario=contended replicas=16 bound=true",
+    "llm": "scenario=llm replicas=16 bound=true",
+    "allocation_contended": "scenario=contended study=allocation replicas=128",
+    "allocation_genai": "scenario=genai study=allocation replicas=256",
+    "allocation_pollux": "scenario=pollux study=allocation replicas=128 data={data} "
+    "controls={dars}",
+    "meta_interference": "scenario=interference study=meta replicas=192 data={data} "
+    "controls={meta}",
+    "asrpt_pipeline": "scenario=pipeline study=asrpt replicas=32 data={data}",
+}
+_DARS = (
+    "policy=dars policy.space=allocation seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
+    "train.episodes=1600 train.loads=[1,2] train.window=32 train.validations=1 replicas=64"
+)
+# The sweeps of `sched-jax train` that make each study's controls.
+CONTROLS = {
+    "dars": [
+        f"{_DARS} train.rate=0.008 policy.topology=true,false",
+        f"{_DARS} train.rate=0.02 policy.steps=1",
+    ],
+    "meta": [
+        "scenario=interference policy=meta train.prior=learned,pooled,oracle seed=0,1,2 replicas=54"
+    ],
+}
+# The keys of `sched-jax bench` for each page of docs/benchmarks.
+BENCHMARKS = {
+    "peers": "parts=[peers] replicas=64 data={shared} peer={peer}",
+    "policies": "parts=[policies] replicas=64 policies=[srtf,gavel,pollux,forecaster,dars]",
+    "scaling": "parts=[scaling,cores] replicas=64 out={docs}",
+    "fleet": "parts=[fleet]",
+    "effects": "parts=[effects] replicas=16",
+    "accelerator": "parts=[accelerator]",
+}
+
+
+class Step(NamedTuple):
+    name: str
+    make: Callable[[], object]
+    inputs: Callable[[], str]  # a digest; the step is due if it has changed since the last run
+
+
+def all_steps(shared: Path, peer: str | None) -> list[Step]:
+    folders = {"shared": shared, "data": shared / "data", "docs": DOCS / "benchmarks"}
+
+    def words(keys: str) -> list[str]:
+        controls = {name: _controls_folder(name) for name in CONTROLS}
+        return [word.format(**folders, **controls, peer=json.dumps(peer)) for word in keys.split()]
+
+    def table(keys: str) -> None:
+        _command("leaderboard", *words(keys), f"out={DOCS / 'leaderboards'}", "overwrite=true")
+
+    def step(name: str, make: Callable[[str], object], keys: str) -> Step:
+        return Step(name, partial(make, keys), partial(_package_digest, keys))
+
+    fit = ("fit", f"data={folders['data']}", f"out={_PROFILES.parent}", "overwrite=true")
+    notebooks = [sys.executable, ROOT / "notebooks/refresh.py"]
+    return [
+        Step("fit", partial(_command, *fit), _source_digest),
+        *(
+            Step(f"tune/{file}/{name}", partial(retune, file, name), _tuning_digest)
+            for file in REPLICAS
+            for name in _tuned_in(file)
+        ),
+        *(Step(f"controls/{name}", partial(_train, name), _package_digest) for name in CONTROLS),
+        *(step(f"tables/{name}", table, keys) for name, keys in TABLES.items()),
+        step("figures", lambda keys: _figures(words(keys)), "data={data}"),
+        *(
+            step(f"benchmarks/{name}", partial(_benchmark, name, words), keys)
+            for name, keys in BENCHMARKS.items()
+        ),
+        Step("notebooks", partial(subprocess.run, notebooks, check=True), _package_digest),
+    ]
+
+
+def _tuned_in(file: str) -> list[str]:
+    if file.endswith("_utility"):
+        return list(json.loads((TUNED / f"{file}.json").read_text())["knobs"])
+    return [name for name in ranked_in(file) if POLICIES[name].tunable]
+
+
+def _digest(*endings: str) -> str:
+    folders = (ROOT / name for name in ("sched_jax", "conf", "experiments"))
+    files = sorted(path for each in folders for path in each.rglob("*") if path.suffix in endings)
+    return value_digest([file_digest(path) for path in files])
+
+
+def _source_digest() -> str:
+    return _digest(".py", ".yaml")
+
+
+def _tuning_digest() -> str:
+    return value_digest([_source_digest(), file_digest(_PROFILES)])
+
+
+def _package_digest(keys: str = "") -> str:
+    """Covers the tuned knobs and the networks too."""
+    return value_digest([keys, _digest(".py", ".yaml", ".json", ".csv", ".safetensors")])
+
+
+def _command(*words: str, stdout: int | None = None) -> str:
+    command = [sys.executable, "-c", _SCRIPT, *words]
+    return subprocess.run(command, check=True, stdout=stdout, encoding="utf-8").stdout
+
+
+def _controls_folder(name: str) -> Path:
+    """Has the code in its name, since training will not go on from another code's files."""
+    return WORK / f"controls_{name}_{_package_digest()[-12:]}"
+
+
+def _train(name: str) -> None:
+    for keys in CONTROLS[name]:
+        _command("train", "-m", *keys.split(), f"out={_controls_folder(name)}")
+
+
+def _figures(keys: list[str]) -> None:
+    _command("figures", *keys, f"out={WORK / 'figures'}")
+    for path in (*WORK.glob("figures/*.png"), WORK / "figures/reproduction.md"):
+        shutil.copy(path, DOCS / "figures")
+
+
+def _benchmark(name: str, words: Callable[[str], list[str]], keys: str) -> None:
+    (DOCS / "benchmarks").mkdir(exist_ok=True)
+    output = _command("bench", *words(keys), "overwrite=true", stdout=subprocess.PIPE).strip()
+    shown = origin(f"sched-jax bench {keys.format(shared='DIR', docs='DIR', peer='COMMAND')}")
+    write_file(DOCS / f"benchmarks/{name}.md", f"# `{name}`\n\n{shown}\n\n```\n{output}\n```")

@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+from paths import ROOT
+
+sys.path.append(str(ROOT))
+
+from remake import steps
+from remake.__main__ import run
+
+
+def test_it_goes_on_after_a_kill_and_repeats_a_step_whose_inputs_changed(tmp_path):
+    made, inputs, fails = [], {"a": "1", "b/c": "1", "d": "1"}, ["b/c"]
+
+    def step(name):
+        def make():
+            if name in fails:
+                raise KeyboardInterrupt
+            made.append(name)
+
+        return steps.Step(name, make, lambda: inputs[name])
+
+    def remake(dry=False):
+        shown = []
+        run([*map(step, inputs)], tmp_path, shown.append, dry=dry)
+        return shown
+
+    with pytest.raises(KeyboardInterrupt):
+        remake()
+    assert made == ["a"] and remake(dry=True) == ["b/c", "d"]
+    fails.clear()
+    remake()
+    assert made == ["a", "b/c", "d"] and not remake()
+    inputs["a"] = "2"
+    remake()
+    assert made[3:] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "commands"), [("leaderboards", steps.TABLES), ("benchmarks", steps.BENCHMARKS)]
+)
+def test_each_page_of_results_has_a_step_and_names_its_command(folder, commands):
+    pages = {path.stem: path.read_text() for path in ROOT.glob(f"docs/{folder}/*.md")}
+    assert pages.keys() == commands.keys()
+    for name, page in pages.items():
+        command = page.split("Written by `sched-jax ")[1].split("`")[0].split()
+        assert {key for key in commands[name].split() if "{" not in key} <= set(command), name
+        assert "(code `" in page, name
