@@ -76,12 +76,14 @@ class Compiler:
         self, function: Callable[..., Any], arguments: tuple[Any, ...], one_kernel: bool
     ) -> Compiled:
         program = native.lower(function, arguments, one_kernel=one_kernel)
-        if "callback" in program.text:  # its Python function is no part of the text
+        # The text lacks a callback's function, and from JAX 0.12 the values of large constants.
+        if "callback" in program.text or "jax.const" in program.text:
             return program.compile()
         lowered, digest = program.lowered, hashlib.sha256(program.text.encode()).digest()
-        # The text leaves out unused arguments, but a call checks their shapes too.
-        types = tuple(jax.tree.leaves(lowered.in_avals))
-        key = (digest, lowered.in_tree, types, lowered.out_tree, native.is_optimised())
+        # A call checks the shapes of unused arguments too.
+        types = tuple((each.shape, each.dtype) for each in jax.tree.leaves(lowered.args_info))
+        trees = (lowered.in_tree, lowered.out_tree)
+        key = (digest, program.reads, types, trees, native.is_optimised())
         with self._lock(digest):
             compiled = self._by_content.get(key) or program.compile()
             _keep(self._by_content, key, compiled)

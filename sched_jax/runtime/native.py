@@ -63,6 +63,7 @@ class Program:
 
     lowered: Lowered
     text: str
+    reads: tuple[bool, ...]  # for each argument; the text leaves out those that are not read
     is_one_kernel: bool = False
 
     def compile(self) -> Compiled:
@@ -151,10 +152,12 @@ def kernel(function: Callable[[], Tree]) -> Tree:
 def lower(function: Callable[..., Any], arguments: tuple[Any, ...], *, one_kernel: bool) -> Program:
     """Traces the function anew. With `one_kernel`, its calls of `kernel` count if they fit."""
     with _IS_WANTED(one_kernel):
-        lowered = jax.jit(lambda *all_: (function(*all_),)).lower(*arguments)
+        traced = jax.jit(lambda *all_: (function(*all_),)).trace(*arguments)
+        lowered, jaxpr = traced.lower(), traced.jaxpr.jaxpr
     text = lowered.as_text()
+    reads = tuple(dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[2])
     if _ATTRIBUTE not in text:
-        return Program(lowered, text)
+        return Program(lowered, text, reads)
     if fits_one_kernel(text):
-        return Program(lowered, text, is_one_kernel=True)
+        return Program(lowered, text, reads, is_one_kernel=True)
     return lower(function, arguments, one_kernel=False)

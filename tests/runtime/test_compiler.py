@@ -69,6 +69,18 @@ def test_programs_that_differ_only_in_a_callback_are_kept_apart():
     assert (calling(np.negative), calling(np.square)) == ([-1, -3, -2], [1, 9, 4])
 
 
+def test_programs_that_differ_only_in_the_argument_that_they_read_are_kept_apart():
+    both = (np.float32(1), np.float32(5))
+    assert [Compiler().call(f, *both) for f in (lambda a, b: 2 * a, lambda a, b: 2 * b)] == [2, 10]
+
+
+def test_programs_that_differ_only_in_a_large_constant_are_kept_apart():
+    def largest(table):
+        return Compiler().call(lambda x: (x * table).max(), np.float32(2))
+
+    assert [largest(np.arange(5000, dtype=np.float32) + n) for n in (1, 2)] == [10000, 10002]
+
+
 @pytest.fixture
 def one_kernel(monkeypatch):
     """Compiles a function as one kernel if it can be, and says whether it was."""
