@@ -211,7 +211,10 @@ class _Replay:
         return lax.switch(values[0], branches, values[1:], tally)
 
     def _scan(self, params: Any, site: int, values: list[Any], tally: Any) -> Any:
-        first, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # newer releases of JAX describe the arguments as a tree
+            first, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            first, carried = params["num_consts"], params["num_carry"]
         body = self._entered(site, "scan", params["jaxpr"])
 
         def turn(carry: tuple[list[Any], Any], rows: list[Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax import lax
-from matrix import exhaustive
+from matrix import HAS_TRITON, exhaustive
 
 from sched_jax import InputError, Results
 from sched_jax.bench import accelerator, agreement, counting, gpu_cost, scale
@@ -124,6 +124,8 @@ def test_loops_and_branches_are_counted_outside_kernels_and_inside(monkeypatch):
     run(in_kernel=False)
     # The sites are the scan, its two branches, and the loop, which waits for its slowest lane.
     assert runs == {0: 2, 1: 2, 3: 12} and work.launches == 0
+    if not HAS_TRITON:
+        pytest.skip("this JAX has no Triton backend in Pallas")
     runs.clear()
     run(in_kernel=True)
     assert runs == {0: 2, 2: 2}

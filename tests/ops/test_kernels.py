@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from matrix import HAS_TRITON, needs_triton
 
 from sched_jax import InputError
 from sched_jax.ops import kernels
@@ -63,7 +64,7 @@ def test_a_kernel_gives_the_plain_result_or_is_left_out(name, monkeypatch):
     monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
     function = (SUPPORTED | UNSUPPORTED)[name]
     program = traced(fused(function))
-    assert ("pallas_call" in str(program.jaxpr)) == (name in SUPPORTED)
+    assert ("pallas_call" in str(program.jaxpr)) == (name in SUPPORTED and HAS_TRITON)
     chex.assert_trees_all_equal(run(program), run(traced(function)))
 
 
@@ -73,9 +74,10 @@ def test_it_is_a_triton_kernel_for_cuda_only(name, monkeypatch):
     program = traced(fused(SUPPORTED[name]))
     for platform in ("cuda", "tpu", "cpu"):
         module = program.lower(lowering_platforms=(platform,)).as_text()
-        assert ("xla.gpu.triton" in module) == (platform == "cuda")
+        assert ("xla.gpu.triton" in module) == (platform == "cuda" and HAS_TRITON)
 
 
+@needs_triton
 def test_rows_past_the_count_are_zero(monkeypatch):
     monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
 

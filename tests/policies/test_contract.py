@@ -12,12 +12,14 @@ import pytest
 from accelerators import check_for_accelerators
 from matrix import (
     CASES,
+    HAS_TRITON,
     IS_EXHAUSTIVE,
     JOBS,
     Recorded,
     cases,
     chunk_of,
     first,
+    needs_triton,
     outcome,
     policy_of,
     runner,
@@ -273,9 +275,10 @@ def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeyp
     module = module_for(("cuda",), name, case, batched(sj.Sim.step))
     # Their own loops are not kernels, though the loop of quotas is.
     has_own_loops = case == "servers" or (name.startswith("asrpt") and case != "effects")
-    assert ("xla.gpu.triton" in module) != has_own_loops
+    assert ("xla.gpu.triton" in module) == (HAS_TRITON and not has_own_loops)
 
 
+@needs_triton
 @cases(PROGRAMS if IS_EXHAUSTIVE else WITH_KERNELS, quick=WITH_KERNELS[:1])
 def test_the_pallas_kernels_give_the_plain_results(name, case, monkeypatch):
     plain = run_lanes(name, case).state
