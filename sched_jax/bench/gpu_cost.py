@@ -14,7 +14,7 @@ from importlib import metadata
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from ..errors import InputError
 
@@ -92,7 +92,7 @@ def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> str:
     jax.devices()  # loads the plug-ins
     topologies = importlib.import_module("jax.experimental.topologies")
     topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
-    sharding = SingleDeviceSharding(topology.devices[0])
+    sharding = make_single_device_sharding(topology.devices[0])
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type),
         jax.eval_shape(lambda *same: same, *arguments),
