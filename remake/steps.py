@@ -37,25 +37,19 @@ TABLES = {
     "allocation_contended": "scenario=contended study=allocation replicas=128",
     "allocation_genai": "scenario=genai study=allocation replicas=256",
     "allocation_pollux": "scenario=pollux study=allocation replicas=128 data={data} "
-    "controls={dars}",
-    "meta_interference": "scenario=interference study=meta replicas=192 data={data} "
-    "controls={meta}",
+    "controls={controls}",
+    "meta_interference": "scenario=interference study=meta replicas=384 data={data}",
     "asrpt_pipeline": "scenario=pipeline study=asrpt replicas=32 data={data}",
 }
 _DARS = (
     "policy=dars policy.space=allocation seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
     "train.episodes=1600 train.loads=[1,2] train.window=32 train.validations=1 replicas=64"
 )
-# The sweeps of `sched-jax train` that make each study's controls.
-CONTROLS = {
-    "dars": [
-        f"{_DARS} train.rate=0.008 policy.topology=true,false",
-        f"{_DARS} train.rate=0.02 policy.steps=1",
-    ],
-    "meta": [
-        "scenario=interference policy=meta train.prior=learned,pooled,oracle seed=0,1,2 replicas=54"
-    ],
-}
+# The sweeps of `sched-jax train` that make the controls of DARS.
+CONTROLS = [
+    f"{_DARS} train.rate=0.008 policy.topology=true,false",
+    f"{_DARS} train.rate=0.02 policy.steps=1",
+]
 # The keys of `sched-jax bench` for each page of docs/benchmarks.
 BENCHMARKS = {
     "peers": "parts=[peers] replicas=64 data={shared} peer={peer}",
@@ -77,8 +71,8 @@ def all_steps(shared: Path, peer: str | None) -> list[Step]:
     folders = {"shared": shared, "data": shared / "data", "docs": DOCS / "benchmarks"}
 
     def words(keys: str) -> list[str]:
-        controls = {name: _controls_folder(name) for name in CONTROLS}
-        return [word.format(**folders, **controls, peer=json.dumps(peer)) for word in keys.split()]
+        values = folders | {"controls": _controls_folder(), "peer": json.dumps(peer)}
+        return [word.format(**values) for word in keys.split()]
 
     def table(keys: str) -> None:
         _command("leaderboard", *words(keys), f"out={DOCS / 'leaderboards'}", "overwrite=true")
@@ -95,7 +89,7 @@ def all_steps(shared: Path, peer: str | None) -> list[Step]:
             for file in REPLICAS
             for name in _tuned_in(file)
         ),
-        *(Step(f"controls/{name}", partial(_train, name), _package_digest) for name in CONTROLS),
+        Step("controls", _train_controls, _package_digest),
         *(step(f"tables/{name}", table, keys) for name, keys in TABLES.items()),
         step("figures", lambda keys: _figures(words(keys)), "data={data}"),
         *(
@@ -136,14 +130,14 @@ def _command(*words: str, stdout: int | None = None) -> str:
     return subprocess.run(command, check=True, stdout=stdout, encoding="utf-8").stdout
 
 
-def _controls_folder(name: str) -> Path:
+def _controls_folder() -> Path:
     """Has the code in its name, since training will not go on from another code's files."""
-    return WORK / f"controls_{name}_{_package_digest()[-12:]}"
+    return WORK / f"controls_{_package_digest()[-12:]}"
 
 
-def _train(name: str) -> None:
-    for keys in CONTROLS[name]:
-        _command("train", "-m", *keys.split(), f"out={_controls_folder(name)}")
+def _train_controls() -> None:
+    for keys in CONTROLS:
+        _command("train", "-m", *keys.split(), f"out={_controls_folder()}")
 
 
 def _figures(keys: list[str]) -> None:

@@ -28,7 +28,7 @@ Tree = TypeVar("Tree")
 
 _EMITTABLE = re.compile(
     "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
-    "convert|cosine|count_leading_zeros|fma|log2|"
+    "convert|cosine|count_leading_zeros|exp2|fma|log2|"
     "erf_inv|divide|dynamic_slice|dynamic_update_slice|exponential|exponential_minus_one|"
     "floor|gather|iota|is_finite|log|log_plus_one|logistic|maximum|minimum|multiply|negate|not|"
     "optimization_barrier|or|pad|power|reduce|reduce_window|remainder|reshape|reverse|"

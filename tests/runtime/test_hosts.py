@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.learn.episodes import Episodes, Plan, new_replicas, stacked
@@ -103,7 +102,7 @@ def finish(*processes):
 
 
 @pytest.mark.slow
-@exhaustive
+@pytest.mark.skipif("ALL_POLICIES" not in os.environ, reason="takes minutes; set ALL_POLICIES=1")
 def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
