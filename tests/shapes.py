@@ -9,7 +9,6 @@ import functools
 import inspect
 import types
 import typing
-from importlib.util import cache_from_source
 
 import jax
 import jaxtyping
@@ -73,10 +72,6 @@ def check_fields(tree):
 
 
 def main():
-    # The hook passes on a second argument, which Python 3.15 has removed.
-    jaxtyping._import_hook.cache_from_source = lambda path, _, **keys: cache_from_source(
-        path, **keys
-    )
     jaxtyping.install_import_hook("sched_jax", "shapes.checker")
     from matrix import scenario
 

@@ -67,7 +67,9 @@ def _changed(name: str, scenario: str) -> str:
     tuned = scenario_knobs(name, make_scenario(scenario))
     if "placer" in tuned:  # a placer that another policy lends is known only by this name
         used = {"placer": tuned["placer"]} | used
-    return " ".join(f"`{k}={markdown.knob(v)}`" for k, v in used.items() if v != defaults[k])
+    # The scenario's `dars` may be of the other space, which has further knobs.
+    changed = {knob: value for knob, value in used.items() if value != defaults.get(knob)}
+    return " ".join(f"`{knob}={markdown.knob(value)}`" for knob, value in changed.items())
 
 
 def _contention_section(setup: Setup, runs: dict[str, pd.DataFrame]) -> list[str]:

@@ -87,6 +87,7 @@ def test_it_is_below_the_exhaustive_optimum_of_tiny_instances_and_near_it(tmp_pa
     best = np.array([optimum([*own.itertuples()]) for _, own in results.jobs.groupby("replica")])
     ratios = results.replicas["lower_bound"] / best
     assert (results.replicas["mean_jct"] >= best - 0.01).all()  # the search is of the same physics
+    print("bound over optimum", ratios.mean().round(2))
     assert ratios.max() <= 1 and ratios.mean() > 0.75
 
 

@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 from sched_jax import cli
+from sched_jax.papers import ranking
+from sched_jax.scenario.presets import SCENARIOS
 
 ROWS = [("007", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("cpu", 3, 0, 5)]
 
@@ -141,6 +143,12 @@ def test_leaderboard(command, tmp_path, monkeypatch):
     assert command("leaderboard", "replicas=8", "out=boards")[0] == 0
     rows = (tmp_path / "boards/pollux.md").read_text().splitlines()
     assert [row.split()[1] for row in rows if "±" in row] == ["optimus", "fifo"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_leaderboard_can_list_the_knobs_of_every_policy(scenario):
+    listed = {name: ranking._changed(name, scenario) for name in ranking.ranked_in(scenario)}
+    assert ("`space=allocation`" in listed.get("dars", "")) == (scenario in ("contended", "genai"))
 
 
 @pytest.mark.parametrize(

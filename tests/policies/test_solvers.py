@@ -57,6 +57,7 @@ def test_the_knapsack_is_exact_on_concave_values():
 def test_the_knapsack_is_near_the_optimum_with_dips_and_restart_penalties():
     rng = np.random.default_rng(1)
     shares = [share_of_optimum(like_a_scheduler(rng), [20], [1]) for _ in range(50)]
+    print(len(shares), np.round([np.mean(shares), min(shares)], 3))
     assert np.mean(shares) > 0.995 and min(shares) > 0.97
 
 
@@ -66,6 +67,7 @@ def test_the_knapsack_is_near_the_optimum_on_two_gpu_types():
         speeds = np.stack([np.ones(JOBS), rng.uniform(0.4, 0.9, JOBS)], axis=1)
         values = like_a_scheduler(rng) * speeds[:, :, None]
         shares.append(share_of_optimum(values, [10, 10], speeds.mean(axis=0)))
+    print(len(shares), np.round([np.mean(shares), min(shares)], 3))
     assert np.mean(shares) > 0.96 and min(shares) > 0.88
 
 
@@ -95,6 +97,7 @@ def test_gavel_approaches_the_linear_programs_max_min():
         rows = np.column_stack([rows, [1] * JOBS + [0] * (JOBS + 2)])
         best = linprog([0] * 2 * JOBS + [-1], rows, [0] * JOBS + [1] * JOBS + [4, 4])
         shares.append(float(gavel_throughputs(seen).min()) / -best.fun)
+    print(len(shares), np.round([np.mean(shares), min(shares)], 3))
     assert np.mean(shares) > 0.9 and min(shares) > 0.8 and max(shares) <= 1
 
 

@@ -79,8 +79,12 @@ def agreement(paths):
 
 
 def test_the_mean_wait_is_that_of_a_real_slurm(shared):
-    for paths in (RECORDINGS, [*RECORDINGS, shared / "data/slurm_backfill/jobs.csv"]):
+    everything = [*RECORDINGS, shared / "data/slurm_backfill/jobs.csv"]
+    for path in everything:
+        print(path.stem, np.round(agreement([path]), 2))
+    for paths in (RECORDINGS, everything):
         ratio, share = agreement(paths)
+        print(len(paths), "together", np.round([ratio, share], 2))
         assert len(paths) >= 5 and ratio == pytest.approx(1, abs=0.1) and share > 0.6
 
 

@@ -126,4 +126,5 @@ def test_gavel_is_within_a_tenth_of_real_hardware(shared):
     policies = {key: sj.make_policy("gavel", objective=names[key], replan=1000) for key in names}
     ours = sj.compare(scenario, policies).replicas.set_index("policy")["mean_jct"]
     real = pd.read_csv(folder / "summary.csv").query("run == 'physical'").set_index("policy")
+    print((ours / real.loc[ours.index, "mean_jct"] - 1).round(3))
     np.testing.assert_allclose(ours, real.loc[ours.index, "mean_jct"], rtol=0.1)
