@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TICKS, _MOST_MARKERS, _MOST_LEGEND_COLUMNS = 8, 16, 6
+_LEGEND_SHARE = 0.9  # of the width, since its handles do not shrink when a figure is saved
 _LABEL_LETTERS = 24  # that fit beside a panel
 _INCHES_A_ROW = 0.15  # of dots
 
@@ -62,9 +63,10 @@ class Chart:
 def _add_legend(figure: "Figure", handles: dict[str, Any]) -> None:
     """Puts a legend under the panels, in as many columns as fit."""
     look: dict[str, Any] = {"loc": "outside lower center", "frameon": False, "handlelength": 2.4}
+    look |= {"columnspacing": 1.0, "handletextpad": 0.5}
     for columns in range(min(len(handles), _MOST_LEGEND_COLUMNS), 0, -1):
         legend = figure.legend(handles.values(), map(short, handles), ncols=columns, **look)
-        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+        if columns == 1 or legend.get_window_extent().width <= _LEGEND_SHARE * figure.bbox.width:
             return
         legend.remove()
 

@@ -27,6 +27,8 @@ from sched_jax.papers import (
 from sched_jax.papers.catalogue import FIGURES
 from sched_jax.papers.experiment import Setup
 from sched_jax.papers.meta_samples import FewSamples
+from sched_jax.report import plots
+from sched_jax.report.charts import Chart, Panel
 from sched_jax.run.comparison import Comparison
 from sched_jax.scenario.provenance import versions
 
@@ -229,3 +231,13 @@ def test_a_stale_or_damaged_figure_is_computed_again(tmp_path, monkeypatch):
         assert not is_kept() and is_kept()
     monkeypatch.setattr(gallery, "versions", lambda: {"sched_jax_digest": "edited"})
     assert not is_kept() and is_kept()
+
+
+@pytest.mark.parametrize("panels", ["a", "ab"])
+@pytest.mark.parametrize("letters", [2, 8, 14, 21, 30])
+def test_a_legend_fits_the_saved_figure(tmp_path, panels, letters):
+    series = [f"{number}{'n' * letters}" for number in range(6)]
+    table = pd.DataFrame(itertools.product(panels, series), columns=["panel", "series"])
+    picture = Chart(dict.fromkeys(panels, Panel("x", "y")))(table.assign(x=1, y=1))
+    plots.save(picture, tmp_path / "it.pdf")
+    assert picture.legends[0].get_window_extent().width <= picture.bbox.width
