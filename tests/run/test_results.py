@@ -151,7 +151,7 @@ def test_any_damage_to_run_json_gets_a_message_or_does_no_harm(tmp_path):
                 len(Sweep.of({"damaged": read, "whole": (whole.run, whole.replicas)}).table) == 12
             )
         parent[key] = kept
-    assert refused > 25
+    assert refused > (50 if IS_EXHAUSTIVE else 25)
 
 
 def test_our_json_is_utf8(tmp_path):
