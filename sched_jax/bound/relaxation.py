@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..runtime.compiler import Compiler
 from ..sim.state import INSTANT, World
 from ..workload.jobs import Jobs, Request
@@ -22,7 +22,7 @@ _SPEED_MARGIN = 2e-5
 ROUNDING = 2.0**-24  # the relative error of one float32 operation
 
 
-class Relaxation(struct.PyTreeNode):
+class Relaxation(PyTreeNode):
     """At each moment a job takes one size in one pool, or nothing. A change is free."""
 
     release: Float[Array, " jobs"]

@@ -7,6 +7,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row
 
 NIC_LEVEL = 0
@@ -23,7 +24,7 @@ def mean_over_nodes(
     return jnp.where(is_real, values, 0).sum(axis=-1) / is_real.sum()
 
 
-class Topology(struct.PyTreeNode):
+class Topology(PyTreeNode):
     """A tree of full-duplex links. Nodes under one link are numbered consecutively."""
 
     inside_node: Float[Array, " nodes"]  # NVLink or PCIe
@@ -56,7 +57,7 @@ class Topology(struct.PyTreeNode):
         return jnp.where(apart[NIC_LEVEL], matrix, self.inside_node)
 
 
-class Cluster(struct.PyTreeNode):
+class Cluster(PyTreeNode):
     """Nodes of GPUs. A GPU is addressed by its node and its bay in that node."""
 
     has_gpu: Bool[Array, "nodes bays"]  # nodes with fewer GPUs leave their last bays empty

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from ..errors import InputError, check_count
 from ..ops.lanes import Flag, select, while_any
+from ..ops.pytree import PyTreeNode
 from ..placement.place import place
 from ..policies.queue import Queue
 from ..scenario.building import build, make_scenario
@@ -58,7 +59,7 @@ class _Acting(Policy):
         return memory, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
 
 
-class Env(struct.PyTreeNode):
+class Env(PyTreeNode):
     """One cluster as an environment, made by `make_env`. It can be jitted, vmapped and scanned."""
 
     _sim: Sim

@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from ..errors import check_choice, check_flag, check_number
 from ..ops.lanes import when
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, update_rows
 from ..sim.interface import Observation
 from ..sim.knowledge import Knowledge
@@ -18,7 +19,7 @@ from .sizes import SizeBeliefs
 from .speeds import SpeedBeliefs
 
 
-class Beliefs(struct.PyTreeNode):
+class Beliefs(PyTreeNode):
     sizes: SizeBeliefs
     speeds: SpeedBeliefs | None  # None if every job is rigid
     size_factor: Float[Array, " slots"]

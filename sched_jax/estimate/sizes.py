@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import for_each, gather, get_row, set_row
 from ..sim.state import Slots
 from ..workload.curves import MAX_EPOCHS, NOISE
@@ -25,7 +25,7 @@ def _unit(slots: Slots) -> Float[Array, " slots"]:
     return slots.facts.epoch * _FIRST_GUESS_EPOCHS
 
 
-class SizeBeliefs(struct.PyTreeNode):
+class SizeBeliefs(PyTreeNode):
     ended: Int[Array, " models"]
     log_sum: Int[Array, " models"]
     # These date from the last decision. `size` is the true size, read only once the job has ended.

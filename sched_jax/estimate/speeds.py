@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, update_rows
 from ..sim.state import Facts, State, World
 from ..workload.servers import speed_terms, weighted
@@ -64,7 +64,7 @@ def _assumed(job: Facts) -> Array:
     return costs / weighted(costs, terms)
 
 
-class SpeedBeliefs(struct.PyTreeNode):
+class SpeedBeliefs(PyTreeNode):
     gram: Float[Array, "slots terms terms"]
     moment: Float[Array, "slots terms"]
     costs: Float[Array, "slots terms"]

@@ -10,13 +10,14 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..errors import PolicyError
 from ..ops.lanes import is_serial
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, get_row, narrow, update_rows
 from ..sim.interface import Decision, Observation, Policy
 
 _RULED_OUT = -1e9  # finite, so that no gradient is NaN
 
 
-class Choices(struct.PyTreeNode):
+class Choices(PyTreeNode):
     """The choices that led to a decision. One with fewer than two allowed options is ignored."""
 
     inputs: Any  # of `logits`: a pytree whose arrays have the leading axes of `chosen`

@@ -13,10 +13,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float
 
+from ..ops.pytree import PyTreeNode
 from .costs import NUM_BACKLOG_FEATURES, NUM_CRITIC_FEATURES
 from .goals import Goal, costly_bytes
 from .recipe import Recipe
@@ -28,7 +28,7 @@ _BYTES_UNIT = 1e12  # keeps the sums of the fits well within a float32
 _CRITIC_MEMORY, _PRICE_MEMORY = 0.9, 0.97
 
 
-class Fit(struct.PyTreeNode):
+class Fit(PyTreeNode):
     """The normal equations of a least-squares fit to each of the three costs to come."""
 
     gram: Float[Array, "terms terms"]
@@ -51,7 +51,7 @@ class Fit(struct.PyTreeNode):
         return Fit(memory * self.gram + gram, memory * self.moment + moment)
 
 
-class Critics(struct.PyTreeNode):
+class Critics(PyTreeNode):
     near: Fit  # of the costs within the horizon, from the allocation
     far: Fit  # of those within the foresight, from the backlog
 

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..errors import InputError
 from ..ops.lanes import while_any
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..runtime import hosts
 from ..runtime.compiler import Compiler
@@ -27,7 +27,7 @@ from ..sim.state import Fault
 from ..workload.jobs import Jobs
 
 
-class Totals(struct.PyTreeNode):
+class Totals(PyTreeNode):
     """The metrics so far, in which a job that has not ended counts with its age."""
 
     mean_jct: Float[Array, "*batch"]
@@ -44,7 +44,7 @@ class Totals(struct.PyTreeNode):
         return self.fault != Fault.NONE
 
 
-class Plan(struct.PyTreeNode):
+class Plan(PyTreeNode):
     """The policy, the seed and the load of each episode in a batch."""
 
     policy: Any  # with a leading axis on each knob and weight

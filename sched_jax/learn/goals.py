@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ..ops.option import Option
+from ..ops.pytree import PyTreeNode
 
 # A percent of utility is about as hard to gain as this many of JCT, and so for bytes.
 UTILITY_WORTH, BYTES_WORTH = 5.0, 0.5
@@ -21,7 +21,7 @@ class Objective(Option):
     NAMES = ("jct", "utility")
 
 
-class Goal(struct.PyTreeNode):
+class Goal(PyTreeNode):
     for_utility: Float[Array, "*episodes"]  # 0 or 1
     bandwidth_weight: Float[Array, "*episodes"]
 

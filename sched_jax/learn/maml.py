@@ -13,12 +13,12 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..nets.weights import Params
+from ..ops.pytree import PyTreeNode
 from ..runtime.compiler import guarded_jit
 from .evolve import normalize_fitness
 from .task import TrainState, decayed
@@ -40,7 +40,7 @@ class Tasks(Protocol):
         """
 
 
-class Probe(struct.PyTreeNode):
+class Probe(PyTreeNode):
     """Pairs of episodes at `centre ± sigma * noise`."""
 
     centre: Flat

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..errors import PolicyError
 from ..ops.lanes import Flag, while_any
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, set_row, update_rows
 from ..sim.core import Episode, Sim
 from ..sim.interface import Decision, Observation, Policy, Services
@@ -69,7 +69,7 @@ def _in_rows(choices: Choices) -> Choices:
     return rows
 
 
-class Sample(struct.PyTreeNode):
+class Sample(PyTreeNode):
     """Recorded choices of one kind. Weighted, they stand for all that were made."""
 
     choices: Choices
@@ -78,7 +78,7 @@ class Sample(struct.PyTreeNode):
     weight: Float[Array, "*rows"]  # 0 in a row that is not used
 
 
-class Steps(struct.PyTreeNode):
+class Steps(PyTreeNode):
     """The start of each step, and one more entry for the end of the episode."""
 
     time: Float[Array, "*steps"]  # infinite past the end
@@ -88,7 +88,7 @@ class Steps(struct.PyTreeNode):
     costs: Float[Array, "*steps 3"]
 
 
-class Rollout(struct.PyTreeNode):
+class Rollout(PyTreeNode):
     steps: Steps
     samples: tuple[Sample, ...]
     totals: Totals

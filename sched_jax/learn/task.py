@@ -4,11 +4,11 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ..nets.weights import Params
+from ..ops.pytree import PyTreeNode
 
 
 class PairedTask(Protocol):
@@ -19,7 +19,7 @@ class PairedTask(Protocol):
         """
 
 
-class TrainState(struct.PyTreeNode):
+class TrainState(PyTreeNode):
     """All that a trainer carries from one iteration to the next.
 
     Resume files store the fields by name.

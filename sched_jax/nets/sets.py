@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from ..ops.kernels import fused_rows
 from ..ops.lanes import is_serial
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, set_row
 
 Result = TypeVar("Result")
@@ -21,7 +22,7 @@ Dense = partial(nn.Dense, precision=lax.Precision.HIGHEST)
 _UNITS = 2.0**10  # sums of multiples of its inverse are exact, in whatever order they are added
 
 
-class Members(struct.PyTreeNode):
+class Members(PyTreeNode):
     """A set whose members are the leading `count` rows of some arrays."""
 
     count: Int[Array, ""]

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import struct
+
+from ..ops.pytree import PyTreeNode
 
 Params = dict[str, Any]
 
@@ -16,7 +17,7 @@ def digest(tree: Any) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"
 
 
-class Digested(struct.PyTreeNode):
+class Digested(PyTreeNode):
     """A pytree of learned arrays, which results record by its digest."""
 
     def __str__(self) -> str:

@@ -3,14 +3,14 @@
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool
 
 from ..errors import check_choice
+from .pytree import PyTreeNode
 
 
-class Option(struct.PyTreeNode):
+class Option(PyTreeNode):
     NAMES: ClassVar[tuple[str, ...]]
 
     index: int

@@ -7,13 +7,14 @@ microseconds over decades, and do not drift when small steps are added to a larg
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from .pytree import PyTreeNode
 
-class Split(struct.PyTreeNode):
+
+class Split(PyTreeNode):
     """The number `high + low`; `high` alone is its nearest float32."""
 
     high: Float[Array, "*shape"]

@@ -7,11 +7,11 @@ all their gains at once.
 from typing import cast
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .lanes import is_serial
+from .pytree import PyTreeNode
 from .rows import first_true, get_row, set_row
 
 Tree = Int[Array, "entries 2"]
@@ -38,7 +38,7 @@ def play_path(tree: Tree, leaf: Array) -> Tree:
     return lax.while_loop(lambda carry: carry[0] > 0, climb, (leaf >> 1, tree))[1]
 
 
-class Tournament(struct.PyTreeNode):
+class Tournament(PyTreeNode):
     """A binary tree of gains and their positions. Entry `i` is the winner of `2i` and `2i + 1`."""
 
     tree: Tree
@@ -65,7 +65,7 @@ class Tournament(struct.PyTreeNode):
         return self.replace(tree=tree, root=tree[1])
 
 
-class Search(struct.PyTreeNode):
+class Search(PyTreeNode):
     """Finds the leader as a `Tournament` does, but by looking at every gain."""
 
     bits: Int[Array, " n"]

@@ -6,10 +6,10 @@ share a node are taken not to interfere.
 """
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..sim.interface import Observation
 from ..sim.network import trace_rings
@@ -17,7 +17,7 @@ from ..sim.network import trace_rings
 _MOST_SENDING = 0.9  # of an ideally placed job's time; estimates of its speed could imply more
 
 
-class Pace(struct.PyTreeNode):
+class Pace(PyTreeNode):
     """What a second of a job's work takes, at some GPU count."""
 
     compute: Float[Array, "*jobs"]  # seconds on its fastest GPU type
@@ -44,7 +44,7 @@ def slowness_by_type(observation: Observation) -> Float[Array, "slots types"]:
     return observation.gpu_speed.max(axis=1, keepdims=True) / observation.gpu_speed
 
 
-class Forecast(struct.PyTreeNode):
+class Forecast(PyTreeNode):
     seconds: Float[Array, " slots"]  # for a second of work; it means nothing without GPUs
     ideal: Float[Array, " slots"]  # the same if the job were alone and ideally linked
     link_load: Float[Array, " links"]  # the share of its capacity that its jobs would use alone

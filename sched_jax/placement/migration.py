@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, gather, get_row, narrow, set_row, stable_mean
 from ..ops.segments import segment_reduce
 from ..sim.interface import IDLE, Observation
@@ -22,7 +22,7 @@ _HORIZON = 3600.0  # seconds for which a placement is expected to last, at most
 _LEAST_LOSS = 0.02  # of a job's time, for it to be worth a look
 
 
-class _Plan(struct.PyTreeNode):
+class _Plan(PyTreeNode):
     gpu_job: Allocation
     expected: Forecast
     moved: Bool[Array, " slots"]  # the jobs that this plan pauses

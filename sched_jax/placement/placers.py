@@ -10,12 +10,13 @@ from jaxtyping import Bool, Float, Int
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..ops.lanes import when
 from ..ops.option import Option
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, gather, get_row, narrow
 from ..ops.segments import Reduction, segment_reduce
 from ..sim.interface import Observation
 
 
-class Need(struct.PyTreeNode):
+class Need(PyTreeNode):
     """The state of a job that is being placed: what it has taken, and what it still lacks."""
 
     slot: Int[Array, ""]
@@ -116,7 +117,7 @@ class Placer(Option):
     NAMES = tuple(PLACERS)
 
 
-class ModelPlacer(struct.PyTreeNode):
+class ModelPlacer(PyTreeNode):
     """A placer with parameters of its own, such as a model of speeds or a neural network."""
 
     def for_job(self, observation: Observation, start: Need) -> NextNode:

@@ -1,11 +1,11 @@
 """Places the workers and parameter servers of jobs that have both."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, gather, get_row, narrow, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
@@ -13,7 +13,7 @@ from .place import take_idle
 from .placers import Placer
 
 
-class Room(struct.PyTreeNode):
+class Room(PyTreeNode):
     """The free resources of each node."""
 
     gpus: Int[Array, " nodes"]
@@ -22,7 +22,7 @@ class Room(struct.PyTreeNode):
     memory: Float[Array, " nodes"]
 
 
-class Deal(struct.PyTreeNode):
+class Deal(PyTreeNode):
     """One job's workers and servers on each node, and the resources that remain free."""
 
     workers: Int[Array, " nodes"]

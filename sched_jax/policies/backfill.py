@@ -5,11 +5,11 @@ from now, and a running job is expected to end at its time limit.
 """
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, gather, get_row, greatest, least, narrow, set_row
 from ..ops.segments import segment_reduce
 from ..placement.place import take_idle
@@ -19,7 +19,7 @@ from ..placement.place import take_idle
 _ALIGNMENT, _WINDOW = 15.0, 30.0
 
 
-class Shape(struct.PyTreeNode):
+class Shape(PyTreeNode):
     """What a job asks for: equal parts on the fewest nodes, as with `--gpus-per-node`."""
 
     gpus: Int[Array, ""]
@@ -35,7 +35,7 @@ class Shape(struct.PyTreeNode):
         return Shape(gpus, part, limit)
 
 
-class Plan(struct.PyTreeNode):
+class Plan(PyTreeNode):
     """The allocation so far, and the whole nodes that are reserved for waiting jobs."""
 
     gpu_job: Int[Array, "nodes bays"]

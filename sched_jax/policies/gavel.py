@@ -1,11 +1,11 @@
 """Gavel's max-min fairness over GPU types (Narayanan et al., OSDI 2020)."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, greatest, least, stable_mean
 from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
@@ -17,7 +17,7 @@ _FAIRNESS = 8.0  # alpha-fairness tends to max-min as this grows
 _HALVINGS = 16
 
 
-class Received(struct.PyTreeNode):
+class Received(PyTreeNode):
     queue: Queue
     average: Float[Array, " slots"]  # of `current`, over the recent rounds
     current: Float[Array, " slots"]  # GPUs held, times their speed over the cluster's mean

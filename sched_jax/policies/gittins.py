@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, least, set_row
 from ..sim.interface import Decision, Observation
 from .base import Heuristic, knob
@@ -31,7 +31,7 @@ def gittins_indices(jobs: Float[Array, " bins"]) -> Float[Array, " bins"]:
     return jnp.max(ended / jnp.maximum(spent, 1e-9), axis=1)
 
 
-class Seen(struct.PyTreeNode):
+class Seen(PyTreeNode):
     queue: Queue
     running: Running
     ended: Int[Array, " bins"]  # jobs, by their total service

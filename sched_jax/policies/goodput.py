@@ -1,10 +1,10 @@
 """Pollux (Qiao et al., OSDI 2021) and Sia (Jayaram Subramanya et al., SOSP 2023)."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, least
 from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
@@ -16,7 +16,7 @@ from .queue import Queue
 _LEAST_SPEEDUP = 1e-3  # added to each, so that an idle job costs much but not everything
 
 
-class Largest(struct.PyTreeNode):
+class Largest(PyTreeNode):
     queue: Queue
     gpus: Int[Array, " slots"]  # the most that each job has trained on
 

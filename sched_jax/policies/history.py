@@ -4,24 +4,24 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import for_each, get_row
 from ..sim.interface import Observation
 
 Totals = TypeVar("Totals")
 
 
-class Ended(struct.PyTreeNode):
+class Ended(PyTreeNode):
     run_time: Float[Array, "*slots"]
     gpu_time: Float[Array, "*slots"]
     user: Int[Array, "*slots"]
     group: Int[Array, "*slots"]
 
 
-class Running(struct.PyTreeNode):
+class Running(PyTreeNode):
     """The jobs that a decision left running. One that is gone at the next has ended."""
 
     time: Float[Array, ""]

@@ -8,12 +8,12 @@ GPU until none fits. With one GPU type and concave values, the result is optimal
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ..ops.kernels import fused
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, get_row, greatest, set_row, stable_mean
 from ..ops.segments import segment_reduce
 from ..ops.tournament import Ranking, ranking
@@ -21,7 +21,7 @@ from ..sim.interface import Observation
 from .queue import Queue
 
 
-class Offer(struct.PyTreeNode):
+class Offer(PyTreeNode):
     """One job's value at each GPU type and count. Minus infinity rules a choice out."""
 
     gpus: Int[Array, " sizes"]  # consecutive counts
@@ -29,7 +29,7 @@ class Offer(struct.PyTreeNode):
     idle_value: Float[Array, ""] | float
 
 
-class Choice(struct.PyTreeNode):
+class Choice(PyTreeNode):
     gpus: Int[Array, "*slots"]
     gpu_type: Int[Array, "*slots"]
 

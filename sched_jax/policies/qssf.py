@@ -1,10 +1,10 @@
 """Quasi-shortest-service-first (Hu et al., SC 2021), the scheduler studied on Helios."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, set_row
 from ..sim.interface import Decision, Observation, Services
 from .base import Heuristic, knob
@@ -19,7 +19,7 @@ def _rows(user: Array, group: Array) -> list[Array]:
     return [(group * 31 + user) % _ROWS, _ROWS + user % _ROWS, jnp.full_like(user, 2 * _ROWS)]
 
 
-class History(struct.PyTreeNode):
+class History(PyTreeNode):
     queue: Queue
     running: Running
     ended: Int[Array, " rows"]

@@ -1,18 +1,18 @@
 """A queue of slots that is kept in order from one decision to the next, and filled greedily."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real
 
 from ..ops.kernels import fused
 from ..ops.lanes import is_serial
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, for_each, gather_first, get_row, set_row
 
 Rank = tuple[Array, Array]  # a sort key and a tie-breaker
 
 
-class Queue(struct.PyTreeNode):
+class Queue(PyTreeNode):
     order: Int[Array, " slots"]  # the members' slots; entries past `length` mean nothing
     length: Int[Array, ""]
     members: Bool[Array, " slots"]

@@ -5,23 +5,23 @@ what is left over, and lose it when a guaranteed job needs it.
 """
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, set_row
 from ..ops.segments import segment_reduce
 from ..sim.interface import IDLE, Observation, Policy
 from .queue import Queue
 
 
-class Admitted(struct.PyTreeNode):
+class Admitted(PyTreeNode):
     queue: Queue
     shown: Bool[Array, " slots"]
     awaited: Bool[Array, " slots"]  # the guaranteed jobs, if others are held back until they start
 
 
-class Quotas(struct.PyTreeNode):
+class Quotas(PyTreeNode):
     gpus: Int[Array, " tenants"]
     borrow: bool
 

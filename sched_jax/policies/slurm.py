@@ -1,10 +1,10 @@
 """Slurm: multifactor priority, and backfill by time limits."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, greatest, set_row
 from ..ops.segments import segment_reduce
 from ..sim.interface import Decision, Observation, Policy, Services
@@ -18,7 +18,7 @@ _WEIGHTS = (0.0, 1e2, 1e3, 1e4, 1e5)
 _MOST_WEIGHT = 2.0**32
 
 
-class Usage(struct.PyTreeNode):
+class Usage(PyTreeNode):
     queue: Queue
     gpu_seconds: Float[Array, " accounts"]  # decayed
     gpus: Int[Array, " accounts"]  # held since `time`

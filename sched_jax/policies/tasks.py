@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, get_row, narrow
 from ..placement.placers import ModelPlacer, Placer
 from ..placement.servers import place_with_servers
@@ -18,7 +18,7 @@ from ..workload.servers import MAX_SERVERS
 _STEPS = np.array([[0, 1], [1, 0], [1, 1]], np.int32)
 
 
-class Shares(struct.PyTreeNode):
+class Shares(PyTreeNode):
     """Each job's tasks so far, and the resources (GPUs, CPUs and memory) needed and free."""
 
     workers: Int[Array, " slots"]

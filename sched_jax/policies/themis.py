@@ -1,10 +1,10 @@
 """Themis (Mahajan et al., NSDI 2020): finish-time fairness through leases and auctions."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row
 from ..sim.interface import Decision, Observation
 from .base import Elastic, knob
@@ -15,7 +15,7 @@ from .queue import Queue
 _LEFTOVER_WEIGHT = 1e-3  # so small that the other jobs get only what the bidders leave
 
 
-class Lease(struct.PyTreeNode):
+class Lease(PyTreeNode):
     queue: Queue
     expires: Float[Array, ""]
 

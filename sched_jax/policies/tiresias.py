@@ -1,10 +1,10 @@
 """Tiresias (Gu et al., NSDI 2019): discretised least attained service."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import least
 from ..sim.interface import Decision, Observation
 from ..sim.state import INSTANT
@@ -18,7 +18,7 @@ _LADDERS = [
 ]
 
 
-class Levels(struct.PyTreeNode):
+class Levels(PyTreeNode):
     queue: Queue
     level: Int[Array, " slots"]
 

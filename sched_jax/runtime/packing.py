@@ -14,10 +14,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Shaped
 
+from ..ops.pytree import PyTreeNode
+
 _DTYPES = ("bool", "float32", "int32", "uint32")
 
 
-class Packed(struct.PyTreeNode):
+class Packed(PyTreeNode):
     rows: dict[str, Shaped[Array, "*replicas _"]]  # by dtype
     others: list[Array]  # of any other dtype, such as random keys in a policy's memory
     structure: Any = struct.field(pytree_node=False)

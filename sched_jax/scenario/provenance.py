@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import FunctionType
@@ -16,11 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from flax import struct
 
 from ..cluster.layout import Layout
 from ..nets.weights import Digested
 from ..ops.option import Option
+from ..ops.pytree import PyTreeNode
 from ..placement.own import Placer
 from ..runtime.digests import PREFIX, as_numpy, captured, file_digest, value_digest
 from ..sim.effects import Effect
@@ -29,6 +29,7 @@ from ..workload.step_time import StepTimeModel
 from .conf_files import CONF
 from .presets import Scenario
 
+SOURCE_SUFFIXES, _DATA_SUFFIXES = (".py", ".yaml"), (".json", ".csv", ".safetensors")
 _MAX_LISTED = 64  # numbers of an array; a larger one is recorded by its digest
 _SECTIONS_IF_SET = ("shift", "failures", "tenants", "energy")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "optax", "pandas", "scikit-learn", "scipy")
@@ -93,12 +94,16 @@ def versions() -> dict[str, str]:
     return _installed() | {"jax_settings": " ".join(f"{k}={v}" for k, v in settings.items())}
 
 
-def origin(command: str) -> str:
-    """Says, for a page of results, which command and which code made it."""
+def origin(command: str, code: str | None = None) -> str:
+    """Says, for a page of results, which command and which code made it.
+
+    `code` is the `package_digest` of another process that ran the command.
+    """
     found = _installed()
+    digest = (code or found["sched_jax_digest"]).removeprefix(PREFIX)[:12]
     return (
         f"Written by `{command}`,\nwith sched_jax {found['sched_jax']} "
-        f"(code `{found['sched_jax_digest'].removeprefix(PREFIX)[:12]}`) and JAX {found['jax']}."
+        f"(code `{digest}`) and JAX {found['jax']}."
     )
 
 
@@ -110,10 +115,10 @@ def _installed() -> dict[str, str]:
             found[package] = version(package)
         except PackageNotFoundError:
             found[package] = "unknown"
-    return found | {"sched_jax_digest": _package_digest()}
+    return found | {"sched_jax_digest": package_digest()}
 
 
-def _package_digest() -> str:
+def package_digest(suffixes: Collection[str] = (*SOURCE_SUFFIXES, *_DATA_SUFFIXES)) -> str:
     """Hashes this package's code and shipped data, which change more often than its version."""
     folders = {"": Path(__file__).parents[1], "conf": CONF}
     # In an editable install, the commands lie outside the package's folder.
@@ -124,7 +129,7 @@ def _package_digest() -> str:
         Path(name, path.relative_to(folder)).as_posix(): file_digest(path)
         for name, folder in folders.items()
         for path in folder.rglob("[!.]*")
-        if path.suffix in (".py", ".json", ".csv", ".yaml", ".safetensors")
+        if path.suffix in suffixes
     }
     return value_digest(sorted(files.items()))
 
@@ -135,7 +140,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 def _code_digest(part: object) -> str:
     """Hashes the methods and constants of a user's class and of its bases."""
-    classes = [kind for kind in type(part).__mro__ if issubclass(kind, struct.PyTreeNode)]
+    classes = [kind for kind in type(part).__mro__ if issubclass(kind, PyTreeNode)]
     members = [
         (name, getattr(member, "fget", getattr(member, "__func__", member)))
         for kind in classes

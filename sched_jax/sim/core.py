@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int, Integer, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
+from ..ops.pytree import PyTreeNode
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import applying, engine, metrics, varying
@@ -55,7 +56,7 @@ def draw_jobs(source: Source, key: PRNGKeyArray) -> Jobs:
     return source.draw(*replica_stream(key, _WORKLOAD_STREAM))
 
 
-class Episode(struct.PyTreeNode):
+class Episode(PyTreeNode):
     """The state of one replica: its jobs, and all that has happened to them so far."""
 
     jobs: Jobs
@@ -81,7 +82,7 @@ class Episode(struct.PyTreeNode):
         return is_over(self.jobs, self.state)
 
 
-class Sim(struct.PyTreeNode):
+class Sim(PyTreeNode):
     """One cluster with its workload and physics, as a pytree. `make_sim` makes it.
 
     Bandwidths, load and physics are leaves, so one compiled program serves all their values.

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..ops.split import Split
 from .interface import Observation
 
 
-class Effect(struct.PyTreeNode):
+class Effect(PyTreeNode):
     """The base class of something that happens to a cluster, such as a failure or a slowdown.
 
     Define only the methods that you need, since the others cost nothing, and pass an instance as

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, get_row, narrow, set_row
 from ..ops.split import Split
 from .effects import Effect
@@ -18,7 +18,7 @@ _NEVER = 1e30
 _ROUNDING = 1e-6  # of progress, which must not put a job just short of its own checkpoint
 
 
-class _Nodes(struct.PyTreeNode):
+class _Nodes(PyTreeNode):
     is_down: Bool[Array, " nodes"]
     changes: Split  # the time at which each node next fails or returns
     first: Int[Array, ""]  # the node whose change is the soonest
@@ -57,7 +57,7 @@ class RandomFaults(Effect):
         return ~memory.is_down
 
 
-class _Cursor(struct.PyTreeNode):
+class _Cursor(PyTreeNode):
     faults: Int[Array, " nodes"]  # that are open; those of one node can overlap
     event: Int[Array, ""]
     start: Float[Array, ""]
@@ -88,7 +88,7 @@ class RecordedFaults(Effect):
         return memory.faults == 0
 
 
-class _Losses(struct.PyTreeNode):
+class _Losses(PyTreeNode):
     saved: Float[Array, " slots"]  # the progress at which each job last started
     gpu_time: Float[Array, ""]
     failures: Int[Array, ""]

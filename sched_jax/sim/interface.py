@@ -9,13 +9,14 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..cluster.cluster import Cluster
+from ..ops.pytree import PyTreeNode
 from ..workload.jobs import Request
 from ..workload.pipeline import Pipeline, Wiring
 
 IDLE = -1  # in place of a slot: nobody holds this GPU
 
 
-class Servers(struct.PyTreeNode):
+class Servers(PyTreeNode):
     """The parameter servers, in a scenario whose jobs have them."""
 
     server_job: Int[Array, "nodes seats"]  # the slot of each server, or -1
@@ -23,7 +24,7 @@ class Servers(struct.PyTreeNode):
     costs: Float[Array, "slots terms"]  # of `speed_terms`, in the time for one second of work
 
 
-class Stages(struct.PyTreeNode):
+class Stages(PyTreeNode):
     """The pipelines, in a scenario whose jobs are such."""
 
     gpu_stage: Int[Array, "nodes bays"]  # it means nothing on an idle GPU
@@ -31,7 +32,7 @@ class Stages(struct.PyTreeNode):
     wiring: Wiring
 
 
-class Observation(struct.PyTreeNode):
+class Observation(PyTreeNode):
     """One cluster at the moment of a decision. Times are in seconds.
 
     A job keeps one slot from its arrival to its end, after which another job may take it.
@@ -75,7 +76,7 @@ class Observation(struct.PyTreeNode):
         return jnp.sum(self.cluster.has_gpu & (self.gpu_job == IDLE), axis=1, dtype=jnp.int32)
 
 
-class Decision(struct.PyTreeNode):
+class Decision(PyTreeNode):
     """The whole allocation from now on. A job whose GPUs stay the same is not disturbed.
 
     It names a job for each GPU, so its size is that of the cluster and no GPU can be given twice.
@@ -89,7 +90,7 @@ class Decision(struct.PyTreeNode):
     server_job: Int[Array, "nodes seats"] | None = None  # the slot of each parameter server, or -1
 
 
-class Services(struct.PyTreeNode):
+class Services(PyTreeNode):
     # Jobs that can tune their batch size do so for the GPUs that they get, and `scaling` shows
     # their speeds at those batch sizes.
     adapt_batch: bool = struct.field(pytree_node=False, default=False)
@@ -103,7 +104,7 @@ class Services(struct.PyTreeNode):
     preempts: bool = True  # if not, quotas leave more of the choice of jobs to the policy
 
 
-class Policy(struct.PyTreeNode):
+class Policy(PyTreeNode):
     """A scheduler: two pure functions of one cluster. Its fields are its knobs."""
 
     def services(self) -> "Services":

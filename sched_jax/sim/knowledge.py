@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from flax import struct
-
+from ..ops.pytree import PyTreeNode
 from .interface import Observation
 
 if TYPE_CHECKING:
     from .state import State, World
 
 
-class Knowledge(struct.PyTreeNode):
+class Knowledge(PyTreeNode):
     """The oracle, which hides nothing. Estimators override all three methods."""
 
     def init(self, world: "World", state: "State") -> Any:

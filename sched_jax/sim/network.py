@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..ops.lanes import when
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..ops.segments import ring_predecessor, segment_reduce
 from .sharing import added_sending_time, damped_square, others_sending
@@ -25,7 +26,7 @@ _LOAD_UNITS = 2.0**18
 _ROUNDING = 2e-6
 
 
-class Rings(struct.PyTreeNode):
+class Rings(PyTreeNode):
     """The ring edge that leads into each GPU."""
 
     job: Int[Array, " gpus"]

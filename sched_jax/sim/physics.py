@@ -5,12 +5,13 @@ import dataclasses
 from flax import struct
 
 from ..errors import check_choice, check_flag, check_number
+from ..ops.pytree import PyTreeNode
 from ..workload.catalog import SLOWDOWN_TABLES
 
 SHARING_RULES = ("queue", "additive")
 
 
-class Physics(struct.PyTreeNode):
+class Physics(PyTreeNode):
     """The numbers are traced, so changing one compiles nothing."""
 
     # Whether speed follows from placement. If not, every job runs as if ideally placed.

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Int
 
 from ..ops.lanes import serial
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..runtime.devices import for_each_replica, on_each_device, side_by_side
 from ..runtime.native import kernel
@@ -91,7 +91,7 @@ def start(
     return state
 
 
-class Progress(struct.PyTreeNode):
+class Progress(PyTreeNode):
     """What the host needs to know after a segment, in one array so that it is one transfer."""
 
     table: Int[Array, "chunk 4"]

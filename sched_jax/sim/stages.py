@@ -4,11 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import Cluster
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import for_each, gather, get_row
 from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
@@ -50,7 +50,7 @@ def wrongly_staged(slots: Slots, gpu_job: ByGpu, gpu_stage: ByGpu) -> Bool[Array
     return (counts.reshape(profile.replicas.shape) != profile.replicas).any(axis=1)
 
 
-class PipelineStep(struct.PyTreeNode):
+class PipelineStep(PyTreeNode):
     """An iteration takes as long as the job's slowest replica does."""
 
     job: Int[Array, " gpus"]

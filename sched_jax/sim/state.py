@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
 from ..cluster.cluster import Cluster
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..workload.curves import Curve
 from ..workload.jobs import Request
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 INSTANT = 1e-3  # events closer than this, in seconds, happen together
 
 
-class World(struct.PyTreeNode):
+class World(PyTreeNode):
     """Holds the cluster and its rules, which all replicas share."""
 
     cluster: Cluster
@@ -88,7 +89,7 @@ class Fault(enum.IntEnum):
     QUOTA = 13
 
 
-class Rates(struct.PyTreeNode):
+class Rates(PyTreeNode):
     """What holds from one change of allocation to the next."""
 
     speed: Float[Array, " slots"]  # seconds of `duration` done each second
@@ -99,7 +100,7 @@ class Rates(struct.PyTreeNode):
     link_load: Float[Array, " links"]
 
 
-class Account(struct.PyTreeNode):
+class Account(PyTreeNode):
     """What has happened to a job; final once it has ended."""
 
     start: Split
@@ -110,7 +111,7 @@ class Account(struct.PyTreeNode):
     rack_bytes: Float[Array, "*jobs"]
 
 
-class Facts(struct.PyTreeNode):
+class Facts(PyTreeNode):
     """What is fixed about a job when it arrives."""
 
     index: Int[Array, "*slots"]  # in the job table
@@ -128,7 +129,7 @@ class Facts(struct.PyTreeNode):
     traffic: Float[Array, "*slots"]
 
 
-class Slots(struct.PyTreeNode):
+class Slots(PyTreeNode):
     """The window: the jobs that have arrived and not ended."""
 
     present: Bool[Array, " slots"]
@@ -162,13 +163,13 @@ class Admission(Protocol):
     def is_due_again(self, admitted: Any, gpus: Int[Array, " slots"]) -> Bool[Array, ""]: ...
 
 
-class EffectState(struct.PyTreeNode):
+class EffectState(PyTreeNode):
     memory: Any
     events: Int[Array, ""]  # so far
     key_data: UInt32[Array, " words"]
 
 
-class State(struct.PyTreeNode):
+class State(PyTreeNode):
     now: Split
     wake_after: Float[Array, ""]
     arrived: Int[Array, ""]

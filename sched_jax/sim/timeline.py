@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..ops.lanes import Flag, first_lane, while_any
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, set_row
 from ..ops.split import Split
 from .interface import IDLE
@@ -30,7 +30,7 @@ def racks_of(cluster: Cluster) -> list[list[int]]:
     return [rack.tolist() for rack in np.split(gpus, new_racks)]
 
 
-class Snapshot(struct.PyTreeNode):
+class Snapshot(PyTreeNode):
     """What held during one step, and the time at which it ended."""
 
     until: Split
@@ -39,7 +39,7 @@ class Snapshot(struct.PyTreeNode):
     highest_load: Float[Array, "*steps levels"]
 
 
-class Tape(struct.PyTreeNode):
+class Tape(PyTreeNode):
     """Room for some snapshots of a batch's first replica, so that no event has to call the host."""
 
     places: Int[Array, " gpus"]  # of the GPUs that are followed, in `gpu_job.ravel()`

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import Float
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..cluster.spec import BYTES_PER_GIGABIT
 from ..errors import InputError, as_tuple, check_choice, check_number
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..workload.generate import Generator
 from ..workload.pacing import exact, with_durations
@@ -180,7 +180,7 @@ def draw_settings(
     }
 
 
-class Changes(struct.PyTreeNode):
+class Changes(PyTreeNode):
     """Where one replica's world and policy differ from those that all replicas share."""
 
     world: Any  # None in place of each array that is the same

@@ -5,16 +5,17 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Real
+
+from ..ops.pytree import PyTreeNode
 
 THRESHOLD = 0.004  # of the initial loss
 NOISE = 0.005  # standard deviation of each epoch's reported loss
 MAX_EPOCHS = 64  # no drawn curve takes longer
 
 
-class Curve(struct.PyTreeNode):
+class Curve(PyTreeNode):
     """A loss curve, `floor + drop / (1 + rate * epoch)`: Optimus's `1 / (b0 k + b1) + b2`."""
 
     floor: Float[Array, "*jobs"]

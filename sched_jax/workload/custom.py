@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from ..errors import InputError, check_choice, check_count
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..ops.split import Split
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
@@ -87,7 +88,7 @@ def outline(function: JobsFn) -> tuple[int, tuple[str, ...], bool]:
     return count, tuple(names), "min_gpus" in columns or "max_gpus" in columns
 
 
-class Custom(struct.PyTreeNode):
+class Custom(PyTreeNode):
     """Makes each replica's jobs from the columns that a user's function returns."""
 
     kinds: Jobs  # a row for each of its models

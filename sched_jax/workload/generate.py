@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..ops.split import Split
 from .curves import draw_curve, mean_epochs
@@ -38,7 +39,7 @@ def _pick(shares: Float[Array, " kinds"], uniform: Float[Array, " jobs"]) -> Int
     return jnp.searchsorted(jnp.cumsum(shares)[:-1], uniform, method=method)
 
 
-class Generator(struct.PyTreeNode):
+class Generator(PyTreeNode):
     """Draws each job from a table of kinds, then scales its duration by a factor of mean 1."""
 
     kinds: Jobs

@@ -1,9 +1,9 @@
 """The table of jobs that the engine reads in order of submission."""
 
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from .curves import Curve
 from .servers import ServerRequest
@@ -14,7 +14,7 @@ MIN_SECONDS = 1e-3  # of a duration
 TARGET_PER_DURATION = 2.0
 
 
-class Request(struct.PyTreeNode):
+class Request(PyTreeNode):
     """What a job's owner tells the scheduler."""
 
     gpus: Int[Array, "*jobs"]
@@ -34,7 +34,7 @@ class Request(struct.PyTreeNode):
     tenant: Int[Array, "*jobs"] | None = None
 
 
-class Jobs(struct.PyTreeNode):
+class Jobs(PyTreeNode):
     """One replica's jobs, in order of submission."""
 
     submit: Split  # seconds from the first submission

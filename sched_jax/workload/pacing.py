@@ -6,15 +6,15 @@ floats, so that both round to the same float32 numbers.
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from .jobs import TARGET_PER_DURATION, Jobs
 
 
-class Pacing(struct.PyTreeNode):
+class Pacing(PyTreeNode):
     """What the durations and arrivals in a table of jobs were computed from."""
 
     load: Split  # NaN if the jobs keep their own submit times

@@ -4,11 +4,11 @@ The formulas are those of A-SRPT (Luo et al., 2025), as we recall them; docs/asr
 """
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, Cluster
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 
 MAX_STAGES = 8
@@ -23,7 +23,7 @@ def following(by_stage: Array) -> Array:
     return jnp.concatenate([by_stage[..., 1:], jnp.zeros_like(by_stage[..., :1])], axis=-1)
 
 
-class Stage(struct.PyTreeNode):
+class Stage(PyTreeNode):
     """What one worker of a stage computes and sends in an iteration."""
 
     compute: Float[Array, "*stages"]
@@ -68,7 +68,7 @@ class Stage(struct.PyTreeNode):
         return jnp.maximum(along, jnp.where(to_own, self.ring, -1))
 
 
-class Wiring(struct.PyTreeNode):
+class Wiring(PyTreeNode):
     inside: Float[Array, "*nodes"]
     nic: Float[Array, "*nodes"]
     gpus: Int[Array, "*nodes"]
@@ -82,7 +82,7 @@ class Wiring(struct.PyTreeNode):
         return Wiring(links.inside_node, nic, gpus, jnp.broadcast_to(fixed_share, gpus.shape))
 
 
-class Pipeline(struct.PyTreeNode):
+class Pipeline(PyTreeNode):
     """The profile of a pipeline job. `replicas` counts each stage's workers, 0 past the last."""
 
     replicas: Int[Array, "*jobs stages"]

@@ -1,11 +1,11 @@
 """How fast a model trains: the step-time formula and its parameters."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
 from ..cluster.cluster import Cluster
+from ..ops.pytree import PyTreeNode
 
 _BATCHES_TRIED = 12
 
@@ -16,7 +16,7 @@ def _divide_up(amount: Array, parts: Array) -> Array:
     return jnp.ceil(amount / parts * (1 - 4e-7))
 
 
-class Step(struct.PyTreeNode):
+class Step(PyTreeNode):
     """What one training step of a placed job consists of, before the network has its say."""
 
     overlapped_compute: Float[Array, "*jobs"]  # seconds of the last micro-batch
@@ -34,7 +34,7 @@ class Step(struct.PyTreeNode):
         return self.serial_compute + longer * jnp.exp(jnp.log(1 + excess) / self.overlap)
 
 
-class Profile(struct.PyTreeNode):
+class Profile(PyTreeNode):
     """The parameters of models, or of the jobs that train them. Times are in seconds."""
 
     compute_fixed: Float[Array, "*jobs"]

@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..ops.lanes import select
+from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row
 from ..ops.split import Split
 from .generate import accumulate
@@ -14,7 +15,7 @@ from .jobs import Jobs
 from .pacing import Pacing, product, quotient, stretch
 
 
-class Replay(struct.PyTreeNode):
+class Replay(PyTreeNode):
     """Draws jobs from a trace. Replica 0 is the trace, and the rest are circular block bootstraps.
 
     A block is a run of consecutive jobs with the gaps between them, so a burst stays a burst.

@@ -1,10 +1,10 @@
 """Jobs that synchronise through parameter servers, with Optimus's model of their speed."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..ops.pytree import PyTreeNode
 from .profile import Step
 
 MAX_SERVERS = 16  # of one job
@@ -15,7 +15,7 @@ _MEASURED_BANDWIDTH = 1e9 / 8
 _WIRE_SHARE = 0.5
 
 
-class ServerRequest(struct.PyTreeNode):
+class ServerRequest(PyTreeNode):
     """A job's request for parameter servers, CPUs and memory. Each worker also takes one GPU."""
 
     count: Int[Array, "*jobs"]
@@ -44,7 +44,7 @@ def weighted(costs: Float[Array, "*#shape terms"], terms: list[Array]) -> Float[
     return sum((costs[..., i] * term for i, term in enumerate(terms)), jnp.float32(0))
 
 
-class ServerProfile(struct.PyTreeNode):
+class ServerProfile(PyTreeNode):
     costs: Float[Array, "*jobs terms"]  # seconds for each of `speed_terms`
     # The busiest server's load over the mean, indexed by the number of servers minus one.
     default_imbalance: Float[Array, "*jobs servers"]

@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from ..errors import InputError
+from ..ops.pytree import PyTreeNode
 from .profile import Profile, Step
 
 
-class PlacedJob(struct.PyTreeNode):
+class PlacedJob(PyTreeNode):
     """Jobs of some size on some nodes. Each number is an array, and all of them broadcast."""
 
     profile: Profile
@@ -29,7 +30,7 @@ class PlacedJob(struct.PyTreeNode):
         return Profile.step(self.profile, self.batch_size, self.gpus, self.nodes, self.gpu_speed)
 
 
-class StepTimeModel(struct.PyTreeNode):
+class StepTimeModel(PyTreeNode):
     """The base class of your own formula for how long one training step of a job takes.
 
     Pass an instance as `make_scenario(workload={"step_time": model})`. It then sets the speed of
@@ -64,7 +65,7 @@ class StepTimeModel(struct.PyTreeNode):
         return job._ring_step().replace(edge_bytes=sent).seconds(bandwidth)
 
 
-class _OwnStep(struct.PyTreeNode):
+class _OwnStep(PyTreeNode):
     formula: StepTimeModel
     job: PlacedJob
 

@@ -89,6 +89,7 @@ def test_vmap_ends_when_some_lanes_have_nothing_to_place_and_gives_the_timeline_
         (lambda: [], "at least one"),
         (lambda: [sj.make_sim(small(), window=w) for w in (8, 9)], r"window \(8 and 9\)"),
         (lambda: [SRTF, sj.make_policy("optimus")], "cannot stack items 0 and 1"),
+        (lambda: [sj.make_policy("drf"), sj.make_policy("afs")], "cannot stack items 0 and 1"),
     ],
 )
 def test_what_cannot_be_stacked(items, message):

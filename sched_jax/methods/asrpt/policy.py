@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import first_true, get_row, narrow, set_row
 from ...placement.place import take_idle
 from ...policies.base import knob, mapper_knob
@@ -18,7 +18,7 @@ from ...workload.pipeline import MAX_STAGES, Pipeline, Wiring
 _VIRTUAL = -1  # in place of a ticket: the job has not ended on the virtual machine
 
 
-class Machine(struct.PyTreeNode):
+class Machine(PyTreeNode):
     """The virtual machine, which has the whole cluster's speed and preempts for free."""
 
     left: Float[Array, " slots"]
@@ -78,7 +78,7 @@ class Machine(struct.PyTreeNode):
         return jnp.where(self.serving >= 0, get_row(self.left, self.serving), jnp.inf)
 
 
-class Delays(struct.PyTreeNode):
+class Delays(PyTreeNode):
     """The waits of the communication-heavy jobs that have refused a placement."""
 
     refused: Float[Array, " slots"]  # its iteration time; 0 if there has been none

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from ...nets.sets import times
 from ...ops.lanes import select
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import get_row
 from .samples import MEMBERS, Samples
 from .slowdown import SlowdownModel
@@ -27,7 +28,7 @@ _USUAL_SURPRISE, _MOST_SURPRISE, _SURPRISE_RATE = 4.0, 16.0, 0.25
 _ALARM = 10.0  # each unit of further surprise forgets this many times as much as a usual sample
 
 
-class Belief(struct.PyTreeNode):
+class Belief(PyTreeNode):
     mean: Float[Array, " hidden"]
     covariance: Float[Array, "hidden hidden"]
     surprise: Float[Array, ""]
@@ -39,7 +40,7 @@ class Belief(struct.PyTreeNode):
         return Belief(mean, covariance, np.float32(1), np.False_)  # type: ignore[arg-type]
 
 
-class Prediction(struct.PyTreeNode):
+class Prediction(PyTreeNode):
     """A belief's prediction of one sample, on the prior's own scale of slowdowns."""
 
     features: Float[Array, " hidden"]
@@ -48,7 +49,7 @@ class Prediction(struct.PyTreeNode):
     noise: Float[Array, ""]  # the variance that they could not
 
 
-class Prior(struct.PyTreeNode):
+class Prior(PyTreeNode):
     """The slowdown between each two job types, as a linear function of standard normal numbers."""
 
     types: tuple[str, ...] = struct.field(pytree_node=False)

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, UInt32
 
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import first_true, gather, get_row, narrow
 from ...ops.segments import segment_reduce
 from ...placement.placers import ModelPlacer, Need, NextNode
@@ -50,7 +50,7 @@ class Steered(ModelPlacer):
         return next_node
 
 
-class Candidate(struct.PyTreeNode):
+class Candidate(PyTreeNode):
     """A job that could be measured. Its speed shows only at the next decision."""
 
     slot: Int[Array, ""]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from flax import struct
 from jax import Array
 from jaxtyping import PRNGKeyArray, UInt32
 
@@ -15,6 +14,7 @@ from ...errors import InputError, TrainingError
 from ...learn.run import training_and_validation
 from ...learn.task import Trainer, TrainState
 from ...nets.weights import Params
+from ...ops.pytree import PyTreeNode
 from ...policies.base import Heuristic
 from ...scenario.building import build
 from ...scenario.matching import build_for
@@ -34,7 +34,7 @@ _LOAD_FACTORS = (0.8, 1.25)  # of the training tasks, where a scenario has no ta
 MAX_RECORDED_GB = 2
 
 
-class Findings(struct.PyTreeNode):
+class Findings(PyTreeNode):
     """The samples of one task and the ensemble fitted to them. Tasks share neither."""
 
     samples: Samples

@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...ops.lanes import select
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import first_true, gather, get_row, narrow, set_row
 from ...ops.segments import segment_reduce
 from ...sim.interface import Observation
@@ -20,7 +20,7 @@ _CANDIDATES = {None: 2, "directed": 8, "random": 1}  # jobs to choose from, by w
 _CLEAR_CHANGE = 1.1  # of a speed, well past the error of two measurements
 
 
-class Probe(struct.PyTreeNode):
+class Probe(PyTreeNode):
     """A job that is being measured. Its speed shows only at the next decision."""
 
     slot: Int[Array, ""]
@@ -40,7 +40,7 @@ class Probe(struct.PyTreeNode):
         return self.sample.replace(slowdown=slowdown, taken=taken)
 
 
-class Watch(struct.PyTreeNode):
+class Watch(PyTreeNode):
     """The last speed of each job that runs on one node, where only a neighbour can change it."""
 
     speed: Float[Array, " slots"]  # 0 for the other jobs

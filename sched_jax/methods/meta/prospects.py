@@ -1,11 +1,11 @@
 """Predicts the effects of putting a job's next workers on each node."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ...cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import gather, get_row
 from ...ops.segments import segment_reduce
 from ...placement.placers import Need
@@ -14,7 +14,7 @@ from .slowdown import SlowdownModel
 from .spread import Spread, Tenants
 
 
-class Prospects(struct.PyTreeNode):
+class Prospects(PyTreeNode):
     takes: Int[Array, " nodes"]
     crowding: Float[Array, " nodes"]  # the job's own, on its worst node
     spreading: Float[Array, " nodes"]
@@ -28,7 +28,7 @@ class Prospects(struct.PyTreeNode):
         return (1 + self.crowding) * (1 + self.spreading)
 
 
-class Surroundings(struct.PyTreeNode):
+class Surroundings(PyTreeNode):
     """The facts about the cluster that stay the same while one job's workers are placed."""
 
     cluster: Cluster

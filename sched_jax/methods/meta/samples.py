@@ -5,12 +5,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...learn.task import TrainState, decayed
 from ...nets.weights import Params
+from ...ops.pytree import PyTreeNode
 from ...runtime.compiler import guarded_jit
 from .slowdown import GATE_WIDTH, SlowdownModel
 from .spread import SPREAD_FEATURES, SPREAD_TERMS
@@ -23,7 +23,7 @@ _UPDATES, _RATE = 200, 0.1
 _RIDGE = 0.02
 
 
-class Samples(struct.PyTreeNode):
+class Samples(PyTreeNode):
     type: Int[Array, "*samples"]
     neighbours: Float[Array, "*samples nodes rows"]  # each type's share of the job's nodes
     features: Float[Array, "*samples features"]

@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import gather
 from ...sim.effects import crowding
 from ...sim.network import ideal_rates
@@ -20,7 +21,7 @@ GATE_WIDTH = 6
 _FEW = 2
 
 
-class SlowdownModel(struct.PyTreeNode):
+class SlowdownModel(PyTreeNode):
     """Predicts a slowdown as `(1 + crowding) * (1 + spreading)`.
 
     An ensemble has a leading axis of members on every array.

@@ -1,11 +1,11 @@
 """Features of the links that a job crosses, which need no measurement of its speed."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
 from ...cluster.cluster import NIC_LEVEL, Cluster
+from ...ops.pytree import PyTreeNode
 from ...ops.rows import gather
 from ...sim.network import Rings, trace_rings
 
@@ -14,7 +14,7 @@ SPREAD_TERMS = 4
 SPREAD_FEATURES = SPREAD_TERMS + 1  # and the time that the job would spend sending anyway
 
 
-class Tenants(struct.PyTreeNode):
+class Tenants(PyTreeNode):
     """What a scheduler knows about the jobs in the slots without measuring them."""
 
     gpus: Int[Array, " slots"]
@@ -43,7 +43,7 @@ class Tenants(struct.PyTreeNode):
         return rings, *rings.load(gather(self.sending(cluster), rings.job))
 
 
-class Spread(struct.PyTreeNode):
+class Spread(PyTreeNode):
     """How widely each job is spread over nodes, links and GPU types."""
 
     nodes: Int[Array, " jobs"]

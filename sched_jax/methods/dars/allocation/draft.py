@@ -7,11 +7,11 @@ had, but a job that is revealed earlier may evict it.
 import functools
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Topology
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, least, set_row
 from ....ops.segments import segment_reduce
 from ....placement.forecast import Pace, forecast
@@ -20,7 +20,7 @@ from ....sim.interface import IDLE, Observation
 FREE, FIXED = -1, -2  # in place of a turn; a fixed GPU is absent, or its job is not redrawn
 
 
-class Fabric(struct.PyTreeNode):
+class Fabric(PyTreeNode):
     """The network as the denoiser is shown it, with an entry for each node at each level."""
 
     topology: Topology
@@ -65,7 +65,7 @@ class Fabric(struct.PyTreeNode):
         return jnp.minimum(least(shares), self.topology.inside_node.max())
 
 
-class Draft(struct.PyTreeNode):
+class Draft(PyTreeNode):
     turn: Int[Array, "bays nodes"]  # of the job that holds each GPU
     gpus: Int[Array, " turns"]
     sending: Float[Array, " turns"]  # bytes a second over each link that the job crosses

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, greatest
 from ....placement.forecast import slowness_by_type
 from ....sim.interface import Observation
@@ -17,7 +18,7 @@ _LARGEST = 6.0  # of a feature
 Features = Mapping[str, ArrayLike]
 
 
-class Inputs(struct.PyTreeNode):
+class Inputs(PyTreeNode):
     """One choice, as the denoiser sees it."""
 
     context: Float[Array, "*choices context"]
@@ -37,7 +38,7 @@ def stacked(features: Features) -> Float[Array, " features *options"]:
     return jnp.stack(jnp.broadcast_arrays(*map(bounded, features.values())), dtype=jnp.float32)
 
 
-class Job(struct.PyTreeNode):
+class Job(PyTreeNode):
     """The job whose turn it is."""
 
     turn: Int[Array, ""]

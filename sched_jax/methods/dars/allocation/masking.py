@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ....ops.kernels import fused
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, greatest, set_row
 from ....policies.queue import Queue
 from ....sim.interface import Observation
@@ -15,7 +15,7 @@ from ....sim.interface import Observation
 MOST_MASKED = 32
 
 
-class Masked(struct.PyTreeNode):
+class Masked(PyTreeNode):
     slots: Int[Array, " turns"]  # in the queue's order; entries past `count` mean nothing
     count: Int[Array, ""]
     omits_waiting: Array  # whether some jobs without GPUs were left out
@@ -49,7 +49,7 @@ def mask_jobs(observation: Observation, queue: Queue, decisions: Int[Array, ""])
     return Masked(fused(visit_all), count, of_waiting < waiting)
 
 
-class Behind(struct.PyTreeNode):
+class Behind(PyTreeNode):
     """Sums over the jobs that are still masked after each turn."""
 
     fewest_gpus: Float[Array, "*turns"]

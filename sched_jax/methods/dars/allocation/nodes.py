@@ -4,19 +4,19 @@ A node gives its free GPUs. If it has none, the job there that is revealed last 
 """
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....ops.lanes import materialised, when
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, greatest
 from ....placement.forecast import Pace
 from .draft import Draft, Fabric
 from .inputs import Features, Job, stacked
 
 
-class Need(struct.PyTreeNode):
+class Need(PyTreeNode):
     """What a job has chosen, and what it still lacks."""
 
     gpus: Int[Array, ""]

@@ -15,6 +15,7 @@ from ....learn.actor import Actor
 from ....learn.goals import Objective
 from ....nets.weights import Weights
 from ....ops.lanes import select
+from ....ops.pytree import PyTreeNode
 from ....policies.base import knob, static_knob
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
@@ -30,7 +31,7 @@ from .reverse import Reverse
 Schedule = Callable[[Array], Array]
 
 
-class Memory(struct.PyTreeNode):
+class Memory(PyTreeNode):
     queue: Queue
     decisions: Int[Array, ""]
 

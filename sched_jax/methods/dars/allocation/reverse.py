@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from ....learn.actor import Actor, Choices
 from ....ops.lanes import select, when
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import get_row, set_row
 from ....placement.forecast import pace_of
 from ....sim.interface import Observation
@@ -24,7 +24,7 @@ from .sizes import Sizes, allowed_sizes, in_pools, size_options
 _RECORDED_NODES = 24  # choices of a node in one decision; training ignores any further ones
 
 
-class Progress(struct.PyTreeNode):
+class Progress(PyTreeNode):
     # The allocation so far comes last. If a step reveals several jobs, it is preceded by the
     # allocation that the denoiser is shown, which lacks the other jobs of that step.
     drafts: tuple[Draft, ...]

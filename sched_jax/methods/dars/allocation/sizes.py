@@ -1,12 +1,12 @@
 """A job's first choice: to wait, to keep its GPUs, or to take some number of some type."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....ops.lanes import materialised, select
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import first_true, gather, get_row, greatest
 from ....ops.segments import segment_reduce
 from ....placement.forecast import pace_of
@@ -25,7 +25,7 @@ NOMINAL_PAUSE = 60.0  # seconds; policies are not told the real one
 _LOAD_CLASSES = ((0.05, 0.25), (0.4, 0.35), (0.9, 0.6))
 
 
-class Sizes(struct.PyTreeNode):
+class Sizes(PyTreeNode):
     gpus: Int[Array, " options"]
     pool: Int[Array, " options"]  # a GPU type, or one past the last for any mix
     is_keep: Bool[Array, " options"]
@@ -66,7 +66,7 @@ def _num_columns(observation: Observation) -> int:
     return _LADDER + min(sizes, _MOST_RUNGS)
 
 
-class _Room(struct.PyTreeNode):
+class _Room(PyTreeNode):
     """Where each pool has GPUs to offer."""
 
     total: Int[Array, "pools 1"]

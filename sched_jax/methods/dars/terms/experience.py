@@ -4,18 +4,18 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from ....learn.task import PairedTask
 from ....nets.diffusion import DenoiseFn
 from ....nets.weights import Params
+from ....ops.pytree import PyTreeNode
 
 Action = Float[Array, "agents width"]
 
 
-class Experience(struct.PyTreeNode):
+class Experience(PyTreeNode):
     """Recorded steps of episodes, in order. In a cluster, the agents are the jobs."""
 
     state: Any

@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
@@ -12,6 +11,7 @@ from ....errors import PolicyError
 from ....learn.goals import Objective
 from ....nets import diffusion
 from ....nets.weights import Params, Weights
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import get_row, update_rows
 from ....policies.base import knob, static_knob
 from ....policies.knapsack import work_left
@@ -26,7 +26,7 @@ MAX_NODES = 1024  # it holds a node-by-node matrix
 SAMPLERS = ("ddim", "ddpm", "gaussian")
 
 
-class Memory(struct.PyTreeNode):
+class Memory(PyTreeNode):
     queue: Queue
     closeness: Float[Array, "nodes nodes"]
     # A job's noise is drawn once: new noise at each decision would resize it, at a pause a time.

@@ -1,13 +1,13 @@
 """What the network sees of an observation. Jobs are in order of work left, least first."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....nets.sets import Members, times
 from ....ops.kernels import fused
+from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, set_row
 from ....ops.segments import segment_reduce
 from ....policies.knapsack import work_left
@@ -19,7 +19,7 @@ NODE_FEATURES = 5
 GOAL_FEATURES = 3
 
 
-class View(struct.PyTreeNode):
+class View(PyTreeNode):
     members: Members
     goal: Float[Array, " goal"]  # one, whether utility is the objective, the bandwidth weight
     jobs: Float[Array, "jobs features"]
@@ -31,7 +31,7 @@ class View(struct.PyTreeNode):
     is_real: Bool[Array, " nodes"] | None = None  # as in a padded `Cluster`
 
 
-class Standing(struct.PyTreeNode):
+class Standing(PyTreeNode):
     """What the projection needs to know of each job, beyond the observation."""
 
     gpu_type: Int[Array, "*jobs"]
