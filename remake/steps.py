@@ -14,7 +14,7 @@ from sched_jax.papers.ranking import ranked_in
 from sched_jax.registry import POLICIES
 from sched_jax.runtime.digests import file_digest, value_digest
 from sched_jax.scenario.knobs import TUNED
-from sched_jax.scenario.provenance import origin
+from sched_jax.scenario.provenance import SOURCE_SUFFIXES, origin, package_digest
 
 from .retune import REPLICAS, retune
 
@@ -52,7 +52,7 @@ CONTROLS = [
 ]
 # The keys of `sched-jax bench` for each page of docs/benchmarks.
 BENCHMARKS = {
-    "peers": "parts=[peers] replicas=64 data={shared} peer={peer}",
+    "peers": "parts=[peers] replicas=64 data={shared}",
     "policies": "parts=[policies] replicas=64 policies=[srtf,gavel,pollux,forecaster,dars]",
     "scaling": "parts=[scaling,cores] replicas=64 out={docs}",
     "fleet": "parts=[fleet]",
@@ -78,25 +78,26 @@ def all_steps(shared: Path, peer: str | None) -> list[Step]:
         _command("leaderboard", *words(keys), f"out={DOCS / 'leaderboards'}", "overwrite=true")
 
     def step(name: str, make: Callable[[str], object], keys: str) -> Step:
-        return Step(name, partial(make, keys), partial(_package_digest, keys))
+        return Step(name, partial(make, keys), partial(_digest_with, keys))
 
+    benchmarks = BENCHMARKS | {"peers": BENCHMARKS["peers"] + " peer={peer}" * bool(peer)}
     fit = ("fit", f"data={folders['data']}", f"out={_PROFILES.parent}", "overwrite=true")
     notebooks = [sys.executable, ROOT / "notebooks/refresh.py"]
     return [
-        Step("fit", partial(_command, *fit), _source_digest),
+        Step("fit", partial(_command, *fit), partial(package_digest, SOURCE_SUFFIXES)),
         *(
             Step(f"tune/{file}/{name}", partial(retune, file, name), _tuning_digest)
             for file in REPLICAS
             for name in _tuned_in(file)
         ),
-        Step("controls", _train_controls, _package_digest),
+        Step("controls", _train_controls, package_digest),
         *(step(f"tables/{name}", table, keys) for name, keys in TABLES.items()),
         step("figures", lambda keys: _figures(words(keys)), "data={data}"),
         *(
             step(f"benchmarks/{name}", partial(_benchmark, name, words), keys)
-            for name, keys in BENCHMARKS.items()
+            for name, keys in benchmarks.items()
         ),
-        Step("notebooks", partial(subprocess.run, notebooks, check=True), _package_digest),
+        Step("notebooks", partial(subprocess.run, notebooks, check=True), package_digest),
     ]
 
 
@@ -106,23 +107,12 @@ def _tuned_in(file: str) -> list[str]:
     return [name for name in ranked_in(file) if POLICIES[name].tunable]
 
 
-def _digest(*endings: str) -> str:
-    folders = (ROOT / name for name in ("sched_jax", "conf", "experiments"))
-    files = sorted(path for each in folders for path in each.rglob("*") if path.suffix in endings)
-    return value_digest([file_digest(path) for path in files])
-
-
-def _source_digest() -> str:
-    return _digest(".py", ".yaml")
-
-
 def _tuning_digest() -> str:
-    return value_digest([_source_digest(), file_digest(_PROFILES)])
+    return value_digest([package_digest(SOURCE_SUFFIXES), file_digest(_PROFILES)])
 
 
-def _package_digest(keys: str = "") -> str:
-    """Covers the tuned knobs and the networks too."""
-    return value_digest([keys, _digest(".py", ".yaml", ".json", ".csv", ".safetensors")])
+def _digest_with(keys: str) -> str:
+    return value_digest([keys, package_digest()])
 
 
 def _command(*words: str, stdout: int | None = None) -> str:
@@ -132,7 +122,7 @@ def _command(*words: str, stdout: int | None = None) -> str:
 
 def _controls_folder() -> Path:
     """Has the code in its name, since training will not go on from another code's files."""
-    return WORK / f"controls_{_package_digest()[-12:]}"
+    return WORK / f"controls_{package_digest()[-12:]}"
 
 
 def _train_controls() -> None:
@@ -149,5 +139,6 @@ def _figures(keys: list[str]) -> None:
 def _benchmark(name: str, words: Callable[[str], list[str]], keys: str) -> None:
     (DOCS / "benchmarks").mkdir(exist_ok=True)
     output = _command("bench", *words(keys), "overwrite=true", stdout=subprocess.PIPE).strip()
-    shown = origin(f"sched-jax bench {keys.format(shared='DIR', docs='DIR', peer='COMMAND')}")
+    command = f"sched-jax bench {keys.format(shared='DIR', docs='DIR', peer='COMMAND')}"
+    shown = origin(command, package_digest())  # the knobs may have changed since this process began
     write_file(DOCS / f"benchmarks/{name}.md", f"# `{name}`\n\n{shown}\n\n```\n{output}\n```")

@@ -46,3 +46,16 @@ def test_each_page_of_results_has_a_step_and_names_its_command(folder, commands)
         command = page.split("Written by `sched-jax ")[1].split("`")[0].split()
         assert {key for key in commands[name].split() if "{" not in key} <= set(command), name
         assert "(code `" in page, name
+
+
+@pytest.mark.parametrize("peer", [None, "python simulator.py"])
+def test_a_benchmarks_page_names_the_code_and_the_peer_that_ran(peer, tmp_path, monkeypatch):
+    ran = []
+    monkeypatch.setattr(steps, "DOCS", tmp_path)
+    monkeypatch.setattr(steps, "_command", lambda *words, stdout: ran.extend(words) or "times")
+    step = next(step for step in steps.all_steps(tmp_path, peer) if step.name == "benchmarks/peers")
+    monkeypatch.setattr(steps, "package_digest", lambda: "after_tuning")
+    step.make()
+    page = (tmp_path / "benchmarks/peers.md").read_text()
+    assert "(code `after_tuning`)" in page
+    assert ("peer=" in page) == ('peer="python simulator.py"' in ran) == (peer is not None)
