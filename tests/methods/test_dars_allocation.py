@@ -20,6 +20,7 @@ from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.learn.checkpoints import read_network_file
 from sched_jax.methods.dars.allocation.judging import merit
 from sched_jax.methods.dars.allocation.masking import MOST_MASKED, mask_jobs
+from sched_jax.methods.dars.allocation.picture import draw_allocations
 from sched_jax.methods.dars.allocation.policy import AllocationDars
 from sched_jax.methods.dars.checkpoints import shipped_file
 from sched_jax.papers.dars_allocation import study
@@ -216,3 +217,9 @@ def test_the_study_reads_its_runs_rightly(monkeypatch):
     page = "\n".join(study(Setup(2, 0), "pollux", STORED))
     assert "`space=terms`, as trained: -11.1%" in page
     assert "`steps=32` | -20.0% |" in page and page.count("+12.5% [") == 2
+
+
+def test_the_picture_numbers_a_job_only_on_its_own_gpus():
+    gpus = pd.DataFrame({"bay": range(4), "job": [0, 1, 1, 0]})
+    steps = gpus.assign(step=0, revealed=2, rack=0, node=0, gpu_type="t4", uplink_load=0.0)
+    assert [text.get_text() for text in draw_allocations(steps).axes[0].texts] == ["2"]

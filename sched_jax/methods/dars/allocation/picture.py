@@ -117,8 +117,11 @@ def _draw_cluster(axes: Axes, gpus: pd.DataFrame, revealed: int) -> None:
         for bay in cells["bay"]:
             corner = (column[node] - 0.45 + 0.9 * bay / bays, rack - 0.42)
             axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, ec="0.6", lw=0.2))
-        if job >= 0 and len(cells) * 2 >= bays:
-            x = column[node] - 0.45 + 0.9 * (cells["bay"].median() + 0.5) / bays
+        # Another job may lie between a job's GPUs, so its number goes on its longest stretch.
+        held = np.sort(cells["bay"])
+        stretch = max(np.split(held, np.flatnonzero(np.diff(held) > 1) + 1), key=len)
+        if job >= 0 and len(stretch) * 2 >= bays:
+            x = column[node] - 0.45 + 0.9 * (stretch.mean() + 0.5) / bays
             shade = "black" if job < revealed else "0.45"
             axes.text(x, rack, job + 1, ha="center", va="center", fontsize=7, color=shade)
     loads = gpus.groupby("rack")["uplink_load"].first()
