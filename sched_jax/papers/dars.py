@@ -14,14 +14,13 @@ from ..scenario.building import make_scenario
 from ..scenario.knobs import TUNED
 from ..sim.interface import Policy
 from . import pollux
-from .dars_allocation import best_of, on_workloads
+from .dars_allocation import COSTS, best_of, on_workloads
 from .dars_controls import controls_section, find_controls
 from .experiment import Setup
 
 Runs = dict[Any, pd.DataFrame]
 
 _RIVALS = ("waterfill", "sia")  # first and second among the heuristics in both scenarios
-_COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
 
 
 def _terms(setup: Setup, scenario: str, **knobs: Any) -> Policy:
@@ -128,7 +127,7 @@ def _sampling_section(setup: Setup, scenario: str) -> list[str]:
     rows = []
     for knob, value in variants:
         both = _dars(setup, scenario), _dars(setup, scenario, **{knob: value})
-        changes = (change(against(*both, metric)) for metric in _COSTS.values())
+        changes = (change(against(*both, metric)) for metric in COSTS.values())
         rows.append([f"`{knob}={markdown.knob(value)}`", *changes])
     return [
         "## The shipped network, run in other ways",

@@ -29,9 +29,10 @@ _RIVALS = {
 }
 _WEIGHTS = (0.1,)
 _SAMPLES = 4
+COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
 
 
-def _dars(setup: Setup, scenario: str, **knobs: Any) -> Any:
+def allocating(setup: Setup, scenario: str, **knobs: Any) -> Policy:
     return setup.networks.policy("dars", scenario, space="allocation", **knobs)
 
 
@@ -53,7 +54,7 @@ def best_of(runs: Runs) -> str:
 def _against_the_best(setup: Setup, scenario: str, **changes: Any) -> Runs:
     rivals = _RIVALS[scenario]
     rival = best_of(setup.divided(16).run(scenario, rivals, **changes)) if rivals[1:] else rivals[0]
-    policies = {"dars": _dars(setup, scenario), rival: make_policy(rival, scenario)}
+    policies = {"dars": allocating(setup, scenario), rival: make_policy(rival, scenario)}
     return setup.run(scenario, policies, **changes)
 
 
@@ -65,7 +66,7 @@ def _conditions_section(setup: Setup, scenario: str) -> list[str]:
         "twice the nodes": _against_the_best(few, scenario, cluster=larger),
     }
     if setup.data and scenario == "pollux":
-        conditions |= on_workloads(setup, _dars(setup, scenario))
+        conditions |= on_workloads(setup, allocating(setup, scenario))
     home, rows = conditions["as trained"]["dars"], []
     for label, runs in conditions.items():
         dars, best = runs.pop("dars"), best_of(runs)
@@ -104,8 +105,8 @@ def on_workloads(setup: Setup, dars: Policy) -> dict[str, Runs]:
 def _traffic_section(setup: Setup, scenario: str) -> list[str]:
     (name,) = _RIVALS[scenario]
     rival, metrics = setup.run(scenario, [name])[name], ("utility", "cross_rack_bytes", "mean_jct")
-    goals = {("jct", 0.0): _dars(setup, scenario)} | {
-        ("utility", w): _dars(setup, scenario, objective="utility", bandwidth_weight=w)
+    goals = {("jct", 0.0): allocating(setup, scenario)} | {
+        ("utility", w): allocating(setup, scenario, objective="utility", bandwidth_weight=w)
         for w in _WEIGHTS
     }
     rows = [

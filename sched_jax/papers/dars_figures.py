@@ -17,6 +17,7 @@ from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 from .claims import Claim, Paper, decided, falls, rises
+from .dars_allocation import COSTS, allocating
 from .experiment import Setup, figure
 from .networks import LEARNERS
 from .points import Point, mean, relative, samples
@@ -31,22 +32,17 @@ _METRICS = {
     "Utility": ("utility", 1.0),
     "Bandwidth": ("cross_rack_bytes", 1e12),
 }
-_COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
 _UTILITY, _BYTES = "mean utility", "bytes across racks (TB)"
 _FRUGAL = "dars, for utility at bandwidth_weight=0.1"
 _NOTE = "In contended. Bars are 95% intervals over replicas."
 
 
-def _dars(setup: Setup, **knobs: Any) -> Policy:
-    return setup.networks.policy("dars", _SCENARIO, space="allocation", **knobs)
-
-
 def _for_utility(setup: Setup, weight: float) -> Policy:
-    return _dars(setup, objective="utility", bandwidth_weight=weight)
+    return allocating(setup, _SCENARIO, objective="utility", bandwidth_weight=weight)
 
 
 def _against_the_rival(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
-    policies = {"dars": _dars(setup), _FRUGAL: _for_utility(setup, 0.1)}
+    policies = {"dars": allocating(setup, _SCENARIO), _FRUGAL: _for_utility(setup, 0.1)}
     policies[_RIVAL] = make_policy(_RIVAL, _SCENARIO)
     for x, changes in settings.items():
         runs = setup.scaled(_SHARE).run(_SCENARIO, policies, **changes)
@@ -74,18 +70,16 @@ def dars_size(setup: Setup) -> Iterator[Point]:
 @figure(
     "DARS: a network trained with 32 steps, run with others",
     Chart(
-        dict.fromkeys(
-            _COSTS, Panel("denoising steps", "change from one step (%)", log="x", level=0)
-        )
+        dict.fromkeys(COSTS, Panel("denoising steps", "change from one step (%)", log="x", level=0))
     ),
     _NOTE,
 )
 def dars_steps(setup: Setup) -> Iterator[Point]:
     counts = (1, 4, 32) if setup.is_quick else (1, 2, 4, 8, 32)
     runs = setup.scaled(_SHARE).run(
-        _SCENARIO, {steps: _dars(setup, steps=steps) for steps in counts}
+        _SCENARIO, {steps: allocating(setup, _SCENARIO, steps=steps) for steps in counts}
     )
-    for panel, metric in _COSTS.items():
+    for panel, metric in COSTS.items():
         for steps, rows in runs.items():
             yield relative((panel, "", steps), rows, ("one step", runs[1]), metric)
 
@@ -128,7 +122,7 @@ def _beats_ppo_and_sac(table: pd.DataFrame) -> tuple[str, str]:
 
 @figure("DARS: an allocation being denoised", draw_allocations, "One decision in contended.")
 def dars_allocation(setup: Setup) -> list[Point]:
-    dars = _dars(setup)
+    dars = allocating(setup, _SCENARIO)
     assert isinstance(dars, AllocationDars)
     return list(revealing_steps(make_scenario(_SCENARIO), dars, setup.seed).to_dict("records"))
 
