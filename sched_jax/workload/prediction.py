@@ -76,4 +76,7 @@ def _forest(history: pd.DataFrame, jobs: pd.DataFrame) -> np.ndarray:
     forest = RandomForestRegressor(
         _TREES, max_samples=min(len(history), _MOST_ROWS_A_TREE), random_state=0
     )
-    return np.asarray(forest.fit(history[_FEATURES], history["duration"]).predict(jobs))
+    # The last bits of a generated duration differ between processors, and would break the ties
+    # between a tree's splits differently.
+    durations = history["duration"].astype(np.float32)
+    return np.asarray(forest.fit(history[_FEATURES], durations).predict(jobs))

@@ -157,3 +157,14 @@ def test_a_predictor_feeds_sjf_on_any_trace_with_users(trace_file):
 def test_bad_input(changes, message):
     with pytest.raises(sj.InputError, match=message):
         sj.make_scenario(**changes)
+
+
+def test_the_forest_ignores_the_last_bit_of_a_duration():
+    """NumPy's `exp` rounds differently on processors with and without AVX-512."""
+    random = np.random.default_rng(0)
+    group = random.integers(100, size=300)
+    duration = random.lognormal(7, size=100)[group]
+    history = pd.DataFrame({"user": group // 5, "group": group, "duration": duration})
+    nudged = history.assign(duration=np.nextafter(duration, np.inf))
+    ours, theirs = (Predictor("forest").predict(rows, history) for rows in (history, nudged))
+    assert ours.tolist() == theirs.tolist()
