@@ -78,13 +78,19 @@ def all_steps(shared: Path, peer: str | None) -> list[Step]:
         _command("leaderboard", *words(keys), f"out={DOCS / 'leaderboards'}", "overwrite=true")
 
     def step(name: str, make: Callable[[str], object], keys: str) -> Step:
-        return Step(name, partial(make, keys), partial(_digest_with, keys))
+        return Step(
+            name, partial(make, keys), lambda: value_digest([words(keys), package_digest()])
+        )
 
     benchmarks = BENCHMARKS | {"peers": BENCHMARKS["peers"] + " peer={peer}" * bool(peer)}
     fit = ("fit", f"data={folders['data']}", f"out={_PROFILES.parent}", "overwrite=true")
     notebooks = [sys.executable, ROOT / "notebooks/refresh.py"]
     return [
-        Step("fit", partial(_command, *fit), partial(package_digest, SOURCE_SUFFIXES)),
+        Step(
+            "fit",
+            partial(_command, *fit),
+            lambda: value_digest([fit, package_digest(SOURCE_SUFFIXES)]),
+        ),
         *(
             Step(f"tune/{file}/{name}", partial(retune, file, name), _tuning_digest)
             for file in REPLICAS
@@ -109,10 +115,6 @@ def _tuned_in(file: str) -> list[str]:
 
 def _tuning_digest() -> str:
     return value_digest([package_digest(SOURCE_SUFFIXES), file_digest(_PROFILES)])
-
-
-def _digest_with(keys: str) -> str:
-    return value_digest([keys, package_digest()])
 
 
 def _command(*words: str, stdout: int | None = None) -> str:

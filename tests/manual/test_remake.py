@@ -59,3 +59,12 @@ def test_a_benchmarks_page_names_the_code_and_the_peer_that_ran(peer, tmp_path, 
     page = (tmp_path / "benchmarks/peers.md").read_text()
     assert "(code `after_tuning`)" in page
     assert ("peer=" in page) == ('peer="python simulator.py"' in ran) == (peer is not None)
+
+
+def test_another_data_folder_makes_due_the_steps_that_read_it(tmp_path):
+    names = ("fit", "tables/pollux", "tables/pollux_paper", "figures", "benchmarks/peers")
+    before, after = (
+        {step.name: step.inputs() for step in steps.all_steps(folder, None) if step.name in names}
+        for folder in (tmp_path / "a", tmp_path / "b")
+    )
+    assert [name for name in names if before[name] == after[name]] == ["tables/pollux"]
