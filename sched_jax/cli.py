@@ -7,10 +7,12 @@ import importlib
 import os
 import re
 import sys
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, NoReturn
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -105,7 +107,9 @@ def main() -> None:
             with _errors_as_messages(command):
                 return run(config)
 
-        with _commands("common").shared_traces:
+        # Hydra 1.3 has a help text that is no string, which argparse refuses from Python 3.14 on.
+        lenient = mock.patch.object(ArgumentParser, "_check_help", create=True)
+        with _commands("common").shared_traces, lenient:
             hydra.main("pkg://sched_jax.conf", config_name=command, version_base="1.3")(task)()
 
 
