@@ -1,7 +1,6 @@
 """The policies and scenarios that the contract covers, and runs of them that tests share."""
 
 import functools
-import importlib.util
 import os
 
 import jax
@@ -70,8 +69,6 @@ _EXHAUSTIVE = {
 PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
 IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
 exhaustive = pytest.mark.skipif(not IS_EXHAUSTIVE, reason="takes minutes; set ALL_POLICIES=1")
-HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend in Pallas")
 
 
 def policy_of(name):

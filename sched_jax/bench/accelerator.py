@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 
-from ..errors import InputError
-from ..ops import kernels
 from ..report.table import grid
 from ..run.comparison import Comparison
 from ..runtime.compiler import Compiler
@@ -33,21 +31,13 @@ class Estimate:
 
     events: int  # of the batch, which lasts as long as its longest replica
     decisions: float  # of all its replicas
-    outside: gpu_cost.Cost  # all but the work inside Pallas kernels
-    inside: counting.KernelWork
-
-    @property
-    def seconds(self) -> float:
-        return self.outside.seconds + self.inside.seconds
+    cost: gpu_cost.Cost
 
 
 def check_available() -> None:
     """Refuses where speeds can be neither measured nor estimated."""
-    if not on_cpu():
-        return
-    gpu_cost.check_installed()
-    if kernels.setting() == "interpret":
-        raise InputError("SCHED_JAX_PALLAS=interpret is for tests; an estimate needs 0 or 1")
+    if on_cpu():
+        gpu_cost.check_installed()
 
 
 def accelerator_speeds(policies: Sequence[str], replicas: int) -> list[str]:
@@ -78,45 +68,28 @@ def _measured(policies: Sequence[str], replicas: int) -> list[str]:
 
 
 def _estimated(policies: Sequence[str], replicas: int) -> list[str]:
-    outside_rows, inside_rows = [], []
+    rows = []
     for policy in policies:
-        estimates = [estimate(policy, jobs, replicas) for jobs in _JOBS]
-        for jobs, found in zip(_JOBS, estimates, strict=True):
-            outside, inside, events, first = found.outside, found.inside, found.events, estimates[0]
-            outside_cells = [
-                f"{outside.kernels / events:,.0f}",
-                f"{outside.waits / events:,.1f}",
-                f"{outside.bytes / found.decisions / 1e3:,.0f}",
-                f"{found.decisions / outside.seconds / 1e6:.3g}",
-                f"{outside.seconds / events / (first.outside.seconds / first.events):.2f}x",
-            ]
-            inside_cells = [
-                f"{inside.launches / events:.1f}",
-                f"{inside.mean_turns / events:,.0f}",
-                f"{inside.most_turns / events:,.0f}",
-                f"{inside.seconds / found.seconds:.0%}",
-                f"{found.decisions / found.seconds / 1e6:.3g}",
-                f"{found.seconds / events / (first.seconds / first.events):.2f}x",
-            ]
-            outside_rows.append([policy, f"{jobs:,}", *outside_cells])
-            inside_rows.append([policy, f"{jobs:,}", *inside_cells])
-    speed = ["million decisions/s", "an event's cost"]
-    outside_header = ["kernels/event", "host waits/event", "kB/decision", *speed]
-    inside_header = [
-        "launches/event",
-        "loop turns/event",
-        "in the slowest",
-        "share of time",
-        *speed,
-    ]
+        for jobs in _JOBS:
+            found = estimate(policy, jobs, replicas)
+            cost, events, millions = found.cost, found.events, found.decisions / 1e6
+            rows.append(
+                [
+                    policy,
+                    f"{jobs:,}",
+                    f"{cost.kernels / events:,.0f}",
+                    f"{cost.waits / events:,.1f}",
+                    f"{cost.bytes / found.decisions / 1e3:,.0f}",
+                    f"{millions / cost.seconds:.3g}",
+                    f"{millions / (cost.seconds + cost.arithmetic_seconds):.3g}",
+                ]
+            )
+    header = ["estimated", "jobs", "kernels/event", "host waits/event", "kB/decision"]
     return [
         f"There is no GPU or TPU here, so these are ESTIMATES for one H100, good to a factor of "
         f"two or three.\nThey are for the event loop of {replicas:,} replicas of pollux, and its "
         f"loops are counted on {min(SAMPLE, replicas)} of them.\n",
-        "Without the work inside Pallas kernels, which cost only their launches and operands:",
-        grid(["estimated", "jobs", *outside_header], outside_rows),
-        "\nWith a rougher estimate of the work inside Pallas kernels:",
-        grid(["estimated", "jobs", *inside_header], inside_rows),
+        grid([*header, "million decisions/s", "with arithmetic"], rows),
     ]
 
 
@@ -130,7 +103,7 @@ def estimate(policy: str, jobs: int, replicas: int) -> Estimate:
     cost = gpu_cost.Cost()
     for hlo, runs_by_site, _ in compiler.programs.values():
         gpu_cost.add_cost(cost, hlo, runs_by_site, replicas)
-    return Estimate(int(decisions.max()), decisions.mean() * replicas, cost, compiler.work)
+    return Estimate(int(decisions.max()), decisions.mean() * replicas, cost)
 
 
 class _CountingCompiler(Compiler):
@@ -138,7 +111,7 @@ class _CountingCompiler(Compiler):
 
     def __init__(self, batch: int) -> None:
         super().__init__()
-        self.work = counting.KernelWork(batch)
+        self.batch = batch
         # For each window: the H100's program, the counts, and the CPU's program that fills them.
         self.programs: dict[Any, tuple[str, Counter[int], Callable[..., Any]]] = {}
 
@@ -153,7 +126,7 @@ class _CountingCompiler(Compiler):
             # Without a GPU, JAX cannot load the program that it stored for one.
             with jax.enable_x64(False), without_disk_cache():
                 hlo = gpu_cost.compile_for_h100(counting.named(advance), *map(self._all, arguments))
-            on_sample = super().prepare(counting.counted(advance, runs, self.work), *arguments)
+            on_sample = super().prepare(counting.counted(advance, runs), *arguments)
             self.programs[key] = hlo, runs, on_sample
         return self.programs[key][2]
 
@@ -162,6 +135,6 @@ class _CountingCompiler(Compiler):
         if not isinstance(argument, Jobs | State):
             return argument
         return jax.tree.map(
-            lambda rows: jax.ShapeDtypeStruct((self.work.batch, *rows.shape[1:]), rows.dtype),
+            lambda rows: jax.ShapeDtypeStruct((self.batch, *rows.shape[1:]), rows.dtype),
             argument,
         )

@@ -1,8 +1,7 @@
 """Estimates what a batched JAX program costs on an H100, on a machine that has no GPU.
 
 XLA's CUDA compiler gives the kernels of each loop body and the bytes that they move. A small run on
-the CPU gives how often each body runs. It is a model, good to a factor of two or three. A Pallas
-kernel costs only its launch and its operands' bytes here; `counting` estimates the work inside it.
+the CPU gives how often each body runs. It is a model, good to a factor of two or three.
 """
 
 import importlib
@@ -32,10 +31,13 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 7 } runtime_version { m
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
 SECONDS_A_KERNEL, SECONDS_A_WAIT, BYTES_A_SECOND = 2e-6, 15e-6, 2.3e12  # assumed, not measured
+OPERATIONS_A_SECOND = 1.5e13  # about half of what its cores can do at best
 
 _PACKAGES = ("jax-cuda12-plugin", "jax-cuda12-pjrt", "nvidia-cuda-nvcc-cu12")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 _UPDATES = ("scatter", "dynamic-update-slice")
+_MOVES = {"broadcast", "iota", "reshape", "slice", "transpose", *_UPDATES}
+_SORT_STAGES = 21  # of a bitonic sort of 64 entries
 _SECTOR = 32  # bytes that a scattered read or write costs at least
 
 
@@ -46,6 +48,8 @@ class Cost:
     kernels: float = 0
     waits: float = 0  # times that the host waits for a loop's or a branch's condition
     bytes: float = 0
+    # The further time of the kernels whose arithmetic takes longer than moving their bytes.
+    arithmetic_seconds: float = 0
 
     @property
     def seconds(self) -> float:
@@ -57,6 +61,7 @@ class Cost:
 class _Instruction:
     opcode: str
     bytes: int  # of its result
+    entries: int  # of its result
     operands: list[str]
     text: str  # all that follows the opcode
 
@@ -137,8 +142,11 @@ def add_cost(total: Cost, hlo: str, runs_by_site: Mapping[int, int], batch: int)
             elif instruction.opcode == "call":
                 add(instruction.called("to_apply"), runs)
             elif instruction.opcode not in _FREE:
+                moved = _traffic(program, name, instruction, batch)
+                computing = _operations(program, name, instruction) / OPERATIONS_A_SECOND
                 total.kernels += runs
-                total.bytes += runs * _traffic(program, name, instruction, batch)
+                total.bytes += runs * moved
+                total.arithmetic_seconds += runs * max(computing - moved / BYTES_A_SECOND, 0)
 
     add("ENTRY", 1)
 
@@ -158,15 +166,29 @@ def _parse(hlo: str) -> dict[str, _Computation]:
         elif found := re.match(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z-]+)\((.*)", line):
             name, shapes, opcode, text = found.groups()
             operands = re.findall(r"%([\w.-]+)", text.split(")")[0])
-            computation[name] = _Instruction(opcode, _bytes(shapes), operands, text)
+            computation[name] = _Instruction(opcode, *_sizes(shapes), operands, text)
     return program
 
 
-def _bytes(shapes: str) -> int:
-    return sum(
-        int(bits or 8) // 8 * math.prod(int(side) for side in sides.split(",") if side)
+def _sizes(shapes: str) -> tuple[int, int]:
+    """Counts the bytes and the entries of an array or a tuple."""
+    arrays = [
+        (int(bits or 8) // 8, math.prod(int(side) for side in sides.split(",") if side))
         for bits, sides in re.findall(r"\b(?:pred|b?[suf](\d+))\[([\d,]*)\]", shapes)
-    )
+    ]
+    return sum(width * entries for width, entries in arrays), sum(n for _, n in arrays)
+
+
+def _operations(program: dict[str, _Computation], name: str, kernel: _Instruction) -> float:
+    """Counts an operation for each entry that a kernel computes, reduces or compares."""
+    if kernel.opcode == "fusion":
+        inner = kernel.called("calls")
+        return sum(_operations(program, inner, each) for each in program[inner].values())
+    if kernel.opcode in _FREE or kernel.opcode in _MOVES:
+        return 0
+    if kernel.opcode == "reduce":
+        return sum(program[name][operand].entries for operand in kernel.operands)
+    return kernel.entries * (_SORT_STAGES if kernel.opcode == "sort" else 1)
 
 
 def _traffic(program: dict[str, _Computation], name: str, kernel: _Instruction, batch: int) -> int:

@@ -11,7 +11,6 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.kernels import fused_rows
 from ..ops.lanes import is_serial
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, set_row
@@ -26,7 +25,7 @@ class Members(PyTreeNode):
     """A set whose members are the leading `count` rows of some arrays."""
 
     count: Int[Array, ""]
-    # A CPU core or a kernel skips the other rows in a loop, which cannot be differentiated.
+    # A CPU core skips the other rows in a loop, which cannot be differentiated.
     differentiable: bool = struct.field(pytree_node=False, default=False)
 
     def map(self, function: Callable[..., Result], *rows: Any) -> Result:
@@ -51,11 +50,7 @@ class Members(PyTreeNode):
             results: Result = lax.fori_loop(0, self.count, visit, zeros)
             return results
 
-        if self.differentiable:
-            return at_once()
-        if is_serial():
-            return in_turn()
-        return fused_rows(lambda index: function(*get_row(rows, index)), self.count, size, at_once)
+        return in_turn() if is_serial() and not self.differentiable else at_once()
 
     def mean(self, rows: Float[Array, "rows width"]) -> Float[Array, " width"]:
         """Averages the members' tanh, rounded so that the sum is exact for up to 16,384."""

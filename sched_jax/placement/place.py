@@ -8,7 +8,6 @@ from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from ..errors import check_count
-from ..ops.kernels import fused
 from ..ops.lanes import when
 from ..ops.rows import first_true, gather, get_row, set_row
 from ..ops.segments import segment_reduce
@@ -176,4 +175,4 @@ def rearrange(
             return set_row(gpu_job, jnp.int32(0), jnp.where(fits, gpu_job[0], OVERCOMMITTED))
         return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
-    return if_any(changed, place_changed) if observation.cluster.is_fleet else fused(place_changed)
+    return if_any(changed, place_changed)

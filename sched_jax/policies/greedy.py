@@ -5,7 +5,6 @@ from collections.abc import Callable
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.kernels import fused
 from ..ops.rows import gather, get_row, set_row
 from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
@@ -40,4 +39,4 @@ def grow_by_gain(
             lambda c: (c[0] > 0) & (c[2].leader[1] > 0), give_one, (free, gpus, gains)
         )[1]
 
-    return fused(give_all)
+    return give_all()

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.kernels import fused
 from ..ops.lanes import select
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, get_row, greatest, set_row, stable_mean
@@ -127,4 +126,4 @@ def choose(
         carry = (start, start, unseen(), free)
         return lax.while_loop(lambda carry: carry[2].leader[1] > 0, move, carry)[0]
 
-    return fused(move_all)
+    return move_all()

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real
 
-from ..ops.kernels import fused
 from ..ops.lanes import is_serial
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_true, for_each, gather_first, get_row, set_row
@@ -49,7 +48,7 @@ class Queue(PyTreeNode):
             start = (jnp.int32(0), jnp.asarray(free, jnp.int32), jnp.zeros_like(wanted))
             return lax.while_loop(lambda c: (c[0] < self.length) & (c[1] > 0), serve, start)[2]
 
-        return fused(serve_all)
+        return serve_all()
 
 
 def order_by_sort(queue: Queue, members: Array, key: Array, tie: Array) -> Int[Array, " slots"]:

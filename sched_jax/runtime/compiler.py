@@ -15,7 +15,6 @@ from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 import jax
 from jax.stages import Compiled
 
-from ..ops import kernels
 from . import native
 
 Result = TypeVar("Result")
@@ -55,7 +54,7 @@ class Compiler:
         """Gives the compiled function, for arguments of the same types as these."""
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves)
-        settings = (one_kernel, native.is_optimised(), kernels.setting())
+        settings = (one_kernel, native.is_optimised())
         key: Any = (function, structure, types, settings, tuple(static.items()))
         if (compiled := self._traced.get(key)) is None:
             began = time.perf_counter()

@@ -12,12 +12,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax import lax
-from matrix import HAS_TRITON, exhaustive
+from matrix import exhaustive
 
 from sched_jax import InputError, Results
 from sched_jax.bench import accelerator, agreement, counting, gpu_cost, scale
 from sched_jax.bench.timing import Timing, cold_compilation
-from sched_jax.ops import kernels
 from sched_jax.runtime.compiler import Compiler
 
 WITHOUT_HYDRA = (
@@ -104,32 +103,24 @@ def count_down(start):
     return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] + c[0]), (start, 0))[1]
 
 
-def test_loops_and_branches_are_counted_outside_kernels_and_inside(monkeypatch):
-    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
-
-    def replica(start, in_kernel):
+def test_loops_and_branches_are_counted():
+    def replica(start, skips):
         def turn(total, _):
-            inside = lambda: kernels.fused(lambda: count_down(start))  # noqa: E731
-            return total + lax.cond(in_kernel, inside, lambda: count_down(start)), None
+            return total + lax.cond(skips, lambda: start, lambda: count_down(start)), None
 
         return lax.scan(turn, 0, length=2)[0]
 
-    def run(in_kernel):
-        sums = counted(jnp.array([1, 2, 6]), in_kernel)
+    def run(skips):
+        runs.clear()
+        sums = counted(jnp.array([1, 2, 6]), skips)
         jax.effects_barrier()
-        assert sums.tolist() == [2, 6, 42]
+        return sums.tolist(), runs
 
-    runs, work = Counter(), counting.KernelWork(batch=3)
-    counted = jax.jit(counting.counted(jax.vmap(replica, (0, None)), runs, work))
-    run(in_kernel=False)
+    runs = Counter()
+    counted = jax.jit(counting.counted(jax.vmap(replica, (0, None)), runs))
     # The sites are the scan, its two branches, and the loop, which waits for its slowest lane.
-    assert runs == {0: 2, 1: 2, 3: 12} and work.launches == 0
-    if not HAS_TRITON:
-        pytest.skip("this JAX has no Triton backend in Pallas")
-    runs.clear()
-    run(in_kernel=True)
-    assert runs == {0: 2, 2: 2}
-    assert (work.launches, work.mean_turns, work.most_turns) == (2, 6, 12) and work.seconds > 0
+    assert run(skips=False) == ([2, 6, 42], {0: 2, 1: 2, 3: 12})
+    assert run(skips=True) == ([2, 4, 12], {0: 2, 2: 2})
 
 
 HLO = """
@@ -190,9 +181,8 @@ def test_an_estimate_prices_the_whole_batch(monkeypatch):
     monkeypatch.setattr(accelerator, "SAMPLE", 4)
     found = accelerator.estimate("srtf", jobs=16, replicas=16_384)
     assert 16 <= found.decisions / 16_384 <= found.events <= 32  # at arrivals and completions
-    assert found.outside.kernels > found.outside.waits >= found.events
-    assert found.outside.bytes / found.decisions > 1000
-    assert (found.inside.launches >= found.events) == (kernels.setting() == "1")
+    assert found.cost.kernels > found.cost.waits >= found.events
+    assert found.cost.bytes / found.decisions > 1000
 
 
 def test_an_accelerator_is_timed_on_the_vectorised_program(command, monkeypatch):

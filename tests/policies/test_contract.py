@@ -12,14 +12,12 @@ import pytest
 from accelerators import check_for_accelerators
 from matrix import (
     CASES,
-    HAS_TRITON,
     IS_EXHAUSTIVE,
     JOBS,
     Recorded,
     cases,
     chunk_of,
     first,
-    needs_triton,
     outcome,
     policy_of,
     runner,
@@ -37,7 +35,6 @@ PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::
 # Programs under vmap take the longest to compile, so usually only some policies run that way.
 _USUALLY = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
 VMAPPED = CASES if IS_EXHAUSTIVE else _USUALLY
-WITH_KERNELS = [(name, "pollux") for name in ("srtf", "optimus")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -262,30 +259,8 @@ def test_batching_by_vmap_gives_the_results_of_serial(name, case):
             np.testing.assert_allclose(together[key], in_turn, rtol=1e-4, atol=1e-3, err_msg=key)
 
 
-def module_for(platforms, name, case, step):
+@cases(PROGRAMS)
+def test_lowers_for_tpu_and_for_cuda(name, case):
     (sims, keys), policy = lanes(case), policy_of(name)
     traced = step.trace(sims, policy, init.eval_shape(sims, policy, keys))
-    return traced.lower(lowering_platforms=platforms).as_text()
-
-
-@cases(PROGRAMS)
-def test_lowers_for_tpu_and_for_cuda_with_and_without_pallas(name, case, monkeypatch):
-    check_for_accelerators(module_for(("cuda", "tpu"), name, case, step))
-    monkeypatch.setenv("SCHED_JAX_PALLAS", "1")
-    module = module_for(("cuda",), name, case, batched(sj.Sim.step))
-    # Their own loops are not kernels, though the loop of quotas is.
-    has_own_loops = case == "servers" or (name.startswith("asrpt") and case != "effects")
-    assert ("xla.gpu.triton" in module) == (HAS_TRITON and not has_own_loops)
-
-
-@needs_triton
-@cases(PROGRAMS if IS_EXHAUSTIVE else WITH_KERNELS, quick=WITH_KERNELS[:1])
-def test_the_pallas_kernels_give_the_plain_results(name, case, monkeypatch):
-    plain = run_lanes(name, case).state
-    monkeypatch.setenv("SCHED_JAX_PALLAS", "interpret")
-    (sims, keys), policy, interpreted = lanes(case), policy_of(name), batched(sj.Sim.step)
-    traced = interpreted.trace(sims, policy, init.eval_shape(sims, policy, keys))
-    assert str(traced.jaxpr).count("pallas_call") >= 1 + ((name, case) in WITH_KERNELS)
-    state = run_lanes(name, case, interpreted).state
-    np.testing.assert_allclose(state.end.to_float64(), plain.end.to_float64(), rtol=1e-5)
-    np.testing.assert_equal(state.decisions, plain.decisions)
+    check_for_accelerators(traced.lower(lowering_platforms=("cuda", "tpu")).as_text())

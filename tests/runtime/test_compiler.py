@@ -122,7 +122,7 @@ AS_A_USER = """
 import os, sys
 import jax
 
-for name in ("pallas", "xla_metadata", "compilation_cache", "serialize_executable"):
+for name in ("xla_metadata", "compilation_cache", "serialize_executable"):
     sys.modules[f"jax.experimental.{name}"] = None
 before = dict(jax.config.values), dict(os.environ)
 
@@ -139,7 +139,7 @@ assert not [key for key in os.environ.keys() - before[1] if key.startswith(("JAX
 @pytest.mark.slow
 def test_the_library_changes_no_setting_of_jax_and_needs_no_experimental_module(tmp_path):
     variables = {key: value for key, value in os.environ.items() if "_CACHE_" not in key}
-    variables |= {"XDG_CACHE_HOME": str(tmp_path), "SCHED_JAX_PALLAS": "1"}
+    variables |= {"XDG_CACHE_HOME": str(tmp_path)}
     command = [sys.executable, "-c", AS_A_USER]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.stdout == "8\n" and done.returncode == 0, done.stderr

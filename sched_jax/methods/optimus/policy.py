@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from ...ops.kernels import fused
 from ...ops.rows import gather, get_row
 from ...policies.base import Elastic, by_arrival, knob
 from ...policies.greedy import grow_by_gain, speed_on
@@ -50,12 +49,10 @@ class Optimus(Elastic):
         gpus = queue.fill(request.min_gpus, total)
         if observation.scaling.shape[1] > 1:
             fewest, free = gpus, total - gpus.sum()
-            gpus = fused(
-                lambda: lax.cond(
-                    self.skip_dips & self.by_gain,
-                    lambda: choose(queue, offer, free[None], held=fewest).gpus,
-                    lambda: grow_by_gain(queue, fewest, free, time_saved),
-                )
+            gpus = lax.cond(
+                self.skip_dips & self.by_gain,
+                lambda: choose(queue, offer, free[None], held=fewest).gpus,
+                lambda: grow_by_gain(queue, fewest, free, time_saved),
             )
         return queue, Decision(self.place(observation, gpus))
 

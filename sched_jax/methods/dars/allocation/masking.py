@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ....ops.kernels import fused
 from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, greatest, set_row
 from ....policies.queue import Queue
@@ -46,7 +45,7 @@ def mask_jobs(observation: Observation, queue: Queue, decisions: Int[Array, ""])
         start = (zero, zero, zero, decisions % period * of_running % period, slots)
         return lax.while_loop(lambda c: (c[1] < count) & (c[0] < queue.length), visit, start)[4]
 
-    return Masked(fused(visit_all), count, of_waiting < waiting)
+    return Masked(visit_all(), count, of_waiting < waiting)
 
 
 class Behind(PyTreeNode):
@@ -71,7 +70,7 @@ class Behind(PyTreeNode):
             turn = masked.count - 1 - done
             return set_row(sums, turn - 1, get_row(sums, turn) + get_row(own, turn))
 
-        sums = fused(lambda: lax.fori_loop(0, masked.count - 1, add, jnp.zeros_like(own))).T
+        sums = lax.fori_loop(0, masked.count - 1, add, jnp.zeros_like(own)).T
         is_last = jnp.arange(MOST_MASKED) >= masked.count - 1
         following = jnp.where(is_last, log_work, jnp.roll(log_work, -1))
         last = jnp.full_like(masked.slots, get_row(masked.slots, masked.count - 1))

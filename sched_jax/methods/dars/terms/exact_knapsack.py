@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ....ops.kernels import fused
 from ....ops.lanes import Flag, highest_of_lanes, is_serial
 from ....ops.rows import first_true, gather, get_row, greatest, set_row
 from ....policies.knapsack import Offer
@@ -64,7 +63,5 @@ def best_sizes(
         size = jnp.where(highest >= get_row(others, free), best, 0)
         return set_row(left, kind, free - size), set_row(sizes, position, size)
 
-    sizes: Array = fused(
-        lambda: lax.fori_loop(0, count, grant, (pools, jnp.zeros_like(gpu_type)))[1]
-    )
+    sizes: Array = lax.fori_loop(0, count, grant, (pools, jnp.zeros_like(gpu_type)))[1]
     return sizes

@@ -6,7 +6,6 @@ from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....nets.sets import Members, times
-from ....ops.kernels import fused
 from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, set_row
 from ....ops.segments import segment_reduce
@@ -93,7 +92,7 @@ def describe(
 
     soonest = jnp.where(seen.gpus > 0, seen.remaining / jnp.maximum(seen.speed, 0.1), 1e5).min()
     members = Members(queue.length)
-    ahead = fused(lambda: lax.fori_loop(0, queue.length, add_work, jnp.zeros_like(work)))
+    ahead = lax.fori_loop(0, queue.length, add_work, jnp.zeros_like(work))
 
     def describe_job(position: Array, slot: Array) -> tuple[Array, Array, Array, Standing]:
         request, scaling, gpu_speed = get_row((seen.request, seen.scaling, seen.gpu_speed), slot)
