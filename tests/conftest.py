@@ -55,13 +55,13 @@ def set_for_subprocesses_too(setting, value):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_programs(tmp_path_factory):
+def shared_programs(request, tmp_path_factory):
     """Shares traces among tests, and compiled programs among workers and subprocesses too.
 
     Set JAX_COMPILATION_CACHE_DIR to keep the compiled programs for the next run.
     """
     base = tmp_path_factory.getbasetemp()
-    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    base = base.parent if hasattr(request.config, "workerinput") else base
     os.environ["XDG_CACHE_HOME"] = str(base)
     folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(base / "programs")
     set_for_subprocesses_too("jax_compilation_cache_dir", folder)

@@ -5,6 +5,10 @@ Each policy costs two programs here: one that runs replicas in turn, and one und
 
 import functools
 import itertools
+import os
+import platform
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -32,9 +36,10 @@ from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
 PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
-# Programs under vmap take the longest to compile, so usually only some policies run that way.
+# Padding costs one more program, so usually only some policies run that way.
 _USUALLY = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
-VMAPPED = CASES if IS_EXHAUSTIVE else _USUALLY
+PADDED = CASES if IS_EXHAUSTIVE else _USUALLY
+UNFUSED = " --xla_cpu_max_isa=AVX"  # which has no fused multiply-add
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -214,14 +219,13 @@ def lanes(case):
 
 
 def batched(method):
-    """Gives a function that JAX has not traced yet."""
-    return jax.jit(jax.vmap(lambda *arguments: method(*arguments), (0, None, 0)))
+    return jax.jit(jax.vmap(method, (0, None, 0)))
 
 
 init, step = batched(sj.Sim.init), batched(sj.Sim.step)
 
 
-def run_lanes(name, case, step=step):
+def run_lanes(name, case):
     (sims, keys), policy = lanes(case), policy_of(name)
     episodes = init(sims, policy, keys)
     for _ in range(500):
@@ -237,7 +241,7 @@ def bits(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
 
-@cases(VMAPPED)
+@cases(PADDED)
 def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_padding(name, case):
     """It also shows that a lane which has finished or filled its window stays as it is."""
     state = run_lanes(name, case).state
@@ -250,13 +254,24 @@ def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_paddi
     np.testing.assert_allclose(ends, np.where(expected <= now * (1 + 1e-5), expected, 0), rtol=1e-5)
 
 
-@cases(CASES if IS_EXHAUSTIVE else [("optimus", "servers")])
-def test_batching_by_vmap_gives_the_results_of_serial(name, case):
-    """Here the lanes share one cluster, as they do in `compare`."""
+@cases([*dict.fromkeys([*CASES, ("gavel", "pollux")])])
+def test_batching_by_vmap_gives_the_results_of_serial(name, case, request):
+    """Here the lanes share one cluster, as they do in `compare`.
+
+    Fused multiply-adds round the two programs differently, which can turn a near tie and so a whole
+    replica. That may happen to two of the 16. On x86, which can switch those instructions off, the
+    case must then agree in every replica without them.
+    """
+    differing, flags = set(), os.environ.get("XLA_FLAGS", "")
     for load in LOADS:
         together = outcome(name, case, 4, load=load, vectorised=True)
         for key, in_turn in outcome(name, case, 4, load=load).items():
-            np.testing.assert_allclose(together[key], in_turn, rtol=1e-4, atol=1e-3, err_msg=key)
+            is_close = np.isclose(together[key], in_turn, rtol=1e-4, atol=1e-3, equal_nan=True)
+            differing |= {(load, int(replica)) for replica in np.nonzero(~is_close)[0]}
+    assert len(differing) <= (0 if UNFUSED in flags else 2)
+    if differing and jax.default_backend() == "cpu" and platform.machine() == "x86_64":
+        again = [sys.executable, "-m", "pytest", f"{request.path}::{request.node.name}"]
+        subprocess.run(again, env=os.environ | {"XLA_FLAGS": flags + UNFUSED}, check=True)
 
 
 @cases(PROGRAMS)
