@@ -6,7 +6,7 @@ they are plain loops and branches, and the other operations in `ops` choose thei
 Both forms give the same results, with or without `vmap`, on any device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 Tree = TypeVar("Tree")
 Flag = Bool[Array, ""] | bool
@@ -69,6 +69,26 @@ def when(condition: Flag, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     return select(condition, compute(), otherwise)
 
 
+def when_any(condition: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """Is `when` for costly work that is seldom needed: it is skipped unless some lane needs it."""
+    if is_serial():
+        return when(condition, compute, otherwise)
+    needed = highest_of_lanes(condition)
+    return cast(
+        Tree, lax.cond(needed, lambda: when(condition, compute, otherwise), lambda: otherwise)
+    )
+
+
+def switch(index: Int[Array, ""], branches: Sequence[Callable[[], Tree]]) -> Tree:
+    """Takes one of some cheap branches. Lanes compute them all, which spares the host a wait."""
+    if is_serial():
+        return cast(Tree, lax.switch(index, branches))
+    result = branches[0]()
+    for number, branch in enumerate(branches[1:], 1):
+        result = select(index == number, branch(), result)
+    return result
+
+
 def materialised(tree: Tree, index: Array) -> Tree:
     """Gives the same arrays, but stops a CPU from computing them again inside each of their users.
 
@@ -83,14 +103,24 @@ def materialised(tree: Tree, index: Array) -> Tree:
 
 
 def while_any(
-    goes_on: Callable[[Tree], Bool[Array, ""]], body: Callable[[Tree, Flag], Tree], start: Tree
+    goes_on: Callable[[Tree], Bool[Array, ""]],
+    body: Callable[[Tree, Flag], Tree],
+    start: Tree,
+    *,
+    unroll: int = 1,
 ) -> Tree:
-    """Loops until no lane goes on. `body` is told if its lane does, and else changes nothing."""
+    """Loops until no lane goes on. `body` is told if its lane does, and else changes nothing.
+
+    Lanes take `unroll` turns between two looks at the condition, for each of which the host waits.
+    """
     if is_serial():
         return lax.while_loop(goes_on, lambda carry: body(carry, True), start)
 
-    def turn(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
+    def turn(_: Any, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
         value = body(*carry)
         return value, goes_on(value)
 
-    return lax.while_loop(lambda c: highest_of_lanes(c[1]), turn, (start, goes_on(start)))[0]
+    def turns(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        return lax.fori_loop(0, unroll, turn, carry, unroll=True) if unroll > 1 else turn(0, carry)
+
+    return lax.while_loop(lambda c: highest_of_lanes(c[1]), turns, (start, goes_on(start)))[0]

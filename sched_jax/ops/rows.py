@@ -5,15 +5,15 @@ lowers to a scatter, which it cannot.
 """
 
 import functools
-from collections.abc import Callable
-from typing import TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Integer
 
-from .lanes import Flag, select, while_any
+from .lanes import Flag, is_serial, select, while_any
 
 Tree = TypeVar("Tree")
 _MAGNITUDE = 2**31 - 1
@@ -97,6 +97,46 @@ def narrow(mask: Bool[Array, " n"], *scores: Array) -> Bool[Array, " n"]:
         else:
             mask &= score == jnp.max(jnp.where(mask, score.astype(jnp.int32), _LOWEST))
     return mask
+
+
+def first_best(mask: Bool[Array, " n"], *scores: Array) -> Int[Array, ""]:
+    """Finds the first entry that `narrow` keeps, or the length of `mask`. No score may be NaN."""
+    if is_serial():
+        return first_true(narrow(mask, *scores))
+
+    def better(one: tuple[Array, ...], other: tuple[Array, ...]) -> tuple[Array, ...]:
+        return select(is_ahead(one, other), one, other)
+
+    # One reduction, where `narrow` would launch a kernel for each score.
+    keys = (mask, *scores, -jnp.arange(len(mask), dtype=jnp.int32))
+    worst = (False, *(jnp.zeros((), key.dtype) for key in keys[1:]))
+    found, *_, index = lax.reduce(keys, worst, better, (0,))
+    return jnp.where(found, -index, len(mask))
+
+
+def highest(*tables: Float[Array, "*rows n"]) -> list[tuple[Array, Int[Array, "*rows"]]]:
+    """Gives each row's highest positive value and its first column, or else 0 and -1. None is NaN.
+
+    One kernel does this for all the tables, so that it reads what they share only once.
+    """
+
+    def higher(one: list[Any], other: list[Any]) -> list[Any]:
+        pairs = zip(one, other, strict=True)
+        return [select(is_ahead((a[0], b[1]), (b[0], a[1])), a, b) for a, b in pairs]
+
+    axis, kind = tables[0].ndim - 1, jnp.int8 if tables[0].shape[-1] <= 128 else jnp.int32
+    columns = lax.broadcasted_iota(kind, tables[0].shape, axis)
+    operands = [(jnp.maximum(table, 0), columns) for table in tables]
+    found = lax.reduce(operands, [(0.0, kind(-1))] * len(tables), higher, (axis,))
+    return [(most, column.astype(jnp.int32)) for most, column in found]
+
+
+def is_ahead(one: Sequence[Array], other: Sequence[Array]) -> Bool[Array, "*shape"]:
+    """Compares as tuples do: says where `one` is greater, and later keys break ties."""
+    ahead = one[-1] > other[-1]
+    for own, theirs in zip(one[-2::-1], other[-2::-1], strict=True):
+        ahead = (own > theirs) | ((own == theirs) & ahead)
+    return ahead
 
 
 def _visit_each(

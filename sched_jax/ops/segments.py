@@ -21,7 +21,7 @@ _COMBINE: dict[Reduction, Callable[[Array, Array], Array]] = {
     "min": lax.min,
     "max": lax.max,
 }
-_MOST_PAIRS = 2**13  # of entries and ids, for which comparing all beats a scatter or a sort
+MOST_PAIRS = 2**13  # of entries and ids, for which comparing all beats a scatter or a sort
 
 
 def reduce_by_loop(how: Reduction, start: Array, ids: Array, values: Array) -> Array:
@@ -37,7 +37,9 @@ def reduce_by_scatter(how: Reduction, start: Array, ids: Array, values: Array) -
 
 
 def reduce_by_pairs(how: Reduction, start: Array, ids: Array, values: Array) -> Array:
-    is_own = ids == jnp.arange(len(start), dtype=ids.dtype)[:, None]
+    # Without the barrier, XLA would store this mask for the other reductions over the same ids.
+    own, start = lax.optimization_barrier((jnp.arange(len(start), dtype=ids.dtype), start))
+    is_own = ids == own[:, None]
     if how == "add":
         return start + jnp.where(is_own, values, 0).sum(axis=1, dtype=values.dtype)
     reduced = getattr(jnp.where(is_own, values, start[:, None]), how)(axis=1)
@@ -53,11 +55,21 @@ def segment_reduce(
 ) -> Shaped[Array, " size"]:
     """Entries whose id is negative or at least `size` are left out."""
     assert how != "add" or jnp.issubdtype(values.dtype, jnp.integer)
-    if not is_serial() and len(ids) * size <= _MOST_PAIRS:
+    if not is_serial() and len(ids) * size <= MOST_PAIRS:
         return reduce_by_pairs(how, jnp.full(size, initial, values.dtype), ids, values)
     reduce = reduce_by_loop if is_serial() else reduce_by_scatter
     ids = jnp.where((ids >= 0) & (ids < size), ids, size)
     return reduce(how, jnp.full(size + 1, initial, values.dtype), ids, values)[:size]
+
+
+def among_equals(
+    how: Reduction, values: Int[Array, " entries"], ids: Int[Array, " entries"], size: int
+) -> Int[Array, " entries"]:
+    """Gives each entry the result of `segment_reduce` for its id. No value may be negative."""
+    if is_serial() or len(ids) ** 2 > MOST_PAIRS:
+        return gather(segment_reduce(how, values, ids, size), ids)
+    own = jnp.where(ids == ids[:, None], values, 0)
+    return cast(Array, getattr(own, "sum" if how == "add" else how)(axis=1))
 
 
 def add_at(
@@ -66,6 +78,14 @@ def add_at(
     """Adds to running totals. The last of them collects the entries whose id is out of range."""
     ids = jnp.where((ids >= 0) & (ids < len(totals)), ids, len(totals) - 1)
     return (reduce_by_loop if is_serial() else reduce_by_scatter)("add", totals, ids, values)
+
+
+def running_sums(values: Int[Array, " n"]) -> Int[Array, " n"]:
+    """Is `cumsum`, in one kernel of an accelerator where there are few values."""
+    if is_serial() or len(values) ** 2 > MOST_PAIRS:
+        return jnp.cumsum(values, dtype=values.dtype)
+    entry = jnp.arange(len(values))
+    return jnp.where(entry <= entry[:, None], values, 0).sum(axis=1, dtype=values.dtype)
 
 
 def previous_by_loop(ids: Array, last: Array) -> Array:
@@ -100,7 +120,7 @@ def ring_predecessor(ids: Int[Array, " entries"], size: int) -> Int[Array, " ent
     Entries with a negative id form a ring of their own.
     """
     ids = jnp.where(ids >= 0, ids, size)
-    if not is_serial() and len(ids) ** 2 <= _MOST_PAIRS:
+    if not is_serial() and len(ids) ** 2 <= MOST_PAIRS:
         return previous_by_pairs(ids)
     last = segment_reduce("max", jnp.arange(len(ids), dtype=ids.dtype), ids, size + 1)
     return (previous_by_loop if is_serial() else previous_by_sort)(ids, last)

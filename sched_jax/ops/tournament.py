@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from .lanes import is_serial
 from .pytree import PyTreeNode
-from .rows import first_true, get_row, set_row
+from .rows import get_row, set_row
 
 Tree = Int[Array, "entries 2"]
 
@@ -72,8 +72,8 @@ class Search(PyTreeNode):
 
     @property
     def leader(self) -> tuple[Int[Array, ""], Float[Array, ""]]:
-        highest = self.bits.max()
-        return first_true(self.bits == highest), lax.bitcast_convert_type(highest, jnp.float32)
+        position = jnp.argmax(self.bits).astype(jnp.int32)
+        return position, lax.bitcast_convert_type(self.bits.max(), jnp.float32)
 
     def with_gain(self, position: Int[Array, ""], gain: Float[Array, ""]) -> "Search":
         return Search(jnp.where(jnp.arange(len(self.bits)) == position, _bits(gain), self.bits))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.rows import first_true, gather, get_row, narrow
+from ..ops.rows import first_best, gather, get_row
 from ..ops.segments import Reduction, segment_reduce
 from ..sim.interface import Observation
 from .forecast import forecast, pace_of, slowness_by_type
@@ -55,6 +55,6 @@ class ByForecast(ModelPlacer):
             seconds = pace.seconds(slowest, bandwidth)
             cost = jnp.log(seconds + pace.edge_bytes * harm / 2)
             scores = (best_fit(in_rack, need.gpus) * spans_nodes, best_fit(need.free, need.gpus))
-            return first_true(narrow(need.free > 0, -jnp.round(_STEPS * cost), *scores)), need.gpus
+            return first_best(need.free > 0, -jnp.round(_STEPS * cost), *scores), need.gpus
 
         return next_node

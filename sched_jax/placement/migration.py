@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, gather, get_row, narrow, set_row, stable_mean
+from ..ops.rows import first_best, first_true, gather, get_row, set_row, stable_mean
 from ..ops.segments import segment_reduce
 from ..sim.interface import IDLE, Observation
 from .forecast import Forecast, forecast
@@ -70,7 +70,7 @@ def migrate(
         seconds = work_ahead(plan) * lost
         suffers = untried & (lost > _LEAST_LOSS * plan.expected.ideal)
         suffers &= plan.moved | (seconds > pause)
-        return first_true(narrow(suffers, weight * seconds, -observation.arrival_rank))
+        return first_best(suffers, weight * seconds, -observation.arrival_rank)
 
     Carry = tuple[_Plan, Array, Array, Array]
 
@@ -108,7 +108,7 @@ def _in_the_way(
 
     def add_node(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen, lacking = carry
-        node = first_true(narrow(~chosen & (size > 0), *scores))
+        node = first_best(~chosen & (size > 0), *scores)
         return set_row(chosen, node, True), lacking - jnp.maximum(get_row(size, node), 1)
 
     chosen, _ = lax.while_loop(lambda c: c[1] > 0, add_node, (jnp.zeros(len(size), bool), gpus))

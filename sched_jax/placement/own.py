@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from ..errors import PolicyError
-from ..ops.rows import first_true, narrow
+from ..ops.rows import first_best
 from ..sim.interface import Observation
 from .placers import ModelPlacer, Need, NextNode
 
@@ -52,7 +52,7 @@ class Placer(ModelPlacer):
             if (shape := jnp.shape(scores)) != need.free.shape:
                 raise PolicyError(f"has a placer that must give one score a node, not {shape}")
             scores = jnp.nan_to_num(jnp.asarray(scores, jnp.float32), nan=-jnp.inf)
-            node = first_true(narrow(need.free > 0, scores))
+            node = first_best(need.free > 0, scores)
             most = jnp.asarray(self.gpus_from(observation, need, node), jnp.int32)
             return node, jnp.minimum(jnp.maximum(most, 1), need.gpus)
 

@@ -8,14 +8,15 @@ from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from ..errors import check_count
-from ..ops.lanes import when
+from ..ops.lanes import is_serial, when
 from ..ops.rows import first_true, gather, get_row, set_row
 from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
 from .migration import MAX_MIGRATIONS, migrate
-from .placers import PLACERS, ModelPlacer, Need, NextNode, PartialPlacer, Placer
+from .placers import ModelPlacer, Need, NextNode, PartialPlacer, Placer, of_type
 from .pods import take_by_pods
+from .side_by_side import place_in_one_loop
 
 _LAST = 2**31 - 2  # after every job's rank
 
@@ -60,17 +61,22 @@ def place(
     Returns:
         The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
-    take = functools.partial(_take, observation, placer, gpu_type)
+
+    def arrange(seen: Observation, moves: Array | bool) -> Array:
+        if is_serial() or isinstance(placer, ModelPlacer) or seen.cluster.is_fleet:
+            take = functools.partial(_take, observation, placer, gpu_type)
+            return rearrange(seen, gpus, moves, take)
+        return place_in_one_loop(seen, gpus, moves, Placer.named(placer), gpu_type)
+
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
     moves = False if gpu_type is None else (gpus > 0) & (gpu_type != held_type(observation))
-    gpu_job = rearrange(observation, gpus, moves, take)
+    gpu_job = arrange(observation, moves)
     moves_more = placer.moves if isinstance(placer, PartialPlacer) else None
     if not check_count("migrations", migrations, 0, MAX_MIGRATIONS) and moves_more is None:
         return gpu_job
 
     def replace(gpu_job: Array, moves: Array) -> Array:
-        placed = observation.replace(gpu_job=gpu_job, gpus=gpus)
-        return rearrange(placed, gpus, moves, take)
+        return arrange(observation.replace(gpu_job=gpu_job, gpus=gpus), moves)
 
     if not isinstance(placer, PartialPlacer):
         return migrate(observation, gpu_job, gpus, replace, migrations, migration_cost)
@@ -93,8 +99,7 @@ def _take(
 
     def by_rule(seen: Observation, need: Need) -> Need:
         assert not isinstance(placer, ModelPlacer)
-        rules = [functools.partial(choose, seen) for choose in PLACERS.values()]
-        next_node = functools.partial(lax.switch, Placer.named(placer).index, rules)
+        next_node = functools.partial(Placer.named(placer).next_node, seen)
         return take_nodes(seen, need, next_node, gpu_type)
 
     if isinstance(placer, PartialPlacer):
@@ -118,11 +123,7 @@ def take_nodes(
     has_gpu = observation.cluster.has_gpu
 
     def take_from_node(need: Need) -> Need:
-        offered = need
-        if gpu_type is not None:
-            of_type = need.free * (observation.cluster.gpu_type == get_row(gpu_type, need.slot))
-            offered = need.replace(free=jnp.where(of_type.any(), of_type, need.free))
-        node, most = next_node(offered)
+        node, most = next_node(of_type(observation, need, gpu_type))
         count = jnp.minimum(most, get_row(need.free, node))
         bays = take_idle(get_row(need.gpu_job, node), get_row(has_gpu, node), count, need.slot)
         taken = jnp.where(jnp.arange(len(need.free)) == node, count, 0)

@@ -1,5 +1,6 @@
 """Rules that choose a job's next node, and how many GPUs to take there."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -8,12 +9,14 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.lanes import when
+from ..ops.lanes import switch, when
 from ..ops.option import Option
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, gather, get_row, narrow
-from ..ops.segments import Reduction, segment_reduce
+from ..ops.rows import first_best, gather, get_row
+from ..ops.segments import Reduction, among_equals
 from ..sim.interface import Observation
+
+AT_HOME = 2**21  # above every score of `best_fit`
 
 
 class Need(PyTreeNode):
@@ -38,12 +41,12 @@ def best_fit(free: Int[Array, " n"], gpus: Int[Array, ""]) -> Int[Array, " n"]:
 
 def pack(observation: Observation, need: Need) -> tuple[Array, Array]:
     """Chooses the fullest node that can hold the rest of the job, or else the emptiest."""
-    return first_true(narrow(need.free > 0, best_fit(need.free, need.gpus))), need.gpus
+    return first_best(need.free > 0, best_fit(need.free, need.gpus)), need.gpus
 
 
 def emptiest(observation: Observation, need: Need) -> tuple[Array, Array]:
     """Takes as many GPUs as possible from the node with the most free GPUs."""
-    return first_true(narrow(need.free > 0, need.free)), need.gpus
+    return first_best(need.free > 0, need.free), need.gpus
 
 
 def least_loaded(observation: Observation, need: Need) -> tuple[Array, Array]:
@@ -53,54 +56,54 @@ def least_loaded(observation: Observation, need: Need) -> tuple[Array, Array]:
 
 def spread(observation: Observation, need: Need) -> tuple[Array, Array]:
     """Takes one GPU from the node where the job has the fewest. Ties go to the emptiest node."""
-    return first_true(narrow(need.free > 0, -need.taken, need.free)), jnp.int32(1)
+    return first_best(need.free > 0, -need.taken, need.free), jnp.int32(1)
 
 
 def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
     """Packs a job into one node, or else into few racks, preferring fast and lightly used links."""
+    cluster, held = observation.cluster, need.taken > 0
+    fits_alone = (need.free >= need.gpus) & ~held.any()
+    scores = [fits_alone.astype(jnp.int32)]
+    if len(cluster.gpu_types) > 1:
+        scores += _type_scores(observation, need)
+    if cluster.num_racks > 1:
+        by_rack = functools.partial(rack_scores, observation, need)
+        scores.append(when(~fits_alone.any(), by_rack, jnp.zeros_like(need.free)))
+    scores.append(best_fit(need.free, need.gpus))
+    if (measured := cluster.topology.measured) is not None:
+        scores.append(jnp.where(held[:, None], measured, jnp.inf).min(axis=0))
+    return first_best(need.free > 0, *scores, *spare_bandwidths(observation)), need.gpus
+
+
+def rack_scores(observation: Observation, need: Need) -> Int[Array, " nodes"]:
+    """Scores each node's rack by best fit. One that the job is filling gets `AT_HOME` more."""
     cluster = observation.cluster
-    links = cluster.topology
 
     def by_rack(how: Reduction, gpus: Array) -> Array:
-        return gather(segment_reduce(how, gpus, cluster.rack, cluster.num_racks), cluster.rack)
+        return among_equals(how, gpus, cluster.rack, cluster.num_racks)
 
-    def spare(level: int) -> Array:
-        return gather(links.capacity / (1 + observation.link_load), links.link_above[level])
-
-    held = need.taken > 0
-    fits_alone = (need.free >= need.gpus) & ~held.any()
-    candidates = narrow(need.free > 0, fits_alone.astype(jnp.int32))
-    if len(cluster.gpu_types) > 1:
-        candidates = _of_best_type(observation, need, candidates)
-
-    def rack_score() -> Array:
-        # Count a rack's empty nodes and one more. Using its other gaps would load more NICs.
-        empty = need.free == cluster.has_gpu.sum(axis=1)
-        offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
-        at_home = (by_rack("max", need.taken) > 0) & (
-            offered >= jnp.minimum(need.gpus, need.free.max())
-        )
-        return best_fit(offered, need.gpus) + 2**21 * at_home
-
-    scores = [best_fit(need.free, need.gpus)]
-    if cluster.num_racks > 1:
-        scores.insert(0, when(~fits_alone.any(), rack_score, jnp.zeros_like(need.free)))
-    if links.measured is not None:
-        scores.append(jnp.where(held[:, None], links.measured, jnp.inf).min(axis=0))
-    scores += [spare(NIC_LEVEL), spare(RACK_LEVEL)]
-    return first_true(narrow(candidates, *scores)), need.gpus
-
-
-def _of_best_type(
-    observation: Observation, need: Need, candidates: Bool[Array, " nodes"]
-) -> Bool[Array, " nodes"]:
-    """Keeps the fastest GPU type that can hold the job, since the slowest GPU sets its pace."""
-    kind, num_types = observation.cluster.gpu_type, len(observation.cluster.gpu_types)
-    free, taken = (segment_reduce("add", n, kind, num_types) for n in (need.free, need.taken))
-    score = 2 * (taken > 0) + (free >= need.gpus)
-    return narrow(
-        candidates, gather(score, kind), gather(get_row(observation.gpu_speed, need.slot), kind)
+    # Count a rack's empty nodes and one more. Using its other gaps would load more NICs.
+    empty = need.free == cluster.has_gpu.sum(axis=1)
+    offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
+    at_home = (by_rack("max", need.taken) > 0) & (
+        offered >= jnp.minimum(need.gpus, need.free.max())
     )
+    return best_fit(offered, need.gpus) + AT_HOME * at_home
+
+
+def spare_bandwidths(observation: Observation) -> list[Float[Array, " nodes"]]:
+    """Gives the bandwidth that a further job would get on each node's NIC, and on its uplink."""
+    links = observation.cluster.topology
+    spare = links.capacity / (1 + observation.link_load)
+    return [gather(spare, links.link_above[level]) for level in (NIC_LEVEL, RACK_LEVEL)]
+
+
+def _type_scores(observation: Observation, need: Need) -> list[Array]:
+    """Prefers the fastest GPU type that can hold the job, since the slowest GPU sets its pace."""
+    kind, num_types = observation.cluster.gpu_type, len(observation.cluster.gpu_types)
+    free, taken = (among_equals("add", n, kind, num_types) for n in (need.free, need.taken))
+    speed = gather(get_row(observation.gpu_speed, need.slot), kind)
+    return [2 * (taken > 0) + (free >= need.gpus), speed]
 
 
 PLACERS: dict[str, NodeRule] = {
@@ -115,6 +118,23 @@ PLACERS: dict[str, NodeRule] = {
 
 class Placer(Option):
     NAMES = tuple(PLACERS)
+
+    def next_node(
+        self, observation: Observation, need: Need, without: NodeRule | None = None
+    ) -> tuple[Array, Array]:
+        """Applies the chosen rule, which is known not to be `without`."""
+        own = [pack if rule is without else rule for rule in PLACERS.values()]
+        rules = list(dict.fromkeys(own))
+        index = get_row(jnp.array([rules.index(rule) for rule in own]), self.index)
+        return switch(index, [functools.partial(rule, observation, need) for rule in rules])
+
+
+def of_type(observation: Observation, need: Need, gpu_type: Int[Array, " slots"] | None) -> Need:
+    """Hides the free GPUs of other types than the job's, for as long as it has any of its own."""
+    if gpu_type is None:
+        return need
+    free = need.free * (observation.cluster.gpu_type == get_row(gpu_type, need.slot))
+    return need.replace(free=jnp.where(free.any(), free, need.free))
 
 
 class ModelPlacer(PyTreeNode):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.rows import first_true, gather, get_row, narrow
+from ..ops.rows import first_best, gather, get_row
 from ..sim.interface import Observation
-from .placers import Need, best_fit
+from .placers import Need, best_fit, of_type
 
 POD_NODES = 256
 
@@ -35,15 +35,12 @@ def take_by_pods(
         return jnp.pad(values, (0, -len(values) % width)).reshape(-1, width)
 
     def next_pod(need: Need) -> Need:
-        free = need.free
-        if gpu_type is not None:
-            of_type = free * (cluster.gpu_type == get_row(gpu_type, need.slot))
-            free = jnp.where(of_type.any(), of_type, free)
+        free = of_type(observation, need, gpu_type).free
         # Count a pod's empty nodes and one more. Using its other gaps would scatter the job.
         is_empty = free == cluster.has_gpu.shape[1]
         offered = by_pod(free * is_empty).sum(axis=1) + by_pod(free * ~is_empty).max(axis=1)
         fits = (offered >= need.gpus).astype(jnp.int32)
-        pod = first_true(narrow(offered > 0, fits, speed, best_fit(offered, need.gpus)))
+        pod = first_best(offered > 0, fits, speed, best_fit(offered, need.gpus))
         # The last pod reaches back into its neighbour, so that all have one shape.
         first = jnp.minimum(pod * width, cluster.num_nodes - width)
         gpus = jnp.minimum(need.gpus, jnp.where(pod < len(offered), get_row(offered, pod), 0))

@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, gather, get_row, narrow, set_row
+from ..ops.rows import first_best, gather, get_row, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
 from .place import take_idle
@@ -51,7 +51,7 @@ def _deal(
         of_role = jnp.where(is_worker, deal.workers, deal.servers)
         evenly = jnp.where(placer.is_one_of("topology", "spread"), -of_role, 0)
         by_load = jnp.where(placer.is_one_of("pack"), -room.cpus, room.cpus)
-        chosen = jnp.arange(len(fits)) == first_true(narrow(fits, evenly, by_load))
+        chosen = jnp.arange(len(fits)) == first_best(fits, evenly, by_load)
         worker, server = chosen & is_worker, chosen & ~is_worker
         left = Room(
             room.gpus - worker,
@@ -83,14 +83,14 @@ def place_with_servers(
 
     def place_next(carry: Carry) -> Carry:
         gpu_job, server_job, room, pending = carry
-        slot = first_true(narrow(pending, -(workers + servers), -observation.arrival_rank))
+        slot = first_best(pending, -(workers + servers), -observation.arrival_rank)
         counts = get_row((workers, servers), slot)
         needs = get_row((request.worker_needs, request.server_needs), slot)
 
         def widen(tried: tuple[Array, Deal]) -> tuple[Array, Deal]:
             allowed, deal = tried
             short_of_gpus = deal.workers.sum() < counts[0]
-            best = first_true(narrow(~allowed, short_of_gpus * room.gpus, room.cpus))
+            best = first_best(~allowed, short_of_gpus * room.gpus, room.cpus)
             allowed |= (jnp.arange(len(allowed)) == best) | ~placer.is_one_of("topology")
             return allowed, _deal(room, allowed, counts, needs, placer)
 

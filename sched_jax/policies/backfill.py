@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import select
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, gather, get_row, greatest, least, narrow, set_row
+from ..ops.rows import first_best, gather, get_row, greatest, least, set_row
 from ..ops.segments import segment_reduce
 from ..placement.place import take_idle
 
@@ -129,7 +129,7 @@ def _consecutive(eligible: Bool[Array, " nodes"], shape: Shape) -> Bool[Array, "
     def take_run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen, lacking = carry
         score = jnp.where(offered >= lacking, 2**30 - offered, offered)
-        in_run = eligible & (run == get_row(run, first_true(narrow(eligible & ~chosen, score))))
+        in_run = eligible & (run == get_row(run, first_best(eligible & ~chosen, score)))
         parts = jnp.where(in_run & ~chosen, shape.part, 0)
         taken = (parts > 0) & (jnp.cumsum(parts) - parts < lacking)
         return chosen | taken, jnp.where(taken.any(), lacking - jnp.sum(parts * taken), 0)

@@ -41,5 +41,5 @@ class Drf(Elastic):
             return memory, hand_out(observation, pair_score, self.placer)
         queue = by_arrival(memory, observation)
         gpus = queue.fill(request.min_gpus, total)
-        gpus = grow_by_gain(queue, gpus, total - gpus.sum(), poverty)
+        gpus = grow_by_gain(queue, gpus, total - gpus.sum(), poverty, observation.scaling.shape[1])
         return queue, Decision(self.place(observation, gpus))

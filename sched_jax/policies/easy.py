@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
-from ..ops.rows import first_true, get_row, narrow, set_row
+from ..ops.rows import first_best, get_row, set_row
 from ..sim.interface import Decision, Observation, Services
 from .base import Heuristic
 from .queue import Queue
@@ -27,7 +27,7 @@ class Easy(Heuristic):
         queue = memory[0].sorted(waiting, jnp.zeros_like(observation.age), rank)
         gpus = observation.gpus + queue.fill(wanted, observation.free_gpus.sum(), blocking=True)
         free = observation.cluster.num_gpus - gpus.sum()
-        head_needs = get_row(wanted, first_true(narrow(waiting & (gpus == 0), -rank)))
+        head_needs = get_row(wanted, first_best(waiting & (gpus == 0), -rank))
 
         speed = jnp.where(observation.speed > 0, observation.speed, 1)
         time_left = observation.pause_left + observation.remaining / speed

@@ -55,7 +55,7 @@ class ElasticFlow(Elastic):
             gpus, usable, speeds = sizes_and_speeds(observation, slot)
             worth = gpus[0] * speeds / speeds[0]
             worth *= 1 + self.keep_bonus * (gpus == get_row(observation.gpus, slot))
-            return Offer(gpus, jnp.where(usable, worth, -jnp.inf)[None], 0.0)
+            return Offer(gpus[0], jnp.where(usable, worth, -jnp.inf)[None], 0.0)
 
         gpus = choose(queue, offer, (total - granted.sum())[None], held=granted).gpus
         return queue, Decision(self.place(observation, gpus))

@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..ops.counts import divide_up
 from ..ops.rows import gather, get_row, stable_mean
 from ..ops.segments import segment_reduce
 from ..placement.by_forecast import ByForecast
@@ -53,7 +54,7 @@ class Forecaster(Elastic):
             left, remaining, unit = get_row((work, observation.remaining, per_gpu), slot)
             held, kind, seconds_now = get_row((observation.gpus, kind_held, now.seconds), slot)
             slow = get_row(slowness, slot)
-            pace, racks = pace_of(observation, slot, gpus), jnp.ceil(gpus / in_a_rack[:, None])
+            pace, racks = pace_of(observation, slot, gpus), divide_up(gpus, in_a_rack[:, None])
             bandwidth = cluster.best_case(gpus)[1]
             bandwidth = jnp.where(racks > 1, jnp.minimum(bandwidth, across_racks), bandwidth)
             seconds = pace.seconds(slow[:, None], bandwidth)
@@ -68,16 +69,18 @@ class Forecaster(Elastic):
             log_weight = self.rank_exponent * jnp.log(1 - position / queue.length)
             weight = jnp.exp(log_weight - self.work_exponent * jnp.log(left / 3600))
             # Any job may run on idle GPUs, however little it is worth there.
-            return Offer(gpus, jnp.where(usable, weight * jnp.maximum(worth, 1e-6), -jnp.inf), 0.0)
+            return Offer(
+                gpus[0], jnp.where(usable, weight * jnp.maximum(worth, 1e-6), -jnp.inf), 0.0
+            )
 
         choice = choose(queue, offer, *pools(observation))
         return queue, Decision(self.place(observation, choice.gpus, choice.gpu_type))
 
 
-def _most_in_a_rack(observation: Observation) -> Float[Array, " types"]:
+def _most_in_a_rack(observation: Observation) -> Int[Array, " types"]:
     """Gives the most GPUs of each type that any one rack has."""
     cluster, num_types = observation.cluster, len(observation.cluster.gpu_types)
     gpus: Int[Array, " nodes"] = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
     cell = cluster.gpu_type * cluster.num_racks + cluster.rack
     by_cell = segment_reduce("add", gpus, cell, num_types * cluster.num_racks)
-    return jnp.maximum(by_cell.reshape(num_types, -1).max(axis=1), 1).astype(jnp.float32)
+    return jnp.maximum(by_cell.reshape(num_types, -1).max(axis=1), 1)

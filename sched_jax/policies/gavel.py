@@ -80,7 +80,7 @@ class Gavel(Heuristic):
                 get_row(weight, slot) * get_row(throughput, slot) * (1 + self.keep_bonus * stays)
             )
             values = jnp.where(get_row(is_planned, slot), values, -jnp.inf)
-            return Offer(get_row(wanted, slot)[None], values[:, None], 0.0)
+            return Offer(get_row(wanted, slot), values[:, None], 0.0)
 
         queue = by_arrival(memory.queue, observation)
         choice = choose(queue, offer, capacity, prices)

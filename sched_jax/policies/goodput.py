@@ -80,7 +80,7 @@ class Pollux(Goodput):
             held, most, cut = get_row((seen.gpus, limit, penalty), slot)
             speedup = speeds / speed_on(seen, slot, fair_gpus) * jnp.where(gpus == held, 1, cut)
             values = self._value(speedup + _LEAST_SPEEDUP, usable & (gpus <= most))
-            return Offer(gpus, values[None], -(_LEAST_SPEEDUP**-self.fairness))
+            return Offer(gpus[0], values[None], -(_LEAST_SPEEDUP**-self.fairness))
 
         return choose(queue, offer, jnp.array([total], jnp.int32)), None
 
@@ -110,7 +110,7 @@ class Sia(Goodput):
             goodput = gpus[0] * speeds / speeds[0] * (by_type / by_type.min())[:, None]
             free_to_go = (held == 0) | ((gpus == held) & (kinds == kind))
             values = self._value(goodput * jnp.where(free_to_go, 1, cut), usable)
-            return Offer(gpus, values, -self.idle_penalty)
+            return Offer(gpus[0], values, -self.idle_penalty)
 
         choice = choose(queue, offer, capacity, prices)
         return choice, choice.gpu_type

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jaxtyping import Float, Int
 
+from ..ops.lanes import Flag, is_serial, select, while_any
 from ..ops.rows import gather, get_row, set_row
 from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
+from .threshold import head_start
 
 # Takes slots and their GPU counts so far, and returns what one more GPU is worth to each.
 GainFn = Callable[[Int[Array, "*slots"], Int[Array, "*slots"]], Float[Array, "*slots"]]
@@ -21,22 +24,33 @@ def speed_on(observation: Observation, slot: Array, gpus: Array) -> Array:
 
 
 def grow_by_gain(
-    queue: Queue, gpus: Int[Array, " slots"], free: Int[Array, ""], gain_fn: GainFn
+    queue: Queue, gpus: Int[Array, " slots"], free: Int[Array, ""], gain_fn: GainFn, sizes: int
 ) -> Int[Array, " slots"]:
-    """Adds GPUs until none is free or no gain is positive. Ties go to the earlier in `queue`."""
+    """Adds GPUs until none is free or no gain is positive. Ties go to the earlier in `queue`.
+
+    No job has more than `sizes` counts of GPUs.
+    """
     Carry = tuple[Array, Array, Ranking]
 
-    def give_one(carry: Carry) -> Carry:
+    def goes_on(carry: Carry) -> Array:
+        return (carry[0] > 0) & (carry[2].leader[1] > 0)
+
+    def give_one(carry: Carry, due: Flag) -> Carry:
         free, gpus, gains = carry
         position, _ = gains.leader
         slot = get_row(queue.order, position)
-        count = get_row(gpus, slot) + 1
-        return free - 1, set_row(gpus, slot, count), gains.with_gain(position, gain_fn(slot, count))
+        count = get_row(gpus, slot) + due
+        gain = select(due, gain_fn(slot, count), jnp.float32(0))
+        return free - due, set_row(gpus, slot, count), gains.with_gain(position, gain)
 
-    def give_all() -> Array:
-        gains = ranking(gain_fn(queue.order, gather(gpus, queue.order)), queue.length)
-        return lax.while_loop(
-            lambda c: (c[0] > 0) & (c[2].leader[1] > 0), give_one, (free, gpus, gains)
-        )[1]
+    if not is_serial():
+        steps, slots = jnp.arange(sizes, dtype=jnp.int32), jnp.arange(len(gpus))[:, None]
+        table = jnp.where(queue.members[:, None], gain_fn(slots, gpus[:, None] + steps), 0)
 
-    return give_all()
+        def further_gpus(thresholds: Array) -> Array:
+            return jnp.where(table > thresholds[:, None, None], sizes, steps).min(axis=2)
+
+        further = head_start(further_gpus, free, len(gpus))
+        gpus, free = gpus + further, free - further.sum()
+    gains = ranking(gain_fn(queue.order, gather(gpus, queue.order)), queue.length)
+    return while_any(goes_on, give_one, (free, gpus, gains))[1]

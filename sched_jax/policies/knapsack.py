@@ -5,27 +5,40 @@ integer programs. Here it is solved greedily, by repeating the resize that adds 
 GPU until none fits. With one GPU type and concave values, the result is optimal.
 """
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import select
+from ..ops.lanes import Flag, is_serial, select, when_any, while_any
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, get_row, greatest, set_row, stable_mean
+from ..ops.rows import first_true, gather, get_row, greatest, highest, set_row, stable_mean
 from ..ops.segments import segment_reduce
 from ..ops.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
+from .threshold import head_start
+
+_MARGIN = 1e-6  # without it, a rounding error could count as a gain and cause an endless cycle
 
 
 class Offer(PyTreeNode):
     """One job's value at each GPU type and count. Minus infinity rules a choice out."""
 
-    gpus: Int[Array, " sizes"]  # consecutive counts
-    values: Float[Array, "types sizes"]
-    idle_value: Float[Array, ""] | float
+    fewest: Int[Array, "*jobs"]  # the count of the first column; each further one has a GPU more
+    values: Float[Array, "*jobs types sizes"]
+    idle_value: Float[Array, "*jobs"] | float
+
+    @property
+    def gpus(self) -> Int[Array, "*jobs sizes"]:
+        return self.fewest[..., None] + jnp.arange(self.values.shape[-1], dtype=jnp.int32)
+
+    def value_of(self, choice: "Choice") -> Float[Array, ""]:
+        cell = choice.gpu_type * len(self.gpus) + choice.gpus - self.fewest
+        return jnp.where(choice.gpus > 0, get_row(self.values.ravel(), cell), self.idle_value)
 
 
 class Choice(PyTreeNode):
@@ -82,48 +95,91 @@ def choose(
     def usage(choice: Choice) -> Array:
         return jnp.where(kinds == choice.gpu_type, choice.gpus, 0)
 
-    def best_move(position: Array, slot: Array, now: Choice, free: Array) -> tuple[Array, Choice]:
-        offer = offer_fn(position, slot)
+    def best_move(offer: Offer, now: Choice, free: Array) -> tuple[Array, Choice]:
         is_now = (kinds[:, None] == now.gpu_type) & (offer.gpus == now.gpus)
-        cell = now.gpu_type * len(offer.gpus) + now.gpus - offer.gpus[0]
-        value = jnp.where(now.gpus > 0, get_row(offer.values.ravel(), cell), offer.idle_value)
+        value = offer.value_of(now)
         cost = price[:, None] * offer.gpus - get_row(price, now.gpu_type) * now.gpus
         fits = (offer.gpus <= (free + usage(now))[:, None]) & ~is_now
         if held is not None:
             fits &= offer.gpus > now.gpus
-        # Without the margin, a rounding error could count as a gain and cause an endless cycle.
-        better = offer.values > value + 1e-6 * jnp.abs(value)
+        better = offer.values > value + _MARGIN * jnp.abs(value)
         rates = jnp.where(fits & better, (offer.values - value) / jnp.maximum(cost, 1e-3), 0)
         rate = greatest(rates)
         first = first_true(rates.ravel() >= rate * (1 - 1e-6))
-        kind, column = jnp.divmod(first, len(offer.gpus))
-        return jnp.minimum(rate, 1e37), Choice(get_row(offer.gpus, column), kind)
+        if offers is not None and len(kinds) == 1:  # one pass; sizes that tie lie on one path
+            ((rate, first),) = highest(rates[0])
+        kind, column = jnp.divmod(first, len(offer.gpus)) if len(kinds) > 1 else (kinds[0], first)
+        return jnp.minimum(rate, 1e37), Choice(offer.fewest + column, kind)
 
     Carry = tuple[Choice, Choice, Ranking, Array]
 
-    def unseen() -> Ranking:
-        return ranking(jnp.full(len(queue.order), jnp.inf), queue.length)
+    def planned_afresh(chosen: Choice, planned: Choice, free: Array) -> tuple[Choice, Ranking]:
+        if offers is None:  # an infinite rate marks a job that `move` has yet to look at
+            return planned, ranking(jnp.full(len(queue.order), jnp.inf), queue.length)
+        rates, planned = jax.vmap(best_move, (0, 0, None))(offers, chosen, free)
+        return planned, ranking(gather(rates, queue.order), queue.length)
 
-    def move(carry: Carry) -> Carry:
+    def goes_on(carry: Carry) -> Array:
+        is_worth_it = carry[2].leader[1] > 0
+        # With one type, no GPU is ever given back.
+        return is_worth_it & (carry[3][0] > 0) if len(kinds) == 1 else is_worth_it
+
+    def move(carry: Carry, due: Flag) -> Carry:
         chosen, planned, rates, free = carry
         position, known_rate = rates.leader
         slot = get_row(queue.order, position)
         now, plan = get_row((chosen, planned), slot)
+        if len(kinds) == 1:  # which spares reading and writing the types
+            now, plan = Choice(now.gpus, kinds[0]), Choice(plan.gpus, kinds[0])
         left = free + usage(now) - usage(plan)
-        # An infinite rate marks a job that is not yet evaluated. A plan may also no longer fit.
-        goes = jnp.isfinite(known_rate) & (left >= 0).all()
+        goes = due & jnp.isfinite(known_rate) & (left >= 0).all()  # a plan may no longer fit
         switches = goes & (now.gpus > 0) & (now.gpu_type != plan.gpu_type)
         now, free = select(goes, (plan, left), (now, free))
-        rate, plan = best_move(position, slot, now, free)
+        offer = offer_fn(position, slot) if offers is None else get_row(offers, slot)
+        rate, plan = best_move(offer, now, free)
+        chosen = set_row(chosen, slot, now, where=due)
         if len(kinds) > 1:  # the GPUs that a job leaves behind are on offer to all
-            rates = lax.cond(switches, unseen, lambda: rates)
-        chosen, planned = set_row((chosen, planned), slot, (now, plan))
-        return chosen, planned, rates.with_gain(position, rate), free
+            afresh = functools.partial(planned_afresh, chosen, planned, free)
+            planned, rates = when_any(switches, afresh, (planned, rates))
+        rate = select(due, rate, jnp.float32(0))
+        return (
+            chosen,
+            set_row(planned, slot, plan, where=due),
+            rates.with_gain(position, rate),
+            free,
+        )
 
-    def move_all() -> Choice:
-        nothing = jnp.zeros_like(queue.order)
-        start = Choice(nothing if held is None else held, nothing)
-        carry = (start, start, unseen(), free)
-        return lax.while_loop(lambda carry: carry[2].leader[1] > 0, move, carry)[0]
+    nothing = jnp.zeros_like(queue.order)
+    start, offers = Choice(nothing if held is None else held, nothing), None
+    if not is_serial():
+        offers = jax.vmap(offer_fn)(queue.positions(), jnp.arange(len(nothing), dtype=jnp.int32))
+        values = jnp.where((offers.gpus >= start.gpus[:, None])[:, None], offers.values, -jnp.inf)
+        offers = offers.replace(values=lax.optimization_barrier(values))
+        if len(kinds) == 1:
+            further = _head_start(offers, start, queue.members, free[0])
+            start, free = start.replace(gpus=start.gpus + further), free - further.sum()
+    carry = (start, *planned_afresh(start, start, free), free)
+    chosen = while_any(goes_on, move, carry, unroll=2 if len(kinds) == 1 else 1)[0]
+    return chosen if len(kinds) > 1 else Choice(chosen.gpus, nothing)
 
-    return move_all()
+
+def _head_start(
+    offers: Offer, start: Choice, members: Bool[Array, " slots"], free: Int[Array, ""]
+) -> Int[Array, " slots"]:
+    """Gives further GPUs of the one type, which the greedy moves would give in any case."""
+    value = jax.vmap(Offer.value_of)(offers, start)[:, None]
+    fewest = offers.fewest - start.gpus
+
+    def further_gpus(rates: Array) -> Array:
+        """Each job takes the size that is worth most if a GPU costs the rate."""
+        # The barrier keeps XLA from storing this table outside the loop over the rates.
+        first, rates = lax.optimization_barrier((fewest, rates))
+        more = first[:, None] + jnp.arange(offers.values.shape[-1], dtype=jnp.float32)
+        prices = (rate + 2 * _MARGIN * jnp.abs(value) for rate in rates)
+        surpluses = (offers.values[:, 0] - (value + price * more) for price in prices)
+        best = [column for _, column in highest(*surpluses)]
+        return jnp.stack(
+            [jnp.where(members & (column >= 0), fewest + column, 0) for column in best]
+        )
+
+    return head_start(further_gpus, free, len(members))

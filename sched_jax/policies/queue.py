@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real
 
-from ..ops.lanes import is_serial
+from ..ops.lanes import is_serial, while_any
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, for_each, gather_first, get_row, set_row
+from ..ops.rows import first_true, for_each, gather, gather_first, get_row, is_ahead, set_row
+from ..ops.segments import running_sums, segment_reduce
 
 Rank = tuple[Array, Array]  # a sort key and a tie-breaker
 
@@ -35,27 +36,53 @@ class Queue(PyTreeNode):
 
         A job that does not fit is passed over or, if `blocking`, holds up all behind it.
         """
+        method = fill_in_turn if is_serial() else fill_by_sums
+        return method(self, wanted, jnp.asarray(free, jnp.int32), blocking)
 
-        def serve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            position, free, granted = carry
-            slot = get_row(self.order, position)
-            gpus = get_row(wanted, slot)
-            fits = gpus <= free
-            free = jnp.where(fits, free - gpus, jnp.where(blocking, 0, free))
-            return position + 1, free, set_row(granted, slot, jnp.where(fits, gpus, 0))
+    def by_slot(
+        self, by_position: Int[Array, " slots"], otherwise: int = 0
+    ) -> Int[Array, " slots"]:
+        """Gives each member the value at its position. None may be below `otherwise`."""
+        listed = jnp.where(jnp.arange(len(self.order)) < self.length, self.order, -1)
+        return segment_reduce("max", by_position, listed, len(listed), otherwise)
 
-        def serve_all() -> Array:
-            start = (jnp.int32(0), jnp.asarray(free, jnp.int32), jnp.zeros_like(wanted))
-            return lax.while_loop(lambda c: (c[0] < self.length) & (c[1] > 0), serve, start)[2]
+    def positions(self) -> Int[Array, " slots"]:
+        """Gives each member's place in the queue, and -1 for the other slots."""
+        return self.by_slot(jnp.arange(len(self.order), dtype=jnp.int32), -1)
 
-        return serve_all()
+
+def fill_in_turn(queue: Queue, wanted: Array, free: Array, blocking: bool) -> Int[Array, " slots"]:
+    def serve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, free, granted = carry
+        slot = get_row(queue.order, position)
+        gpus = get_row(wanted, slot)
+        fits = gpus <= free
+        free = jnp.where(fits, free - gpus, jnp.where(blocking, 0, free))
+        return position + 1, free, set_row(granted, slot, jnp.where(fits, gpus, 0))
+
+    start = (jnp.int32(0), free, jnp.zeros_like(wanted))
+    return lax.while_loop(lambda c: (c[0] < queue.length) & (c[1] > 0), serve, start)[2]
+
+
+def fill_by_sums(queue: Queue, wanted: Array, free: Array, blocking: bool) -> Int[Array, " slots"]:
+    """Serves all the jobs ahead of the first that does not fit, and then goes on behind it."""
+    wanted = jnp.where(jnp.arange(len(wanted)) < queue.length, gather(wanted, queue.order), 0)
+
+    def serve(asking: Array) -> tuple[Array, Array]:
+        """Takes the jobs that are granted or still hope to be. Also says which still hope."""
+        is_granted = running_sums(asking) <= free
+        left = free - jnp.sum(asking * is_granted)
+        hopes = ~is_granted & (asking <= left) & (asking > 0) & ~jnp.asarray(blocking)
+        return asking * (is_granted | hopes), hopes.any()
+
+    granted, _ = while_any(lambda carry: carry[1], lambda carry, _: serve(carry[0]), serve(wanted))
+    return queue.by_slot(granted)
 
 
 def order_by_sort(queue: Queue, members: Array, key: Array, tie: Array) -> Int[Array, " slots"]:
-    slots = jnp.arange(len(members), dtype=jnp.int32)
-    listed = jnp.where(slots < queue.length, queue.order, len(slots))
-    before = (len(slots) + slots).at[listed].set(slots, mode="drop")
-    return lax.sort((~members, key, tie, before, slots), num_keys=4)[-1]
+    slots, before = jnp.arange(len(members), dtype=jnp.int32), queue.positions()
+    before = jnp.where(before < 0, len(slots) + slots, before)
+    return lax.sort((~members, key, tie, before, slots), num_keys=4, is_stable=False)[-1]
 
 
 def order_by_repair(queue: Queue, members: Array, key: Array, tie: Array) -> Int[Array, " slots"]:
@@ -64,15 +91,15 @@ def order_by_repair(queue: Queue, members: Array, key: Array, tie: Array) -> Int
     stayed = members & queue.members
     length = stayed.sum(dtype=jnp.int32)
 
-    def is_ahead(own: Rank, other: Rank) -> Array:
-        return (own[0] < other[0]) | ((own[0] == other[0]) & (own[1] < other[1]))
+    def is_before(own: Rank, other: Rank) -> Array:
+        return is_ahead(other, own)
 
     def remove(slot: Array, order: Array) -> Array:
         return jnp.where(at < first_true(order == slot), order, jnp.roll(order, -1))
 
     order = for_each(queue.members & ~members, remove, queue.order)
     ranks = gather_first((key, tie), order, length)
-    overtook = is_ahead(ranks, (jnp.roll(ranks[0], 1), jnp.roll(ranks[1], 1))) & (at > 0)
+    overtook = is_before(ranks, (jnp.roll(ranks[0], 1), jnp.roll(ranks[1], 1))) & (at > 0)
 
     def move_forward(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         position, order = carry
@@ -81,7 +108,7 @@ def order_by_repair(queue: Queue, members: Array, key: Array, tie: Array) -> Int
         def passes(carry: tuple[Array, Array]) -> Array:
             gap, order = carry
             other = get_row((key, tie), get_row(order, gap - 1))
-            return (gap > 0) & is_ahead(get_row((key, tie), slot), other)
+            return (gap > 0) & is_before(get_row((key, tie), slot), other)
 
         def shift(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             gap, order = carry
@@ -98,7 +125,7 @@ def order_by_repair(queue: Queue, members: Array, key: Array, tie: Array) -> Int
 
     def join(slot: Array, order: Array) -> Array:
         listed = stayed | (members & (at < slot))
-        place = jnp.sum(listed & ~is_ahead(get_row((key, tie), slot), (key, tie)), dtype=jnp.int32)
+        place = jnp.sum(listed & ~is_before(get_row((key, tie), slot), (key, tie)), dtype=jnp.int32)
         return jnp.where(at < place, order, jnp.where(at == place, slot, jnp.roll(order, 1)))
 
     return for_each(members & ~queue.members, join, order)

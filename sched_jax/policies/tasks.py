@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, get_row, narrow
+from ..ops.rows import first_best, first_true, get_row
 from ..placement.placers import ModelPlacer, Placer
 from ..placement.servers import place_with_servers
 from ..sim.interface import Decision, Observation
@@ -49,7 +49,7 @@ def hand_out(
             scores.append(jnp.where(fits & (shares.servers + server <= MAX_SERVERS), score, 0))
         table = jnp.stack(scores, axis=1)
         best = table.max(axis=1)
-        slot = first_true(narrow(best > 0, best, -observation.arrival_rank))
+        slot = first_best(best > 0, best, -observation.arrival_rank)
         row = get_row(table, slot)
         return slot, first_true(row == row.max()), slot < num_slots
 

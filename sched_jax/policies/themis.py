@@ -39,7 +39,7 @@ class Themis(Elastic):
         request, total = observation.request, observation.cluster.num_gpus
         slots, count = jnp.arange(observation.num_slots), jnp.maximum(observation.present.sum(), 1)
         share = total / count
-        fair_gpus = jnp.clip(share.astype(jnp.int32), request.min_gpus, request.max_gpus)
+        fair_gpus = jnp.clip(total // count, request.min_gpus, request.max_gpus)
         fair_speed = speed_on(observation, slots, fair_gpus) * jnp.minimum(share / fair_gpus, 1)
         fair_time = (observation.progress + observation.remaining) / fair_speed
         # A job without GPUs waits out a lease, and then has its fewest.
@@ -56,7 +56,7 @@ class Themis(Elastic):
             bids = position < jnp.maximum((1 - self.fairness) * count - 1e-3, 1)
             gain = jnp.log((age + idle) / (age + remaining / speeds))
             values = jnp.where(usable, jnp.where(bids, 1, _LEFTOVER_WEIGHT) * gain, -jnp.inf)
-            return Offer(gpus, values[None], 0.0)
+            return Offer(gpus[0], values[None], 0.0)
 
         expired = observation.now >= memory.expires * (1 - 1e-6)
         kept = jnp.where(expired, 0, observation.gpus)

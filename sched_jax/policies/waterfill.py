@@ -9,6 +9,7 @@ from ..ops.rows import gather, get_row
 from ..placement.place import held_type
 from ..sim.interface import Decision, Observation, Services
 from .base import Elastic, knob, static_knob
+from .greedy import speed_on
 from .knapsack import Offer, choose, pools, sizes_and_speeds, work_left
 from .queue import Queue
 
@@ -61,18 +62,23 @@ class Waterfill(Elastic):
             )
             weight = jnp.exp(self.log_weight(position / queue.length, left, priority))
             is_held = (gpus == held)[None]
-            speeds = speeds[None]
+            relative = jnp.ones((1, 1))
             if kind_held is not None:
                 kind, by_type = get_row((kind_held, observation.gpu_speed), slot)
                 is_held &= jnp.arange(len(by_type))[:, None] == kind
-                speeds *= (by_type / by_type.max())[:, None]
-            nodes = gather(cluster.fewest_nodes, gpus)
-            sent = jnp.where(nodes > 1, 2 * traffic * speeds * nodes / nic, 0)
-            worth = speeds / unit * (1 - self.spread_discount * (nodes > 1))
+                relative = (by_type / by_type.max())[:, None]
+
+            def sent(gpus: Array, speeds: Array) -> Array:
+                nodes = gather(cluster.fewest_nodes, gpus)
+                return jnp.where(nodes > 1, 2 * traffic * (speeds * relative) * nodes / nic, 0)
+
+            spreads = gather(cluster.fewest_nodes, gpus) > 1
+            worth = speeds * relative / unit * (1 - self.spread_discount * spreads)
             # A job must run at some time, so the traffic of its fewest GPUs is free.
-            worth -= self.traffic_penalty * (sent - sent[:, :1])
+            least = sent(gpus[0], speed_on(observation, slot, gpus[0]))
+            worth -= self.traffic_penalty * (sent(gpus, speeds) - least)
             values = weight * worth * (1 + self.keep_bonus * is_held)
-            return Offer(gpus, jnp.where(usable, values, -jnp.inf), 0.0)
+            return Offer(gpus[0], jnp.where(usable, values, -jnp.inf), 0.0)
 
         if self.by_type:
             choice = choose(queue, offer, *pools(observation))

@@ -17,7 +17,7 @@ from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
 from .state import INSTANT, Fault, Rates, State, World, empty_account, usable_cluster
 from .timeline import Tape
-from .window import admit, empty_slots, retire, time_to_arrival
+from .window import admit, empty_slots, lean, retire, time_to_arrival, whole
 
 # A policy is stalled after this many steps without an arrival or a completion; a step in which
 # no job makes progress counts a hundredfold.
@@ -76,11 +76,11 @@ def step(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
 
 def run(world: World, policy: Policy, jobs: Jobs, state: State) -> State:
     """Steps until all jobs have ended, the policy is at fault, or the window is too small."""
-    return while_any(
-        lambda state: ~is_over(jobs, state),
-        lambda state, active: _step(world, policy, jobs, state, active)[0],
-        state,
-    )
+
+    def next_step(before: State, active: Flag) -> State:
+        return lean(_step(world, policy, jobs, whole(world, jobs, before), active)[0])
+
+    return whole(world, jobs, while_any(lambda now: ~is_over(jobs, now), next_step, lean(state)))
 
 
 def run_segment(
@@ -99,10 +99,15 @@ def run_segment(
 
     def next_step(carry: Carry, active: Flag) -> Carry:
         spent, before, tape = carry
-        after, tape = _step(world, policy, jobs, before, active, tape)
-        return spent + 1 + highest_of_lanes((after.arrived - after.ended) * active), after, tape
+        after, tape = _step(world, policy, jobs, whole(world, jobs, before), active, tape)
+        return (
+            spent + 1 + highest_of_lanes((after.arrived - after.ended) * active),
+            lean(after),
+            tape,
+        )
 
-    return while_any(goes_on, next_step, (jnp.int32(0), state, tape))
+    spent, state, tape = while_any(goes_on, next_step, (jnp.int32(0), lean(state), tape))
+    return spent, whole(world, jobs, state), tape
 
 
 def is_finished(jobs: Jobs, state: State) -> Bool[Array, ""]:

@@ -1,5 +1,8 @@
 """Jobs entering and leaving the window of slots."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,11 +16,15 @@ from ..workload.jobs import Jobs
 from .interface import IDLE, Services
 from .state import Facts, Slots, State, World, empty_account
 
+# With a job's greatest size, these are what a job model works out when the job arrives.
+_OWN_FACTS = ("index", "ideal_run_time", "scaling", "best_batch", "traffic")
 
-def _facts(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Facts:
-    job = get_row(jobs, index)
-    request, profile = job.request, get_row(world.profiles, job.request.model)
-    facts = Facts(
+
+def _looked_up(
+    world: World, job: Jobs, index: Int[Array, "*slots"], rows: Callable[..., Any]
+) -> Facts:
+    request, profile = job.request, rows(world.profiles, job.request.model)
+    return Facts(
         index=index,
         submit=job.submit,
         request=request,
@@ -32,11 +39,11 @@ def _facts(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) 
         best_batch=None,
         traffic=jnp.float32(0),
     )
-    return world.job_model.on_arrival(world, services, facts, profile)
 
 
 def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Slots:
-    facts = _facts(world, services, jobs, index)
+    facts = _looked_up(world, get_row(jobs, index), index, get_row)
+    facts = world.job_model.on_arrival(world, services, facts, facts.profile)
     return Slots(
         present=jnp.array(True),
         is_new=jnp.array(True),
@@ -66,6 +73,28 @@ def empty_slots(world: World, services: Services, jobs: Jobs, num_slots: int) ->
     )
 
 
+def lean(state: State) -> State:
+    """Drops the facts that `whole` can look up again, so that a GPU need not rewrite them."""
+    if is_serial():
+        return state
+    facts = state.slots.facts
+    own = {name: getattr(facts, name) for name in _OWN_FACTS}
+    request = jax.tree.map(lambda _: None, facts.request).replace(max_gpus=facts.request.max_gpus)
+    facts = jax.tree.map(lambda _: None, facts).replace(**own, request=request)
+    return state.replace(slots=state.slots.replace(facts=facts))
+
+
+def whole(world: World, jobs: Jobs, state: State) -> State:
+    """Undoes `lean`."""
+    if is_serial():
+        return state
+    kept = state.slots.facts
+    facts = _looked_up(world, gather(jobs, kept.index), kept.index, gather)
+    own = {name: getattr(kept, name) for name in _OWN_FACTS}
+    facts = facts.replace(**own, request=facts.request.replace(max_gpus=kept.request.max_gpus))
+    return state.replace(slots=state.slots.replace(facts=facts))
+
+
 def time_to_arrival(jobs: Jobs, arrived: Int[Array, ""], now: Split) -> Float[Array, ""]:
     return jnp.where(
         arrived < len(jobs.duration), get_row(jobs.submit, arrived).since(now), jnp.inf
@@ -76,18 +105,28 @@ def admit(world: World, services: Services, jobs: Jobs, state: State) -> State:
     """Gives the lowest free slots to the jobs that are due, for as long as there are any."""
     num_slots = len(state.slots.present)
 
-    def is_due(carry: tuple[Array, Slots]) -> Array:
-        arrived, _ = carry
-        has_room = arrived - state.ended < num_slots
-        return has_room & (time_to_arrival(jobs, arrived, state.now) <= 0)
+    def is_due(carry: State) -> Array:
+        has_room = carry.arrived - carry.ended < num_slots
+        return has_room & (time_to_arrival(jobs, carry.arrived, carry.now) <= 0)
 
-    def admit_one(carry: tuple[Array, Slots], due: Flag) -> tuple[Array, Slots]:
-        arrived, slots = carry
-        job = _arriving(world, services, jobs, arrived)
-        return arrived + due, set_row(slots, first_true(~slots.present), job, where=due)
+    def admit_one(carry: State, due: Flag) -> State:
+        job = _arriving(world, services, jobs, carry.arrived)
+        slots = set_row(carry.slots, first_true(~carry.slots.present), job, where=due)
+        return carry.replace(arrived=carry.arrived + due, slots=slots)
 
-    arrived, slots = while_any(is_due, admit_one, (state.arrived, state.slots))
-    return state.replace(arrived=arrived, slots=slots)
+    if not is_serial():  # outside the loop, this shares its kernels with the rest of the event
+        state = admit_one(state, is_due(state))
+    Carry = tuple[Array, Slots]
+
+    def of(carry: Carry) -> State:
+        return state.replace(arrived=carry[0], slots=carry[1])
+
+    def turn(carry: Carry, due: Flag) -> Carry:
+        after = lean(admit_one(whole(world, jobs, of(carry)), due))
+        return after.arrived, after.slots
+
+    start = (state.arrived, lean(state).slots)
+    return whole(world, jobs, of(while_any(lambda carry: is_due(of(carry)), turn, start)))
 
 
 def retire(state: State, done: Bool[Array, " slots"]) -> State:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ..ops.lanes import select
-from ..ops.rows import first_true, for_each, get_row, narrow, set_row
+from ..ops.rows import first_best, first_true, for_each, get_row, set_row
 from .pipeline import MAX_STAGES, Counts, Pipeline, Wiring, previous
 
 Offers = Int[Array, " nodes"]  # the job's GPUs on each node
@@ -23,7 +23,7 @@ def draw_gpus(free: Offers, gpus: Int[Array, ""], emptiest_first: Array | bool) 
     order = jnp.where(emptiest_first, free, -free)
 
     def take(taken: Array) -> Array:
-        node = first_true(narrow((free > 0) & (taken == 0), order))
+        node = first_best((free > 0) & (taken == 0), order)
         return set_row(taken, node, jnp.minimum(get_row(free, node), gpus - taken.sum()))
 
     wanted = jnp.minimum(gpus, free.sum())
@@ -36,7 +36,7 @@ def _by_size(offers: Offers, replicas: Array, fill: Callable[[Array, Array], Arr
 
     def next_node(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         counts, left, offers = carry
-        node = first_true(narrow(offers > 0, offers))
+        node = first_best(offers > 0, offers)
         taken = fill(left, get_row(offers, node))
         return set_row(counts, node, taken), left - taken, set_row(offers, node, 0)
 
@@ -60,7 +60,7 @@ def heavy_edge(pipeline: Pipeline, offers: Offers, wiring: Wiring) -> Counts:
     total = stage.total_weight()
 
     def one(among: Array, score: Array) -> Array:
-        return (jnp.arange(len(among)) == first_true(narrow(among, score))).astype(jnp.int32)
+        return (jnp.arange(len(among)) == first_best(among, score)).astype(jnp.int32)
 
     def fill(left: Array, room: Array) -> Array:
         def grow(_: Array, taken: Array) -> Array:

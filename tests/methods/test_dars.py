@@ -203,7 +203,12 @@ def test_the_sizes_are_those_of_exhaustive_search(seed):
     gpus = rng.integers(1, 4, (4, 1)) + np.arange(4)
     values = np.where(rng.random((4, 2, 4)) < 0.2, -np.inf, rng.random((4, 2, 4)))
     kind, pools, reserve = rng.integers(0, 2, 4), rng.integers(1, 9, 2), rng.random(2) / 2
-    arrays = (Offer(gpus, values, np.zeros(4)), kind, pools, reserve[:, None] * (np.arange(9) > 0))
+    arrays = (
+        Offer(gpus[0], values, np.zeros(4)),
+        kind,
+        pools,
+        reserve[:, None] * (np.arange(9) > 0),
+    )
     found = jax.jit(best_sizes)(3, *arrays)
 
     def worth(sizes):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sched_jax.ops import lanes, rows, segments, tournament
+from sched_jax.ops import counts, lanes, rows, segments, tournament
 from sched_jax.policies.queue import Queue, order_by_repair, order_by_sort
 from sched_jax.runtime import native
 
@@ -100,3 +100,13 @@ def test_an_inner_loop_of_a_kernel_reads_the_outer_counter_before_it_is_raised()
     due = np.int32([2, 0, 1, 1, 3])
     ((_, stamps),) = native.lower(stamp, (due,), one_kernel=True).compile()(due)
     np.testing.assert_array_equal(stamps, due)
+
+
+def test_counts_are_exact_even_where_division_is_not():
+    class Inexact(np.ndarray):
+        def __truediv__(self, other):
+            return np.float32(self) * (1 / np.float32(other))  # as a GPU may divide
+
+    amounts, parts = np.arange(5000)[:, None], np.arange(1, 200)
+    for each in (jnp.asarray(amounts), amounts.view(Inexact)):
+        np.testing.assert_array_equal(counts.divide_up(each, parts), -(-amounts // parts))

@@ -21,7 +21,7 @@ JOBS, SIZES = 6, np.arange(1, 9)
 def greedy(values, capacity, prices):
     queue = Queue(jnp.arange(JOBS), jnp.int32(JOBS), jnp.ones(JOBS, bool))
     return choose(
-        queue, lambda _, slot: Offer(jnp.array(SIZES), values[slot], 0.0), capacity, prices
+        queue, lambda _, slot: Offer(jnp.int32(SIZES[0]), values[slot], 0.0), capacity, prices
     )
 
 

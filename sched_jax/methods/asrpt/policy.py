@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_true, get_row, narrow, set_row
+from ...ops.rows import first_best, get_row, set_row
 from ...placement.place import take_idle
 from ...policies.base import knob, mapper_knob
 from ...sim.interface import Decision, Observation, Policy, Services
@@ -49,7 +49,7 @@ class Machine(PyTreeNode):
 
     def _shortest(self, observation: Observation, among: Bool[Array, " slots"]) -> Int[Array, ""]:
         here = among & (self.ticket == _VIRTUAL)
-        return first_true(narrow(here, -self.left, -observation.arrival_rank))
+        return first_best(here, -self.left, -observation.arrival_rank)
 
     def _run(
         self, observation: Observation, among: Array, seconds: Array, slack: Array
@@ -105,7 +105,7 @@ class Asrpt(Policy):
         self, observation: Observation, machine: Machine, queued: Array, free: Array
     ) -> Int[Array, ""]:
         """Finds the job that must start next: the first to have ended on the virtual machine."""
-        return first_true(narrow(queued & (machine.ticket != _VIRTUAL), -machine.ticket))
+        return first_best(queued & (machine.ticket != _VIRTUAL), -machine.ticket)
 
     def decide(
         self, memory: tuple[Machine, Delays], observation: Observation, key: PRNGKeyArray
@@ -172,7 +172,7 @@ class WorkConserving(Asrpt):
     ) -> Int[Array, ""]:
         fits, is_virtual = queued & (observation.request.gpus <= free), machine.ticket == _VIRTUAL
         left = jnp.where(is_virtual, machine.left, -1)
-        return first_true(narrow(fits, -left, -machine.ticket, -observation.arrival_rank))
+        return first_best(fits, -left, -machine.ticket, -observation.arrival_rank)
 
 
 def _as_pipeline(observation: Observation, slot: Int[Array, ""], wiring: Wiring) -> Pipeline:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, UInt32
 
 from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_true, gather, get_row, narrow
+from ...ops.rows import first_best, gather, get_row
 from ...ops.segments import segment_reduce
 from ...placement.placers import ModelPlacer, Need, NextNode
 from ...policies.base import Heuristic
@@ -131,7 +131,7 @@ class Explorer(Policy):
         gained = ((gpu_job >= 0) & (gpu_job != observation.gpu_job)).any(axis=1, keepdims=True)
         # A job that is alone and ideally placed has nothing to show.
         tells = (doubt > 1e-6) & (gpus_where(gained & (gpu_job >= 0)) > 0)
-        slot = first_true(narrow(tells, interest))
+        slot = first_best(tells, interest)
 
         is_own = gpu_job == slot
         is_neighbour = (gpu_job >= 0) & ~is_own & is_own.any(axis=1, keepdims=True)

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...ops.lanes import select
 from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_true, gather, get_row, narrow, set_row
+from ...ops.rows import first_best, first_true, gather, get_row, set_row
 from ...ops.segments import segment_reduce
 from ...sim.interface import Observation
 from .belief import LINK_TERMS
@@ -109,7 +109,7 @@ def choose_probe(
 
     def consider(_: Array, carry: tuple[Array, Array, Probe]) -> tuple[Array, Array, Probe]:
         untried, most, best = carry
-        probe = probe_of(first_true(narrow(untried, order, observation.arrival_rank)))
+        probe = probe_of(first_best(untried, order, observation.arrival_rank))
         seen = prior.predict(placer.belief, probe.sample)
         gain = jnp.where(probe.sample.taken, seen.doubt / seen.noise, -1)
         best = select(gain > most, probe, best)

@@ -11,7 +11,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ...nets.sets import Dense, Members
 from ...nets.weights import Digested, Params
-from ...ops.rows import first_true, get_row, narrow
+from ...ops.rows import first_best, get_row
 from ...placement.placers import ModelPlacer, Need, NextNode
 from ...sim.interface import Observation
 from .prospects import Prospects, Surroundings
@@ -55,7 +55,7 @@ class Greedy(ModelPlacer, Digested):
 
 def best_node(need: Need, scores: Float[Array, " nodes"]) -> Array:
     """Chooses the best node that has a free GPU, even if a score is NaN."""
-    return first_true(narrow(need.free > 0, jnp.nan_to_num(scores)))
+    return first_best(need.free > 0, jnp.nan_to_num(scores))
 
 
 class Scorer(nn.Module):

@@ -5,6 +5,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ...cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ...ops.counts import divide_up
 from ...ops.pytree import PyTreeNode
 from ...ops.rows import gather, get_row
 from ...ops.segments import segment_reduce
@@ -102,8 +103,8 @@ class Surroundings(PyTreeNode):
             1 / jnp.where(crosses, worst(share / capacity), 1e-30).max(axis=0)
             for share in (1, 1 + load)
         )
-        further = jnp.ceil((need.gpus - takes) / jnp.maximum(need.free.max(), 1) * (1 - 1e-6))
-        nodes = is_own.sum() + ~is_own + further.astype(jnp.int32)
+        further = divide_up(need.gpus - takes, jnp.maximum(need.free.max(), 1))
+        nodes = is_own.sum() + ~is_own + further
         spread = Spread(nodes, narrowest, busiest, worst(self._slowness(need)))
         return Prospects(
             takes=takes,

@@ -43,16 +43,16 @@ class Optimus(Elastic):
         def offer(position: Array, slot: Array) -> Offer:
             gpus, usable, speeds = sizes_and_speeds(observation, slot)
             values = -get_row(observation.remaining, slot) / speeds
-            return Offer(gpus, jnp.where(usable, values, -jnp.inf)[None], 0.0)
+            return Offer(gpus[0], jnp.where(usable, values, -jnp.inf)[None], 0.0)
 
         queue = by_arrival(memory, observation)
         gpus = queue.fill(request.min_gpus, total)
-        if observation.scaling.shape[1] > 1:
+        if (sizes := observation.scaling.shape[1]) > 1:
             fewest, free = gpus, total - gpus.sum()
             gpus = lax.cond(
                 self.skip_dips & self.by_gain,
                 lambda: choose(queue, offer, free[None], held=fewest).gpus,
-                lambda: grow_by_gain(queue, fewest, free, time_saved),
+                lambda: grow_by_gain(queue, fewest, free, time_saved, sizes),
             )
         return queue, Decision(self.place(observation, gpus))
 

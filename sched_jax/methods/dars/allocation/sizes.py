@@ -5,6 +5,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ....ops.counts import divide_up
 from ....ops.lanes import materialised, select
 from ....ops.pytree import PyTreeNode
 from ....ops.rows import first_true, gather, get_row, greatest
@@ -88,7 +89,7 @@ class _Room(PyTreeNode):
 
     def spread_of(self, gpus: Array, uplink_load: Float[Array, " racks"]) -> tuple[Array, Array]:
         """Gives the racks that a job of each size would need, and the load that it would meet."""
-        racks = jnp.ceil(gpus / jnp.maximum(self.by_rack.max(axis=1, keepdims=True), 1) - 1e-3)
+        racks = divide_up(gpus, jnp.maximum(self.by_rack.max(axis=1, keepdims=True), 1))
         load = sum(
             more * (gpus > jnp.where(uplink_load < limit, self.by_rack, 0).sum(axis=1)[:, None])
             for limit, more in _LOAD_CLASSES

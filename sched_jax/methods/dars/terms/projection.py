@@ -14,7 +14,8 @@ from jaxtyping import Float, Int
 
 from ....cluster.cluster import mean_over_nodes
 from ....nets.sets import Members, times
-from ....ops.rows import first_true, gather, get_row, narrow
+from ....ops.counts import divide_up
+from ....ops.rows import first_best, gather, get_row
 from ....ops.segments import segment_reduce
 from ....placement.place import rearrange, take_nodes
 from ....placement.placers import Need
@@ -92,7 +93,7 @@ def project(
         gpus, usable, speeds = sizes_and_speeds(seen, slot)
         held, type_speed = get_row((seen.gpus, seen.gpu_speed), slot)
         spans, stays = gpus > bays, (gpus == held) & (kinds == job.gpu_type)
-        nodes = jnp.ceil(gpus / bays - 1e-3)
+        nodes = divide_up(gpus, bays)
         exponent = (
             terms.weight
             + terms.appetite * jnp.log(gpus / bays)
@@ -108,7 +109,7 @@ def project(
             exponent += _TYPE_PER_AFFINITY * liking[:, None]
         worth = gpus[0] * speeds / speeds[0] * (type_speed / type_speed.max())[:, None]
         values = worth * jnp.exp(jnp.clip(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
-        return Offer(gpus, jnp.where(usable, values, -jnp.inf), 0.0)
+        return Offer(gpus[0], jnp.where(usable, values, -jnp.inf), 0.0)
 
     offers = Members(queue.length).map(offer, queue.order, sample, standing)
 
@@ -151,6 +152,6 @@ def project(
             + terms.roomy * spans * (need.gpus > takes) * fit
             - terms.quiet * spans * is_shared
         )
-        return first_true(narrow(need.free > 0, jnp.nan_to_num(score))), need.gpus
+        return first_best(need.free > 0, jnp.nan_to_num(score)), need.gpus
 
     return rearrange(seen, granted, moves, lambda need: take_nodes(seen, need, next_node, gpu_type))
