@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..ops.lanes import materialised
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import for_each, gather, get_row, set_row
 from ..sim.state import Slots
@@ -73,7 +74,7 @@ class SizeBeliefs(PyTreeNode):
             job_key = jax.random.fold_in(key, get_row(facts.index, slot))
             noise = jax.random.normal(job_key, (MAX_EPOCHS,))
             losses = get_row(curves, slot).loss(jnp.arange(MAX_EPOCHS)) + NOISE * noise
-            fitted = fit_curve(losses, get_row(points, slot)).epochs
+            fitted = fit_curve(materialised(losses, slot), get_row(points, slot)).epochs
             return set_row(epochs, slot, jnp.clip(fitted, 1, 100))
 
         return self.replace(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, Integer
+from jaxtyping import Bool, Float, Int, Integer, UInt32
 
 from .lanes import Flag, is_serial, select, while_any
 
@@ -23,19 +23,19 @@ _BLOCK = 32
 _MASKED_ENTRIES = 128  # up to so many, rewriting an array costs a GPU less than a scatter does
 
 
-def _unsigned(index: Int[Array, "*shape"]) -> Array:
+def _unsigned(index: Integer[Array, "*shape"]) -> Array:
     """Spares the checks for negative indices; one out of range reads or writes the last row."""
     return lax.convert_element_type(index, jnp.uint32)
 
 
-def get_row(tree: Tree, index: Int[Array, ""]) -> Tree:
+def get_row(tree: Tree, index: Integer[Array, ""]) -> Tree:
     def get(array: Array) -> Array:
         return cast(Array, lax.dynamic_index_in_dim(array, _unsigned(index), 0, keepdims=False))
 
     return cast(Tree, jax.tree.map(get, tree))
 
 
-def set_row(tree: Tree, index: Int[Array, ""], row: object, *, where: Flag = True) -> Tree:
+def set_row(tree: Tree, index: Integer[Array, ""], row: object, *, where: Flag = True) -> Tree:
     """Replaces one row of every array. `where` is the flag that `while_any` gives its body."""
 
     def put(array: Array, value: Array) -> Array:
@@ -67,6 +67,19 @@ def gather_first(tree: Tree, indices: Int[Array, " n"], count: Int[Array, ""]) -
 
     empty = jax.tree.map(lambda array: jnp.zeros(indices.shape, array.dtype), tree)
     return cast(Tree, lax.fori_loop(0, -(-count // size), fill, empty))
+
+
+def listed(mask: Bool[Array, " n"]) -> tuple[UInt32[Array, " n"], Int[Array, ""]]:
+    """Gives the true indices of `mask` and their count, by a loop that suits a CPU core."""
+    steps = mask.astype(jnp.uint32)
+
+    def keep(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        count, kept = carry
+        return count + get_row(steps, index), set_row(kept, count, index)
+
+    end = jnp.where(mask, jnp.arange(1, len(mask) + 1), 0).max()
+    count, kept = lax.fori_loop(first_true(mask), end, keep, (jnp.uint32(0), jnp.zeros_like(steps)))
+    return kept, count.astype(jnp.int32)
 
 
 def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:

@@ -10,24 +10,25 @@ from typing import Literal, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
-from .lanes import is_serial
+from .lanes import is_serial, materialised
 from .rows import gather, get_row, set_row
 
 Reduction = Literal["add", "min", "max"]
-_COMBINE: dict[Reduction, Callable[[Array, Array], Array]] = {
+COMBINE: dict[Reduction, Callable[[Array, Array], Array]] = {
     "add": lax.add,
     "min": lax.min,
     "max": lax.max,
 }
 MOST_PAIRS = 2**13  # of entries and ids, for which comparing all beats a scatter or a sort
+_FEW_IDS = 4  # for which a CPU core is quickest with a masked sum for each
 
 
 def reduce_by_loop(how: Reduction, start: Array, ids: Array, values: Array) -> Array:
     def combine(entry: Array, totals: Array) -> Array:
         at, value = get_row((ids, values), entry)
-        return set_row(totals, at, _COMBINE[how](get_row(totals, at), value))
+        return set_row(totals, at, COMBINE[how](get_row(totals, at), value))
 
     return cast(Array, lax.fori_loop(0, len(ids), combine, start))
 
@@ -43,7 +44,7 @@ def reduce_by_pairs(how: Reduction, start: Array, ids: Array, values: Array) -> 
     if how == "add":
         return start + jnp.where(is_own, values, 0).sum(axis=1, dtype=values.dtype)
     reduced = getattr(jnp.where(is_own, values, start[:, None]), how)(axis=1)
-    return _COMBINE[how](start, reduced)
+    return COMBINE[how](start, reduced)
 
 
 def segment_reduce(
@@ -62,10 +63,27 @@ def segment_reduce(
     return reduce(how, jnp.full(size + 1, initial, values.dtype), ids, values)[:size]
 
 
+def occurring(ids: Int[Array, " entries"], size: int) -> Bool[Array, " size"]:
+    """Marks the ids that occur. Negative ones are left out."""
+    if not is_serial():
+        return segment_reduce("max", jnp.ones_like(ids), ids, size) > 0
+
+    def mark(entry: Array, marks: Array) -> Array:
+        return set_row(marks, get_row(ids, entry), 1)  # a negative id writes the last
+
+    marks: Array = lax.fori_loop(0, len(ids), mark, jnp.zeros(size + 1, jnp.int32))
+    return marks[:size] > 0
+
+
 def among_equals(
     how: Reduction, values: Int[Array, " entries"], ids: Int[Array, " entries"], size: int
 ) -> Int[Array, " entries"]:
     """Gives each entry the result of `segment_reduce` for its id. No value may be negative."""
+    if is_serial() and size <= _FEW_IDS and how == "add":
+        sums = [jnp.where(ids == own, values, 0).sum(dtype=values.dtype) for own in range(size)]
+        return lax.select_n(
+            ids, *(jnp.full_like(values, each) for each in materialised(sums, ids[0]))
+        )
     if is_serial() or len(ids) ** 2 > MOST_PAIRS:
         return gather(segment_reduce(how, values, ids, size), ids)
     own = jnp.where(ids == ids[:, None], values, 0)
@@ -86,17 +104,6 @@ def running_sums(values: Int[Array, " n"]) -> Int[Array, " n"]:
         return jnp.cumsum(values, dtype=values.dtype)
     entry = jnp.arange(len(values))
     return jnp.where(entry <= entry[:, None], values, 0).sum(axis=1, dtype=values.dtype)
-
-
-def previous_by_loop(ids: Array, last: Array) -> Array:
-    def link(entry: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        previous, seen = carry
-        at = get_row(ids, entry)
-        previous = set_row(previous, entry, get_row(seen, at))
-        # Reading `previous` back orders the two writes, which spares XLA a copy of `seen`.
-        return previous, set_row(seen, at, jnp.where(get_row(previous, entry) < 0, 0, entry))
-
-    return cast(Array, lax.fori_loop(0, len(ids), link, (jnp.zeros_like(ids), last))[0])
 
 
 def previous_by_sort(ids: Array, last: Array) -> Array:
@@ -120,7 +127,7 @@ def ring_predecessor(ids: Int[Array, " entries"], size: int) -> Int[Array, " ent
     Entries with a negative id form a ring of their own.
     """
     ids = jnp.where(ids >= 0, ids, size)
-    if not is_serial() and len(ids) ** 2 <= MOST_PAIRS:
+    if len(ids) ** 2 <= MOST_PAIRS:
         return previous_by_pairs(ids)
     last = segment_reduce("max", jnp.arange(len(ids), dtype=ids.dtype), ids, size + 1)
-    return (previous_by_loop if is_serial() else previous_by_sort)(ids, last)
+    return previous_by_sort(ids, last)

@@ -2,12 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..ops.rows import first_best, gather, get_row
-from ..ops.segments import Reduction, segment_reduce
+from ..ops.segments import among_equals
 from ..sim.interface import Observation
-from .forecast import forecast, pace_of, slowness_by_type
+from .forecast import Demands
 from .placers import ModelPlacer, Need, NextNode, best_fit
 
 _STEPS = 50  # in a unit of log cost; nodes that cost about the same are chosen for a tight fit
@@ -16,28 +17,34 @@ _STEPS = 50  # in a unit of log cost; nodes that cost about the same are chosen 
 class ByForecast(ModelPlacer):
     """Takes the node that is forecast to slow this job and the others the least."""
 
+    def for_decision(self, observation: Observation, gpus: Int[Array, " slots"]) -> ModelPlacer:
+        return _ByDemands(Demands.of(observation, gpus))
+
+
+class _ByDemands(ModelPlacer):
+    demands: Demands
+
+    def remember(self, memory: Array | None, gpu_job: Int[Array, "nodes bays"]) -> Array:
+        """Keeps the links' loads, to which each job adds its own."""
+        return self.demands.link_load(gpu_job) + (0 if memory is None else memory)
+
     def for_job(self, observation: Observation, start: Need) -> NextNode:
         cluster, links = observation.cluster, observation.cluster.topology
-        ones = jnp.ones(start.gpu_job.size, jnp.int32)
-        placed = segment_reduce("add", ones, start.gpu_job.ravel(), observation.num_slots)
-        load = forecast(observation, start.gpu_job, placed).link_load
         nic, uplink = (
-            gather((links.capacity, load), links.link_above[level])
+            gather((links.capacity, start.memory), links.link_above[level])
             for level in (NIC_LEVEL, RACK_LEVEL)
         )
-        pace = pace_of(observation, start.slot, start.gpus)
-        slowness = gather(get_row(slowness_by_type(observation), start.slot), cluster.gpu_type)
+        pace = get_row(self.demands.pace, start.slot)
+        slowness = gather(get_row(self.demands.slowness, start.slot), cluster.gpu_type)
         num_types = len(cluster.gpu_types)
-        pool = cluster.rack * num_types + cluster.gpu_type
+        pool, num_pools = cluster.rack * num_types + cluster.gpu_type, cluster.num_racks * num_types
+        at_first = among_equals("add", start.free, pool, num_pools)
 
         def next_node(need: Need) -> tuple[Array, Array]:
-            def by_pool(how: Reduction, gpus: Array) -> Array:
-                return gather(segment_reduce(how, gpus, pool, cluster.num_racks * num_types), pool)
-
             held, here = need.taken > 0, jnp.clip(need.free, 1, need.gpus)
-            in_rack, in_use = by_pool("add", need.free), by_pool("add", need.taken)
-            of_type = segment_reduce("add", need.free, cluster.gpu_type, num_types)
-            lacks = gather(of_type, cluster.gpu_type) < need.gpus
+            in_use = among_equals("add", need.taken, pool, num_pools)
+            of_type = among_equals("add", need.free, cluster.gpu_type, num_types)
+            in_rack, lacks = (at_first - in_use) * (of_type > 0), of_type < need.gpus
             slowest = jnp.maximum(slowness, jnp.where(held, slowness, 1).max())
             slowest = jnp.where(lacks, slowness.max(), slowest)
             spans_nodes = held.any() | (here < need.gpus)

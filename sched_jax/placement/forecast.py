@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..cluster.cluster import Cluster
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather
 from ..sim.interface import Observation
-from ..sim.network import trace_rings
+from ..sim.rings import Edge, Rings, trace_rings
 
 _MOST_SENDING = 0.9  # of an ideally placed job's time; estimates of its speed could imply more
 
@@ -51,20 +52,50 @@ class Forecast(PyTreeNode):
     sending: Float[Array, " slots"]  # bytes a second over each edge of its ring, if it were alone
 
 
+class Demands(PyTreeNode):
+    """What the jobs need at their GPU counts, wherever they are placed."""
+
+    cluster: Cluster
+    pace: Pace
+    slowness: Float[Array, "slots types"]
+    ideal: Float[Array, " slots"]
+
+    @staticmethod
+    def of(observation: Observation, gpus: Int[Array, " slots"]) -> "Demands":
+        cluster, pace = observation.cluster, pace_of(observation, jnp.arange(len(gpus)), gpus)
+        ideal = pace.seconds(1.0, cluster.best_case(jnp.maximum(gpus, 1))[1])
+        return Demands(cluster, pace, slowness_by_type(observation), ideal)
+
+    def _alone(self, gpu_job: Int[Array, "nodes bays"]) -> tuple[Rings, Array, Array, Array]:
+        """Gives the rings, each job's slowness and rate of sending, and the links' loads."""
+        rings = trace_rings(self.cluster, gpu_job, len(self.ideal))
+
+        def limits(edge: Edge) -> tuple[Array, Array | None]:
+            is_mixed = len(self.cluster.gpu_types) > 1
+            return edge.bandwidth(edge.capacity), -edge.on_its_type(
+                self.slowness
+            ) if is_mixed else None
+
+        alone, negated = rings.least(limits)
+        slowness = jnp.float32(1) if negated is None else -negated
+        rate = self.pace.edge_bytes / self.pace.seconds(slowness, alone)
+        return rings, slowness, rate, rings.load(lambda edge: edge.of_job(rate) / edge.capacity)
+
+    def link_load(self, gpu_job: Int[Array, "nodes bays"]) -> Float[Array, " links"]:
+        return self._alone(gpu_job)[3]
+
+    def forecast(self, gpu_job: Int[Array, "nodes bays"]) -> Forecast:
+        """Predicts the time of each job that has its GPUs in this allocation."""
+        rings, slowness, rate, load = self._alone(gpu_job)
+
+        def bandwidth(edge: Edge) -> Array:
+            others = edge.of_others(load, edge.of_job(rate) / edge.capacity)
+            return edge.bandwidth(edge.capacity / (1 + others))
+
+        return Forecast(self.pace.seconds(slowness, rings.least(bandwidth)), self.ideal, load, rate)
+
+
 def forecast(
     observation: Observation, gpu_job: Int[Array, "nodes bays"], gpus: Int[Array, " slots"]
 ) -> Forecast:
-    """Predicts the time of each job that has its `gpus` in this allocation."""
-    cluster = observation.cluster
-    pace = pace_of(observation, jnp.arange(observation.num_slots), gpus)
-    rings = trace_rings(cluster, gpu_job, observation.num_slots)
-    slowness: Array | float = 1.0
-    if len(cluster.gpu_types) > 1:
-        cell = rings.job * len(cluster.gpu_types) + jnp.repeat(cluster.gpu_type, gpu_job.shape[1])
-        slowness = -rings.least(-gather(slowness_by_type(observation).ravel(), cell))
-    alone = rings.bottleneck(rings.capacity)
-    rate = pace.edge_bytes / pace.seconds(slowness, alone)
-    load, own = rings.load(gather(rate, rings.job) / rings.capacity)
-    shared = rings.bottleneck(rings.capacity / (1 + gather(load, rings.link) - own))
-    ideal = pace.seconds(1.0, cluster.best_case(jnp.maximum(gpus, 1))[1])
-    return Forecast(pace.seconds(slowness, shared), ideal, load, rate)
+    return Demands.of(observation, gpus).forecast(gpu_job)

@@ -1,21 +1,22 @@
 """Moves running jobs to better GPUs, where the forecast gain outweighs the pauses."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import select
+from ..ops.lanes import select, when
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import first_best, first_true, gather, get_row, set_row, stable_mean
-from ..ops.segments import segment_reduce
+from ..ops.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Observation
-from .forecast import Forecast, forecast
+from .forecast import Demands, Forecast
 
 Allocation = Int[Array, "nodes bays"]
-# Places the marked jobs afresh, in an allocation that holds all the jobs.
-Replace = Callable[[Allocation, Bool[Array, " slots"]], Allocation]
+# Takes an allocation and its jobs' GPU counts, and places the marked jobs afresh.
+Arrange = Callable[[Allocation, Int[Array, " slots"], Bool[Array, " slots"]], Allocation]
 
 MAX_MIGRATIONS = 64
 _HORIZON = 3600.0  # seconds for which a placement is expected to last, at most
@@ -30,28 +31,29 @@ class _Plan(PyTreeNode):
 
 def migrate(
     observation: Observation,
-    gpu_job: Allocation,
     gpus: Int[Array, " slots"],
-    replace: Replace,
+    changed: Bool[Array, " slots"],
+    arrange: Arrange,
     tries: int | Int[Array, ""],
     pause: float,
     slowdowns: Callable[[Observation, Allocation], Float[Array, " slots"]] | None = None,
 ) -> Allocation:
-    """Tries to move the jobs that lose the most time to their placement, at most `tries` of them.
+    """Places the `changed` jobs, and tries to move at most `tries` that lose time where they are.
 
     Each is placed afresh, along with the jobs that are pausing anyway. Then it is tried again with
     the jobs that are in the way on its best nodes. A move is kept if it saves more than it costs.
     `slowdowns` predicts the interference between jobs, which the forecast leaves out.
     """
-    cluster, running = observation.cluster, gpus > 0
+    cluster, running, demands = observation.cluster, gpus > 0, Demands.of(observation, gpus)
     # A second that a job loses also delays the others, by its share of the cluster.
     weight = 1 + observation.present.sum() * gpus / cluster.num_gpus
 
     def plan_of(gpu_job: Allocation) -> _Plan:
-        is_new = jnp.ravel(gpu_job != observation.gpu_job).astype(jnp.int32)
-        gained = segment_reduce("max", is_new, gpu_job.ravel(), len(gpus)) > 0
+        gained = occurring(
+            jnp.where(gpu_job != observation.gpu_job, gpu_job, IDLE).ravel(), len(gpus)
+        )
         moved = running & (gained | (gpus != observation.gpus))
-        expected = forecast(observation, gpu_job, gpus)
+        expected = demands.forecast(gpu_job)
         if slowdowns is not None:
             expected = expected.replace(seconds=expected.seconds * slowdowns(observation, gpu_job))
         return _Plan(gpu_job, expected, moved)
@@ -59,11 +61,11 @@ def migrate(
     def work_ahead(plan: _Plan) -> Array:
         return jnp.minimum(observation.remaining, _HORIZON / plan.expected.seconds)
 
-    def better(plan: _Plan, trial: _Plan) -> _Plan:
+    def is_better(plan: _Plan, trial: _Plan) -> Array:
         saved = work_ahead(plan) * (plan.expected.seconds - trial.expected.seconds)
         saved = weight * (saved - pause * (trial.moved.astype(jnp.int32) - plan.moved))
         gain, loss = (stable_mean(jnp.maximum(x, 0), running) for x in (saved, -saved))
-        return select((gain > 1.01 * loss) & (gain > 1e-2), trial, plan)
+        return (gain > 1.01 * loss) & (gain > 1e-2)
 
     def worst(plan: _Plan, untried: Array) -> Array:
         lost = plan.expected.seconds - plan.expected.ideal
@@ -75,20 +77,36 @@ def migrate(
     Carry = tuple[_Plan, Array, Array, Array]
 
     def try_next(carry: Carry) -> Carry:
-        # Even turns move the job alone, and odd ones clear its best nodes too.
+        # Turn -1 places the changed jobs, so that the placer is compiled only once. Even turns
+        # move the job alone, and odd ones clear its best nodes too.
         plan, untried, slot, turn = carry
-        clears = turn % 2 == 1
+        is_first, is_odd = turn < 0, turn % 2 == 1
         moves = plan.moved | (jnp.arange(len(gpus)) == slot)
-        moves |= _in_the_way(observation, plan.gpu_job, slot, get_row(gpus, slot) * clears)
-        plan = better(plan, plan_of(replace(plan.gpu_job, moves)))
-        untried = set_row(untried, slot, False)
-        return plan, untried, jnp.where(clears, worst(plan, untried), slot), turn + 1
+        in_the_way = functools.partial(
+            _in_the_way, observation, plan.gpu_job, slot, get_row(gpus, slot)
+        )
+        moves |= when(is_odd & ~is_first, in_the_way, jnp.zeros_like(moves))
+        gpu_job = arrange(plan.gpu_job, jnp.where(is_first, observation.gpus, gpus), moves)
+
+        def better() -> _Plan:
+            trial = plan_of(gpu_job)
+            return select(is_first | is_better(plan, trial), trial, plan)
+
+        plan = when((tries > 0) & (is_first | jnp.any(gpu_job != plan.gpu_job)), better, plan)
+        plan = plan.replace(gpu_job=jnp.where(is_first, gpu_job, plan.gpu_job))
+        untried &= jnp.arange(len(gpus)) != slot
+        return plan, untried, when(is_odd, lambda: worst(plan, untried), slot), turn + 1
 
     def goes_on(carry: Carry) -> Array:
-        return (carry[2] < len(gpus)) & (carry[3] < 2 * tries)
+        return ((carry[2] < len(gpus)) | (carry[3] < 0)) & (carry[3] < 2 * tries)
 
-    first = plan_of(gpu_job)
-    start = (first, running, worst(first, running), jnp.int32(0))
+    blank = Forecast(demands.ideal, demands.ideal, observation.link_load, demands.ideal)
+    start = (
+        _Plan(observation.gpu_job, blank, changed),
+        running,
+        jnp.int32(len(gpus)),
+        jnp.int32(-1),
+    )
     best: Allocation = lax.while_loop(goes_on, try_next, start)[0].gpu_job
     return best
 
@@ -113,4 +131,4 @@ def _in_the_way(
 
     chosen, _ = lax.while_loop(lambda c: c[1] > 0, add_node, (jnp.zeros(len(size), bool), gpus))
     holders = jnp.where(chosen[:, None], gpu_job, IDLE).ravel()
-    return segment_reduce("max", jnp.ones_like(holders), holders, observation.num_slots) > 0
+    return occurring(holders, observation.num_slots)

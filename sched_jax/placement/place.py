@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -61,28 +62,28 @@ def place(
     Returns:
         The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
+    gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
+    if isinstance(placer, ModelPlacer):
+        placer = placer.for_decision(observation, gpus)
 
-    def arrange(seen: Observation, moves: Array | bool) -> Array:
+    def arrange(gpu_job: Array, held: Array, changed: Array) -> Array:
+        seen = observation.replace(gpu_job=gpu_job, gpus=held)
         if is_serial() or isinstance(placer, ModelPlacer) or seen.cluster.is_fleet:
             take = functools.partial(_take, observation, placer, gpu_type)
-            return rearrange(seen, gpus, moves, take)
-        return place_in_one_loop(seen, gpus, moves, Placer.named(placer), gpu_type)
+            remember = placer.remember if isinstance(placer, ModelPlacer) else lambda *_: None
+            return rearrange(seen, gpus, changed, take, remember)
+        return place_in_one_loop(seen, gpus, changed, Placer.named(placer), gpu_type)
 
-    gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
-    moves = False if gpu_type is None else (gpus > 0) & (gpu_type != held_type(observation))
-    gpu_job = arrange(observation, moves)
-    moves_more = placer.moves if isinstance(placer, PartialPlacer) else None
-    if not check_count("migrations", migrations, 0, MAX_MIGRATIONS) and moves_more is None:
-        return gpu_job
-
-    def replace(gpu_job: Array, moves: Array) -> Array:
-        return arrange(observation.replace(gpu_job=gpu_job, gpus=gpus), moves)
-
-    if not isinstance(placer, PartialPlacer):
-        return migrate(observation, gpu_job, gpus, replace, migrations, migration_cost)
-    tries = jnp.maximum(migrations, 0 if moves_more is None else moves_more)
-    arguments = (observation, gpu_job, gpus, replace, tries, migration_cost, placer.slowdowns)
-    return when(tries > 0, lambda: migrate(*arguments), gpu_job)
+    changed = gpus != observation.gpus
+    if gpu_type is not None:
+        changed |= (gpus > 0) & (gpu_type != held_type(observation))
+    tries: Any = check_count("migrations", migrations, 0, MAX_MIGRATIONS)
+    if isinstance(placer, PartialPlacer) and placer.moves is not None:
+        tries = jnp.maximum(tries, placer.moves)
+    elif not tries:
+        return arrange(observation.gpu_job, observation.gpus, changed)
+    slowdowns = placer.slowdowns if isinstance(placer, PartialPlacer) else None
+    return migrate(observation, gpus, changed, arrange, tries, migration_cost, slowdowns)
 
 
 def _take(
@@ -141,20 +142,21 @@ def take_nodes(
 def rearrange(
     observation: Observation,
     gpus: Int[Array, " slots"],
-    moves: Bool[Array, " slots"] | bool,
+    changed: Bool[Array, " slots"],
     take: Callable[[Need], Need],
+    remember: Callable[[Any, Array], Any] = lambda memory, gpu_job: None,
 ) -> Int[Array, "nodes bays"]:
-    """Places afresh the jobs whose GPU count changes, and those that `moves` marks."""
-    changed = (gpus != observation.gpus) | moves
-    Carry = tuple[Array, Array, Array, Array]
+    """Places afresh the jobs that have `changed`, among which are all whose GPU count does."""
+    Carry = tuple[Array, Array, Array, Array, Any]
 
     def place_next(carry: Carry) -> Carry:
-        gpu_job, free, pending, most = carry
+        gpu_job, free, pending, most, memory = carry
         rank = jnp.where(pending == most, observation.arrival_rank, _LAST)
         slot = first_true(rank == rank.min())
-        need = take(Need(slot, most, jnp.zeros_like(free), free, gpu_job))
+        need = take(Need(slot, most, jnp.zeros_like(free), free, gpu_job, memory))
         pending = set_row(pending, slot, 0)
-        return need.gpu_job, need.free, pending, pending.max()
+        memory = remember(memory, jnp.where(need.gpu_job == slot, slot, IDLE))
+        return need.gpu_job, need.free, pending, pending.max(), memory
 
     def released() -> Array:
         return jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
@@ -170,7 +172,7 @@ def rearrange(
         free = observation.replace(gpu_job=gpu_job).free_gpus
         fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.num_gpus
         pending = jnp.where(changed, gpus, 0)
-        carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0))
+        carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0), remember(None, gpu_job))
         gpu_job, *_ = lax.while_loop(lambda carry: carry[3] > 0, place_next, carry)
         if observation.cluster.is_fleet:  # one mark is enough, and spares a pass
             return set_row(gpu_job, jnp.int32(0), jnp.where(fits, gpu_job[0], OVERCOMMITTED))

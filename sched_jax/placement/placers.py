@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
@@ -27,6 +28,7 @@ class Need(PyTreeNode):
     taken: Int[Array, " nodes"]  # by this job so far
     free: Int[Array, " nodes"]
     gpu_job: Int[Array, "nodes bays"]  # the allocation so far
+    memory: Any = None  # what a `ModelPlacer` keeps of the jobs before this one
 
 
 # Returns a node that has a free GPU, and the most GPUs to take from it.
@@ -140,6 +142,14 @@ def of_type(observation: Observation, need: Need, gpu_type: Int[Array, " slots"]
 class ModelPlacer(PyTreeNode):
     """A placer with parameters of its own, such as a model of speeds or a neural network."""
 
+    def for_decision(self, observation: Observation, gpus: Int[Array, " slots"]) -> "ModelPlacer":
+        """Gives the placer for these GPU counts, with whatever all its jobs share worked out."""
+        return self
+
+    def remember(self, memory: Any, gpu_job: Int[Array, "nodes bays"]) -> Any:
+        """Adds the jobs on these GPUs to its memory, which is None before the first."""
+        return None
+
     def for_job(self, observation: Observation, start: Need) -> NextNode:
         """Returns the rule that chooses one job's nodes. It is called once, before the first."""
         raise NotImplementedError
@@ -151,6 +161,14 @@ class PartialPlacer(ModelPlacer):
     plain: Placer | ModelPlacer
     # The jobs to try to move in each decision, if that is more than the policy's `migrations`.
     moves: Int[Array, ""] | None = struct.field(default=None, kw_only=True)
+
+    def for_decision(self, observation: Observation, gpus: Int[Array, " slots"]) -> ModelPlacer:
+        if isinstance(self.plain, ModelPlacer):
+            return self.replace(plain=self.plain.for_decision(observation, gpus))
+        return self
+
+    def remember(self, memory: Any, gpu_job: Int[Array, "nodes bays"]) -> Any:
+        return self.plain.remember(memory, gpu_job) if isinstance(self.plain, ModelPlacer) else None
 
     def applies(self, observation: Observation, start: Need) -> Bool[Array, ""]:
         """Says whether this placer, and not the plain one, chooses the job's nodes."""

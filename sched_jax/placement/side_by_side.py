@@ -25,12 +25,11 @@ NextNodes = Callable[[Need], tuple[Int[Array, " nodes"], Int[Array, ""]]]
 def place_in_one_loop(
     observation: Observation,
     gpus: Int[Array, " slots"],
-    moves: Bool[Array, " slots"] | bool,
+    changed: Bool[Array, " slots"],
     placer: Placer,
     gpu_type: Int[Array, " slots"] | None,
 ) -> Int[Array, "nodes bays"]:
     """Gives the allocation that `rearrange` does."""
-    changed = (gpus != observation.gpus) | moves
     gpu_job = jnp.where(gather(changed, observation.gpu_job), IDLE, observation.gpu_job)
     fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.num_gpus
     slots = jnp.arange(len(gpus), dtype=jnp.int32)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather
 from ..ops.segments import segment_reduce
 from ..ops.split import Split
@@ -94,10 +93,8 @@ class Ring(JobModel[Profile]):
     ) -> PlacedSteps:
         cluster, rings, slowest = world.cluster, placement.rings, profile.gpu_speed[:, 0]
         if len(cluster.gpu_types) > 1:
-            kind = jnp.repeat(cluster.gpu_type, cluster.has_gpu.shape[1])
-            cell = rings.job * len(cluster.gpu_types) + kind
-            slowest = rings.least(gather(profile.gpu_speed.ravel(), cell))
-        step = profile.step(slots.batch_size, slots.gpus, rings.count(NIC_LEVEL), slowest)
+            slowest = rings.least(lambda edge: edge.on_its_type(profile.gpu_speed))
+        step = profile.step(slots.batch_size, slots.gpus, placement.nodes, slowest)
         slowness = profile.gpu_speed.max(axis=1) / slowest
         return PlacedSteps(step, profile.steps(slots.batch_size), slowness)
 

@@ -14,6 +14,7 @@ from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
 from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring, following, previous
 from .network import Placement
+from .rings import Edge
 from .state import Slots, World
 
 ByGpu = Int[Array, "nodes bays"]
@@ -106,7 +107,7 @@ def link_bytes(
     shape = (len(step.edge_bytes), cluster.num_racks, MAX_STAGES)
     stages = jax.tree.map(lambda by_stage: by_stage[:, None], profile.stages)
     sent = [step.nic_bytes]
-    for link in placement.rings.link[1:]:
+    for link in jnp.repeat(cluster.topology.link_above[1:], placement.gpu_job.shape[1], axis=1):
         under = step.job * cluster.num_racks + link - link[0]
         cell = jnp.where(step.job >= 0, under * MAX_STAGES + placement.gpu_stage.ravel(), -1)
         counts = segment_reduce("add", jnp.ones_like(cell), cell, math.prod(shape)).reshape(shape)
@@ -122,11 +123,15 @@ def on_slowest_link(
 
     The network times a job at the bandwidth of its narrowest link, which may not be that link.
     """
-    rings = placement.rings
-    capacity = jnp.minimum(rings.capacity, rings.ceiling)
-    seconds = link_bytes(step, cluster, profile, placement) / capacity
-    longest = -rings.least(rings.least_on_links(-seconds))
-    narrowest = rings.least(rings.least_on_links(capacity))
+    sent = link_bytes(step, cluster, profile, placement)
+
+    def on_its_links(edge: Edge) -> tuple[Array, Array]:
+        capacity = jnp.minimum(edge.capacity, edge.ceiling)
+        seconds = jnp.stack([gather(level, edge.place) for level in sent]) / capacity
+        return edge.least(-seconds), edge.least(capacity)
+
+    least_time, narrowest = placement.rings.least(on_its_links)
+    longest = -least_time
     factor = jnp.where(step.edge_bytes > 0, longest * narrowest / step.edge_bytes, 1)
     return step.replace(
         queued_bytes=step.queued_bytes * gather(factor, step.job),

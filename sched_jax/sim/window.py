@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..ops.lanes import Flag, is_serial, while_any
 from ..ops.rows import first_true, for_each, gather, get_row, set_row, update_rows
-from ..ops.segments import segment_reduce
+from ..ops.segments import occurring
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from .interface import IDLE, Services
@@ -153,7 +153,7 @@ def evict(state: State) -> State:
 
     def loses(holder: Array, is_up: Array) -> Bool[Array, " slots"]:
         lost = jnp.where(is_up, IDLE, holder).ravel()
-        return segment_reduce("max", jnp.ones_like(lost), lost, len(state.slots.gpus)) > 0
+        return occurring(lost, len(state.slots.gpus))
 
     evicted = loses(state.gpu_job, state.available)
     if state.server_job is not None:

@@ -28,14 +28,13 @@ def test_segment_reductions(method, ids, values, how):
     assert got.tolist() == [reduce([0, *values[ids == i]]) for i in range(5)]
 
 
-@pytest.mark.parametrize("method", [segments.previous_by_loop, segments.previous_by_sort])
 @given(ids=twelve(0, 4))
-def test_ring_predecessor(method, ids):
+def test_ring_predecessor(ids):
     expected, last = np.zeros(12, int), np.zeros(5, np.int32)
     for i in set(ids):
         members = np.flatnonzero(ids == i)
         expected[members], last[i] = np.roll(members, 1), members[-1]
-    assert jax.jit(method)(ids, last).tolist() == expected.tolist()
+    assert jax.jit(segments.previous_by_sort)(ids, last).tolist() == expected.tolist()
     assert jax.jit(segments.previous_by_pairs)(ids).tolist() == expected.tolist()
 
 

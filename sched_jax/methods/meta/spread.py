@@ -6,8 +6,7 @@ from jaxtyping import Float, Int
 
 from ...cluster.cluster import NIC_LEVEL, Cluster
 from ...ops.pytree import PyTreeNode
-from ...ops.rows import gather
-from ...sim.network import Rings, trace_rings
+from ...sim.rings import Edge, Rings, trace_rings
 
 # The time that a narrower link adds, and that sharing it adds; further nodes; slower GPUs.
 SPREAD_TERMS = 4
@@ -37,10 +36,10 @@ class Tenants(PyTreeNode):
 
     def load_links(
         self, cluster: Cluster, gpu_job: Int[Array, "nodes bays"]
-    ) -> tuple[Rings, Float[Array, " links"], Float[Array, "levels gpus"]]:
-        """Gives the rings, the sum of sending shares on each link, and each edge's part of it."""
-        rings = trace_rings(cluster, gpu_job, len(self.gpus))
-        return rings, *rings.load(gather(self.sending(cluster), rings.job))
+    ) -> tuple[Rings, Float[Array, " links"]]:
+        """Gives the rings, and the sum of sending shares on each link."""
+        rings, sending = trace_rings(cluster, gpu_job, len(self.gpus)), self.sending(cluster)
+        return rings, rings.load(lambda edge: edge.of_job(sending))
 
 
 class Spread(PyTreeNode):
@@ -71,11 +70,11 @@ def spread_of(
     cluster: Cluster, gpu_job: Int[Array, "nodes bays"], tenants: Tenants
 ) -> tuple[Spread, Float[Array, " links"]]:
     """Gives the spread of each slot's job, and the load on each link."""
-    rings, load, own = tenants.load_links(cluster, gpu_job)
-    shared = rings.capacity / (1 + gather(load, rings.link) - own)
-    slowness = jnp.ones_like(tenants.demand)
-    if (types := len(cluster.gpu_types)) > 1:
-        cell = rings.job * types + jnp.repeat(cluster.gpu_type, gpu_job.shape[1])
-        slowness = jnp.maximum(-rings.least(-gather(tenants.slowness.ravel(), cell)), 1)
-    narrowest, busiest = (rings.least(rings.least_on_links(c)) for c in (rings.capacity, shared))
-    return Spread(rings.count(NIC_LEVEL), narrowest, busiest, slowness), load
+    (rings, load), sending = tenants.load_links(cluster, gpu_job), tenants.sending(cluster)
+
+    def limits(edge: Edge) -> tuple[Array, Array, Array]:
+        shared = edge.capacity / (1 + edge.of_others(load, edge.of_job(sending)))
+        return edge.least(edge.capacity), edge.least(shared), -edge.on_its_type(tenants.slowness)
+
+    narrowest, busiest, pace = rings.least(limits)
+    return Spread(*rings.crossings(NIC_LEVEL), narrowest, busiest, jnp.maximum(-pace, 1)), load

@@ -135,7 +135,7 @@ def project(
     granted = jnp.where(seen.present, gather(sizes, position_of), 0)
     tidies = standing.can_tidy & (sample[:, Terms._fields.index("tidy")] > 0)
     held_type, tidies = gather((standing.gpu_type, tidies), position_of)
-    moves = (granted > 0) & ((gpu_type != held_type) | tidies)
+    moves = (granted != seen.gpus) | ((granted > 0) & ((gpu_type != held_type) | tidies))
 
     def next_node(need: Need) -> tuple[Array, Array]:
         terms, affinity = decode(get_row(sample, get_row(position_of, need.slot)))
