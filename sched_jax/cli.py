@@ -9,7 +9,7 @@ import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NoReturn
 from unittest import mock
@@ -88,7 +88,6 @@ def main() -> None:
     with _errors_as_messages(command):
         check_choice("command", command, COMMANDS)
         arguments = _for_hydra(command, arguments[1:])
-        _keep_compiled_programs()
         run = _commands(command).run
         if (shown := _job_shown(arguments)) is not None:
             arguments, package = shown
@@ -127,20 +126,6 @@ def _job_shown(arguments: list[str]) -> tuple[list[str], str | None] | None:
     rest = (line.replace(package[0], "") if package else line).split("\0")
     kept = [word for word in rest if word not in ("", "--resolve", "-m", "--multirun")]
     return [*kept, "hydra.mode=RUN"], package[1] if package else None
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's cache on disk, by variables that JAX reads at import and workers inherit."""
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sched_jax"
-    )
-    with suppress(OSError):
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
 
 
 def _share_gpu_memory() -> None:

@@ -116,10 +116,10 @@ class _CountingCompiler(Compiler):
         self.programs: dict[Any, tuple[str, Counter[int], Callable[..., Any]]] = {}
 
     def prepare(
-        self, function: Callable[..., Any], *arguments: Any, one_kernel: bool = False, **static: Any
+        self, function: Callable[..., Any], *arguments: Any, **static: Any
     ) -> Callable[..., Any]:
         if function is not programs.advance:
-            return super().prepare(function, *arguments, one_kernel=one_kernel, **static)
+            return super().prepare(function, *arguments, **static)
         key = jax.tree.structure(arguments)
         if key not in self.programs:
             advance, runs = functools.partial(function, **static | {"devices": 1}), Counter[int]()

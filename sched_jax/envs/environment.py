@@ -16,10 +16,11 @@ from ..ops.lanes import Flag, select, while_any
 from ..ops.pytree import PyTreeNode
 from ..placement.place import place
 from ..policies.queue import Queue
+from ..runtime.devices import is_vectorised
 from ..scenario.building import build, make_scenario
 from ..scenario.presets import Scenario
 from ..sim import engine
-from ..sim.core import Episode, Sim
+from ..sim.core import Arguments, Episode, Result, Sim
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.metrics import jct_so_far
 from ..sim.state import State
@@ -71,6 +72,17 @@ class Env(PyTreeNode):
         """The number of slots, which is the most jobs that can be present at once."""
         return self._sim.window
 
+    def by_replica(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """Makes a function of one environment, such as a scan of `step`, one kernel on a CPU.
+
+        Args:
+            function: Any function that could be jitted, as for `Sim.by_replica`.
+
+        Returns:
+            A function with the same arguments and results.
+        """
+        return self._sim.by_replica(function)
+
     def reset(self, key: PRNGKeyArray) -> tuple[Episode, Observation]:
         """Starts an episode on new jobs, and runs it to its first decision.
 
@@ -101,6 +113,9 @@ class Env(PyTreeNode):
         """
         if not isinstance(action, Decision) and jnp.shape(action) != (self.window,):
             raise InputError(f"an action has the shape ({self.window},), not {jnp.shape(action)}")
+        return self.by_replica(self._step)(episode, action)
+
+    def _step(self, episode: Episode, action: Action) -> Transition:
         sim, policy, jobs = self._sim, _Acting(action, self._services), episode.jobs
         after = sim.step(policy, episode)
         if after.state.may_decide is not None or after.state.available is not None:
@@ -174,19 +189,24 @@ def _totals(before: Episode, after: Episode) -> dict[str, Array]:
     }
 
 
-def make_sim(scenario: Scenario | str = "pollux", *, window: int = 64) -> Sim:
+def make_sim(
+    scenario: Scenario | str = "pollux", *, window: int = 64, batching: str = "auto"
+) -> Sim:
     """Makes a simulator of one cluster, whose functions can be jitted and vmapped.
 
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         window: The most jobs that can be present at once. A replica that needs more stops
             unfinished. The cost of an event grows with it.
+        batching: How replicas run under `jax.vmap`: `serial` lets them take turns, and `vmap` keeps
+            them side by side. `auto` is `serial` on a CPU and `vmap` elsewhere.
 
     Returns:
         A `Sim`, which is a pytree.
     """
     world, workload = build(make_scenario(scenario) if isinstance(scenario, str) else scenario)
-    sim = Sim(world, workload.source, check_count("window", window, 1, MAX_WINDOW))
+    window = check_count("window", window, 1, MAX_WINDOW)
+    sim = Sim(world, workload.source, window, not is_vectorised(batching))
     with jax.enable_x64(False):
         arrays: Sim = jax.tree.map(
             lambda x: x if isinstance(x, Array) else np.asarray(x, _dtype(x)), sim
@@ -204,6 +224,7 @@ def make_env(
     window: int = 128,
     services: Services | None = None,
     reward: RewardFn | None = None,
+    batching: str = "auto",
 ) -> Env:
     """Makes a reinforcement-learning environment of one cluster.
 
@@ -216,11 +237,13 @@ def make_env(
             side of a step and of a dict of what happened in it: `seconds`, `job_seconds`,
             `gpu_seconds`, `jobs_ended`, `starts`, `cross_node_bytes` and `cross_rack_bytes`.
             Without one, an episode's rewards add up to minus its mean JCT in hours.
+        batching: How environments run under `jax.vmap`, as for `make_sim`.
 
     Returns:
         An environment with `reset`, `step` and `features`.
     """
-    sim, services = make_sim(scenario, window=window), Services() if services is None else services
+    sim = make_sim(scenario, window=window, batching=batching)
+    services = Services() if services is None else services
     if not isinstance(services, Services):
         raise InputError(f"services must be what policy.services() gives, not {services!r}")
     if sim.world.seats and not services.places_servers:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -14,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from ..errors import InputError, as_tuple, check_count
 from ..ops.lanes import select
 from ..runtime.compiler import Compiler
-from ..runtime.devices import for_each_replica, on_cpu
+from ..runtime.packing import Packed, pack, unpack
 
 if TYPE_CHECKING:
     from .environment import Env
@@ -25,18 +24,20 @@ _MAX_SEED = 2**64 - 1
 
 def _reset(env: "Env", seeds: jax.Array) -> Any:
     def reset(words: jax.Array) -> Any:
-        return env.reset(functools.reduce(jax.random.fold_in, words, jax.random.key(0)))
+        episode, seen = env.reset(functools.reduce(jax.random.fold_in, words, jax.random.key(0)))
+        return pack(episode), env.features(seen)
 
-    episodes, seen = jax.vmap(reset)(seeds)
-    return episodes, jax.vmap(env.features)(seen)
+    return jax.vmap(reset)(seeds)
 
 
-def _step(env: "Env", episodes: Any, actions: jax.Array, *, vectorised: bool) -> Any:
-    def step(episode: Any, action: jax.Array) -> Any:
-        episode, seen, *outcome = env.step(episode, action)
-        return episode, env.features(seen), *outcome
+def _step(env: "Env", episodes: Packed, actions: jax.Array) -> Any:
+    """Takes the episodes packed, since each array would cost the host time at every call."""
 
-    return for_each_replica(step, vectorised, 1, episodes, actions)
+    def step(packed: Packed, action: jax.Array) -> Any:
+        episode, seen, *outcome = env.step(unpack(packed), action)
+        return pack(episode), env.features(seen), *outcome
+
+    return jax.vmap(env.by_replica(step))(episodes, actions)
 
 
 @jax.jit
@@ -52,7 +53,8 @@ class ClusterVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
 
     def __init__(self, env: "Env", num_envs: int) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.num_envs, self._env, self._call = num_envs, env, Compiler().call
+        self.num_envs, self._env, self._compiler = num_envs, jax.device_put(env), Compiler()
+        self._stepper: Any = None
         shape = jax.eval_shape(_reset, env, np.zeros((1, 3), np.uint32))[1].shape[1:]
         self.single_observation_space = Box(0, np.inf, shape, np.float32)
         self.single_action_space = Box(-1, 1, (env.window,), np.float32)
@@ -87,10 +89,9 @@ class ClusterVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             raise InputError("call reset before step")
         if actions.shape != self.action_space.shape or np.isnan(actions).any():
             raise InputError(f"actions must be numbers of the shape {self.action_space.shape}")
-        arguments = (self._env, self._episodes, jnp.asarray(actions))
-        episodes, features, *outcome = self._call(
-            _step, *arguments, vectorised=not on_cpu(), one_kernel=on_cpu()
-        )
+        if self._stepper is None:
+            self._stepper = self._compiler.prepare(_step, self._env, self._episodes, actions)
+        episodes, features, *outcome = self._stepper(self._env, self._episodes, actions)
         reward, terminated, truncated = (np.asarray(array) * ~self._over for array in outcome)
         self._episodes, self._features = episodes, features
         if self._over.any():
@@ -100,7 +101,7 @@ class ClusterVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
 
     def _restart(self, chosen: np.ndarray) -> None:
         words = np.stack([*np.divmod(self._seeds, 2**32), self._episodes_begun], 1)
-        fresh = self._call(_reset, self._env, words.astype(np.uint32))
+        fresh = self._compiler.call(_reset, self._env, words.astype(np.uint32))
         if not chosen.all():
             fresh = _replace(chosen, fresh, (self._episodes, self._features))
         self._episodes, self._features = fresh

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..errors import check_choice, check_flag, check_number
-from ..ops.lanes import when
+from ..ops.lanes import materialised, when
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, update_rows
 from ..sim.interface import Observation
@@ -98,7 +98,8 @@ class Online(Knowledge):
 
     def show(self, state: State, truth: Observation) -> Observation:
         slots, beliefs = state.slots, state.beliefs
-        remaining = self._remaining(state) * beliefs.size_factor
+        # Stored, so that it is rounded alike whichever policies share the program.
+        remaining = materialised(self._remaining(state) * beliefs.size_factor, state.decisions)
         # The default target is a multiple of the duration, so showing it would reveal the duration.
         guessed = TARGET_PER_DURATION * (slots.progress + remaining)
         target = jnp.where(slots.facts.has_target, truth.request.target, guessed)

@@ -147,9 +147,9 @@ def _run_each(
 
 
 def run_plans(program: Program, sim: Sim, plans: Plan) -> Any:
-    """Runs a batch of episodes side by side, as a pure function."""
+    """Runs a batch of episodes, in turn or side by side as `sim` says, as a pure function."""
     begun = _begin(sim, plans, vectorised=True, devices=1)
-    return _run_each(sim, plans, begun, program=program, vectorised=True, devices=1)
+    return jax.vmap(sim.by_replica(partial(program, sim)))(plans, begun)
 
 
 @dataclass
@@ -181,16 +181,17 @@ class Episodes:
     def run(self, program: Program, plans: Plan) -> Any:
         count, devices = len(plans.replica), jax.local_device_count() if self.vectorised else 1
         size = devices * -(-count // (hosts.count() * devices)) if self.vectorised else self.chunk
-        plans, stepped = jax.tree.map(np.asarray, plans), self.sim.replace(source=None)
+        plans, stepped = (
+            jax.tree.map(np.asarray, plans),
+            self.sim.replace(source=None, takes_turns=False),
+        )
         call = partial(self.compiler.call, vectorised=self.vectorised, devices=devices)
 
         def run(first: int) -> Any:
             rows = np.arange(first, first + size) % count
             chunk = jax.tree.map(lambda array: array[rows], plans)
             begun = call(_begin, self.sim, chunk)
-            played = call(
-                _run_each, stepped, chunk, begun, program=program, one_kernel=not self.vectorised
-            )
+            played = call(_run_each, stepped, chunk, begun, program=program)
             return jax.device_get(played)
 
         with ThreadPoolExecutor(usable_cores()) as pool:

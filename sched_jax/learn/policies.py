@@ -16,6 +16,7 @@ from ..io.tensors import MAX_BYTES
 from ..report.curves import write_curve
 from ..runtime import native
 from ..runtime.compiler import guarded_jit
+from ..runtime.devices import is_vectorised
 from ..scenario.matching import build_for
 from ..scenario.presets import Scenario
 from ..scenario.provenance import versions
@@ -38,7 +39,13 @@ _UNFINISHED_LOSS = 10.0  # of an episode in validation, in multiples of the teac
 
 
 def trainer_for(
-    policy: Policy, scenario: Scenario, recipe: Recipe, goals: Goals, teacher: Policy, seed: int
+    policy: Policy,
+    scenario: Scenario,
+    recipe: Recipe,
+    goals: Goals,
+    teacher: Policy,
+    seed: int,
+    batching: str = "auto",
 ) -> Trainer:
     """Checks that a method can train a policy in a scenario, and makes the trainer."""
     name, leaves = type(policy).__name__, jax.tree.leaves(getattr(policy, "params", None))
@@ -54,7 +61,8 @@ def trainer_for(
             "train.method=evolve trains any policy"
         )
     world, workload = build_for(scenario, {name: policy, "train.teacher": teacher})
-    sim, cloned = Sim(world, workload.source, recipe.window), recipe.method == "clone"
+    sim = Sim(world, workload.source, recipe.window, takes_turns=not is_vectorised(batching))
+    cloned = recipe.method == "clone"
     trainer = Trainer(sim, policy, recipe, goals, seed, teacher if cloned else None)
     if recipe.method != "evolve":
         _check_size(trainer)
@@ -171,7 +179,7 @@ def _digest_of_decisions(trainer: Trainer) -> str:
 
     sim, policy, key = trainer.sim, trainer.policy, jax.random.key(0)
     seen = jax.eval_shape(lambda: sim.observe(sim.init(policy, key)))
-    text = native.lower(decide, (policy, seen, key), one_kernel=False).text
+    text = native.lower(decide, (policy, seen, key)).text
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -55,7 +55,7 @@ def place(
         placer: The rule that chooses nodes: a built-in placer's name, a `Placer`, or a learned
             policy's `placer`.
         gpu_type: An index into `cluster.gpu_types` for each slot. If it is given, a job takes GPUs
-            of that type for as long as any are free.
+            of that type for as long as any are free. With -1 it takes any.
         migrations: The number of badly placed jobs to try to move. It may not be traced.
         migration_cost: The seconds that a move is taken to cost each job that it pauses.
 
@@ -76,7 +76,7 @@ def place(
 
     changed = gpus != observation.gpus
     if gpu_type is not None:
-        changed |= (gpus > 0) & (gpu_type != held_type(observation))
+        changed |= (gpus > 0) & (gpu_type >= 0) & (gpu_type != held_type(observation))
     tries: Any = check_count("migrations", migrations, 0, MAX_MIGRATIONS)
     if isinstance(placer, PartialPlacer) and placer.moves is not None:
         tries = jnp.maximum(tries, placer.moves)

@@ -2,12 +2,11 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import PRNGKeyArray
 
 from ..ops.lanes import select
 from ..ops.rows import first_true, get_row, greatest, set_row
-from ..sim.interface import Decision, Observation
-from .base import Elastic, knob
+from ..sim.interface import Observation
+from .base import Elastic, Grant, knob
 from .greedy import speed_on
 from .knapsack import sizes_and_speeds
 from .queue import Queue
@@ -19,9 +18,7 @@ class Afs(Elastic):
     # Whether a job may jump over sizes that gain nothing, such as one GPU past a full node.
     skip_dips: bool = knob(False, False, True)
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         request, total = observation.request, observation.cluster.num_gpus
 
         def claim(slot: Array, held: Array, free: Array) -> Array:
@@ -71,4 +68,4 @@ class Afs(Elastic):
         )
         start = (spare, winner(claims), fewest, claims)
         gpus = lax.while_loop(lambda carry: (carry[0] > 0) & (carry[1] >= 0), award, start)[2]
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)

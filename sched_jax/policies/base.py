@@ -1,17 +1,19 @@
 """What the built-in policies share: knobs, a placer and a queue."""
 
+import math
 from dataclasses import KW_ONLY
 from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.pytree import PyTreeNode
 from ..placement.migration import MAX_MIGRATIONS
 from ..placement.place import place
 from ..placement.placers import ModelPlacer, Placer
-from ..sim.interface import Observation, Policy, Services
+from ..sim.interface import Decision, Observation, Policy, Services
 from ..workload.mapping import MAPPERS
 from .queue import Queue
 
@@ -37,7 +39,17 @@ def mapper_knob() -> Any:
     return static_knob("heavy_edge", choices=tuple(MAPPERS))
 
 
+class Grant(PyTreeNode):
+    """How many GPUs each job gets, before a placer says which."""
+
+    gpus: Int[Array, " slots"]
+    gpu_type: Int[Array, " slots"] | None = None
+    wake_after: Float[Array, ""] | float = math.inf
+
+
 class Heuristic(Policy):
+    """A policy that chooses each job's GPU count, and leaves the rest to its placer."""
+
     _: KW_ONLY
     placer: Placer | ModelPlacer | str = knob("topology", *_PLACERS_TO_TRY)
     mapper: str = mapper_knob()
@@ -54,17 +66,22 @@ class Heuristic(Policy):
     def init(self, observation: Observation) -> Any:
         return Queue.empty(observation.num_slots)
 
-    def place(
-        self,
-        observation: Observation,
-        gpus: Int[Array, " slots"],
-        gpu_type: Int[Array, " slots"] | None = None,
-    ) -> Int[Array, "nodes bays"]:
-        """Turns GPU counts into an allocation, by this policy's placer and migrations."""
-        tries, cost = self.migrations, self.migration_cost
-        return place(
-            observation, gpus, self.placer, gpu_type, migrations=tries, migration_cost=cost
-        )
+    def allot(self, memory: Any, observation: Observation) -> tuple[Any, Grant | Decision]:
+        """Gives the new memory and the counts, or a whole decision if jobs have servers."""
+        raise NotImplementedError
+
+    def decide(
+        self, memory: Any, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Any, Decision]:
+        memory, grant = self.allot(memory, observation)
+        if isinstance(grant, Decision):
+            return memory, grant
+        moving: dict[str, Any] = {
+            "migrations": self.migrations,
+            "migration_cost": self.migration_cost,
+        }
+        gpu_job = place(observation, grant.gpus, self.placer, grant.gpu_type, **moving)
+        return memory, Decision(gpu_job, wake_after=grant.wake_after)
 
 
 class Elastic(Heuristic):

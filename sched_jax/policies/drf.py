@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import PRNGKeyArray
 
 from ..ops.rows import gather
 from ..sim.interface import Decision, Observation, Services
-from .base import UNLIMITED, Elastic, by_arrival, knob
+from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
 from .greedy import grow_by_gain
 from .queue import Queue
 from .tasks import Shares, hand_out
@@ -20,9 +19,7 @@ class Drf(Elastic):
     def services(self) -> Services:
         return super().services().replace(places_servers=True)
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant | Decision]:
         request, total = observation.request, observation.cluster.num_gpus
         most = jnp.clip(jnp.floor(self.cap * request.gpus), request.min_gpus, request.max_gpus)
 
@@ -42,4 +39,4 @@ class Drf(Elastic):
         queue = by_arrival(memory, observation)
         gpus = queue.fill(request.min_gpus, total)
         gpus = grow_by_gain(queue, gpus, total - gpus.sum(), poverty, observation.scaling.shape[1])
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)

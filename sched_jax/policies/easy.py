@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import PRNGKeyArray
 
 from ..ops.rows import first_best, get_row, set_row
-from ..sim.interface import Decision, Observation, Services
-from .base import Heuristic
+from ..sim.interface import Observation, Services
+from .base import Grant, Heuristic
 from .queue import Queue
 
 
@@ -19,9 +18,9 @@ class Easy(Heuristic):
     def init(self, observation: Observation) -> tuple[Queue, Queue]:
         return Queue.empty(observation.num_slots), Queue.empty(observation.num_slots)
 
-    def decide(
-        self, memory: tuple[Queue, Queue], observation: Observation, key: PRNGKeyArray
-    ) -> tuple[tuple[Queue, Queue], Decision]:
+    def allot(
+        self, memory: tuple[Queue, Queue], observation: Observation
+    ) -> tuple[tuple[Queue, Queue], Grant]:
         wanted, rank = observation.request.gpus, observation.arrival_rank
         waiting = observation.present & (observation.gpus == 0)
         queue = memory[0].sorted(waiting, jnp.zeros_like(observation.age), rank)
@@ -53,4 +52,4 @@ class Easy(Heuristic):
             return set_row(gpus, slot, held + taken), free - taken, extra - (time > shadow) * taken
 
         gpus, _, _ = lax.fori_loop(0, queue.length, backfill, (gpus, free, available - head_needs))
-        return (queue, ending), Decision(self.place(observation, gpus))
+        return (queue, ending), Grant(gpus)

@@ -2,11 +2,11 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from ..ops.rows import get_row
-from ..sim.interface import Decision, Observation
-from .base import Elastic, knob
+from ..sim.interface import Observation
+from .base import Elastic, Grant, knob
 from .knapsack import Offer, choose, sizes_and_speeds, work_left
 from .queue import Queue
 
@@ -43,9 +43,7 @@ class ElasticFlow(Elastic):
         share, left = self._shares(observation)
         return jnp.where(share > 0, left, _AFTER_DEADLINES * work_left(observation))
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         request, total = observation.request, observation.cluster.num_gpus
         order, (share, _) = self.order(memory, observation), self._shares(observation)
         queue = memory.sorted(observation.present, order, observation.arrival_rank)
@@ -58,4 +56,4 @@ class ElasticFlow(Elastic):
             return Offer(gpus[0], jnp.where(usable, worth, -jnp.inf)[None], 0.0)
 
         gpus = choose(queue, offer, (total - granted.sum())[None], held=granted).gpus
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)

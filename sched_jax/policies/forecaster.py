@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..ops.counts import divide_up
@@ -13,8 +13,8 @@ from ..placement.forecast import forecast, pace_of, slowness_by_type
 from ..placement.migration import MAX_MIGRATIONS
 from ..placement.place import held_type
 from ..placement.placers import ModelPlacer, Placer
-from ..sim.interface import Decision, Observation, Services
-from .base import Elastic, knob, static_knob
+from ..sim.interface import Observation, Services
+from .base import Elastic, Grant, knob, static_knob
 from .knapsack import Offer, choose, is_regular, pools, sizes_and_speeds, work_left
 from .queue import Queue
 
@@ -35,9 +35,7 @@ class Forecaster(Elastic):
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=True)
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         cluster, links = observation.cluster, observation.cluster.topology
         per_gpu = observation.scaling[:, 0] / observation.request.min_gpus
         work, kind_held = work_left(observation), held_type(observation)
@@ -74,7 +72,7 @@ class Forecaster(Elastic):
             )
 
         choice = choose(queue, offer, *pools(observation))
-        return queue, Decision(self.place(observation, choice.gpus, choice.gpu_type))
+        return queue, Grant(choice.gpus, choice.gpu_type)
 
 
 def _most_in_a_rack(observation: Observation) -> Int[Array, " types"]:

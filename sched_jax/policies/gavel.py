@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ..ops.lanes import select
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, greatest, least, stable_mean
 from ..placement.place import held_type
-from ..sim.interface import Decision, Observation, Services
-from .base import Heuristic, by_arrival, knob, static_knob
+from ..sim.interface import Observation, Services
+from .base import Grant, Heuristic, by_arrival, knob, static_knob
 from .knapsack import Offer, choose, pools
 from .queue import Queue
 
@@ -52,9 +52,7 @@ class Gavel(Heuristic):
         queue, never = Queue.empty(observation.num_slots), jnp.float32(-jnp.inf)
         return Received(queue, zero, zero, zero, zero, never, zero, zero, zero)
 
-    def decide(
-        self, memory: Received, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Received, Decision]:
+    def allot(self, memory: Received, observation: Observation) -> tuple[Received, Grant]:
         wanted, present = observation.request.gpus, observation.present
         capacity, prices = pools(observation)
         kinds, kind_held = jnp.arange(len(capacity)), held_type(observation)
@@ -87,13 +85,14 @@ class Gavel(Heuristic):
         chosen = (choice.gpus[:, None] > 0) & (kinds == choice.gpu_type[:, None])
         current = jnp.where(chosen, throughput, 0).sum(axis=1)
         wanting = jnp.any(present & (current < throughput.max(axis=1) * (1 - 1e-6)))
-        decision = Decision(
-            self.place(observation, choice.gpus, choice.gpu_type),
+        grant = Grant(
+            choice.gpus,
+            choice.gpu_type,
             wake_after=jnp.where(wanting, self.interval, jnp.inf),
         )
         return memory.replace(
             queue=queue, average=average, current=current, age=observation.age, joined=joined
-        ), decision
+        ), grant
 
     def _planned(self, memory: Received, observation: Observation) -> Received:
         """Gives the jobs new shares, unless the last plan is too recent."""

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, least, set_row
-from ..sim.interface import Decision, Observation
-from .base import Heuristic, knob
+from ..sim.interface import Observation
+from .base import Grant, Heuristic, knob
 from .history import Ended, Running
 from .queue import Queue
 
@@ -54,9 +54,7 @@ class Gittins(Heuristic):
         index = gather(memory.indices, _bin(observation.gpu_time))
         return -index * (1 + self.keep_bonus * (observation.gpus > 0))
 
-    def decide(
-        self, memory: Seen, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Seen, Decision]:
+    def allot(self, memory: Seen, observation: Observation) -> tuple[Seen, Grant]:
         def count(job: Ended, known: tuple[Array, Array]) -> tuple[Array, Array]:
             ended = set_row(known[0], at := _bin(job.gpu_time), get_row(known[0], at) + 1)
             return ended, gittins_indices(ended + _PRIOR)
@@ -70,5 +68,5 @@ class Gittins(Heuristic):
         to_next_bin = gather(_EDGES, _bin(observation.gpu_time) + 1) - observation.gpu_time
         matters = (gpus > 0) & (to_next_bin > 0) & jnp.any(observation.present & (gpus == 0))
         wake_after = least(jnp.where(matters, to_next_bin / jnp.maximum(gpus, 1), jnp.inf))
-        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
-        return Seen(queue, Running.of(observation, gpus), ended, indices), decision
+        grant = Grant(gpus, wake_after=wake_after)
+        return Seen(queue, Running.of(observation, gpus), ended, indices), grant

@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row, least
 from ..placement.place import held_type
-from ..sim.interface import Decision, Observation, Services
-from .base import UNLIMITED, Elastic, by_arrival, knob
+from ..sim.interface import Observation, Services
+from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
 from .greedy import speed_on
 from .knapsack import Choice, Offer, choose, is_regular, pools, sizes_and_speeds
 from .queue import Queue
@@ -32,9 +32,7 @@ class Goodput(Elastic):
     def init(self, observation: Observation) -> Largest:
         return Largest(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
 
-    def decide(
-        self, memory: Largest, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Largest, Decision]:
+    def allot(self, memory: Largest, observation: Observation) -> tuple[Largest, Grant]:
         request, age = observation.request, observation.age
         trained = jnp.where(observation.pause_left > 0, 0, observation.gpus)
         largest = jnp.where(observation.is_new, 0, jnp.maximum(memory.gpus, trained))
@@ -50,11 +48,12 @@ class Goodput(Elastic):
         # they do so ever more slowly.
         held_back = (choice.gpus * 2 > limit) & (limit < request.max_gpus)
         patience = jnp.where(held_back, self.interval, jnp.maximum(self.interval, age / 2))
-        decision = Decision(
-            self.place(observation, choice.gpus, gpu_type),
+        grant = Grant(
+            choice.gpus,
+            gpu_type,
             wake_after=least(jnp.where(observation.present, patience, jnp.inf)),
         )
-        return Largest(queue, largest), decision
+        return Largest(queue, largest), grant
 
     def _value(self, goodput: Array, usable: Bool[Array, "..."]) -> Array:
         return jnp.where(usable, -jnp.exp(-self.fairness * jnp.log(goodput)), -jnp.inf)

@@ -149,14 +149,15 @@ def choose(
             free,
         )
 
-    nothing = jnp.zeros_like(queue.order)
+    nothing = jnp.zeros(len(queue.members), jnp.int32)
     start, offers = Choice(nothing if held is None else held, nothing), None
     if not is_serial():
-        offers = jax.vmap(offer_fn)(queue.positions(), jnp.arange(len(nothing), dtype=jnp.int32))
+        positions = queue.positions()
+        offers = jax.vmap(offer_fn)(positions, jnp.arange(len(nothing), dtype=jnp.int32))
         values = jnp.where((offers.gpus >= start.gpus[:, None])[:, None], offers.values, -jnp.inf)
         offers = offers.replace(values=lax.optimization_barrier(values))
         if len(kinds) == 1:
-            further = _head_start(offers, start, queue.members, free[0])
+            further = _head_start(offers, start, positions >= 0, free[0])
             start, free = start.replace(gpus=start.gpus + further), free - further.sum()
     carry = (start, *planned_afresh(start, start, free), free)
     chosen = while_any(goes_on, move, carry, unroll=2 if len(kinds) == 1 else 1)[0]

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ..errors import PolicyError
 from ..ops.option import Option
-from ..sim.interface import Decision, Observation, Services
-from .base import Heuristic, knob
+from ..sim.interface import Observation, Services
+from .base import Grant, Heuristic, knob
+from .constants import OpenRule
 from .queue import Queue
 
 
@@ -46,7 +47,7 @@ class Priority(Heuristic):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if callable(self.rule) and not isinstance(self.rule, Rule | Partial):
+        if callable(self.rule) and not isinstance(self.rule, Rule | OpenRule | Partial):
             object.__setattr__(self, "rule", Partial(self.rule))
 
     def services(self) -> Services:
@@ -58,9 +59,7 @@ class Priority(Heuristic):
             raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
         return priority
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         kept = jnp.where(self.preemptive, 0, observation.gpus)
         members = observation.present & (kept == 0)
         priority = self.order(memory, observation)
@@ -69,4 +68,4 @@ class Priority(Heuristic):
         gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)
         # NaN cannot be sorted. Passing it on as the wake-up time makes the engine report it.
         wake_after = jnp.where(jnp.any(members & jnp.isnan(priority)), jnp.nan, jnp.inf)
-        return queue, Decision(self.place(observation, gpus), wake_after=wake_after)
+        return queue, Grant(gpus, wake_after=wake_after)

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, set_row
-from ..sim.interface import Decision, Observation, Services
-from .base import Heuristic, knob
+from ..sim.interface import Observation, Services
+from .base import Grant, Heuristic, knob
 from .history import Ended, Running
 from .queue import Queue
 
@@ -57,9 +57,7 @@ class Qssf(Heuristic):
         is_known = memory.queue.members & ~observation.is_new
         return jnp.where(is_known, memory.priority, request.gpus * duration)
 
-    def decide(
-        self, memory: History, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[History, Decision]:
+    def allot(self, memory: History, observation: Observation) -> tuple[History, Grant]:
         def record(job: Ended, table: tuple[Array, Array]) -> tuple[Array, Array]:
             for row in _rows(job.user, job.group):
                 ended, mean = get_row(table, row)
@@ -73,4 +71,4 @@ class Qssf(Heuristic):
         free = observation.free_gpus.sum()
         gpus = observation.gpus + queue.fill(observation.request.gpus, free, blocking=self.blocking)
         after = History(queue, Running.of(observation, gpus), *table, priority)
-        return after, Decision(self.place(observation, gpus))
+        return after, Grant(gpus)

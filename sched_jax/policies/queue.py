@@ -39,12 +39,20 @@ class Queue(PyTreeNode):
         method = fill_in_turn if is_serial() else fill_by_sums
         return method(self, wanted, jnp.asarray(free, jnp.int32), blocking)
 
-    def by_slot(
-        self, by_position: Int[Array, " slots"], otherwise: int = 0
-    ) -> Int[Array, " slots"]:
+    def by_slot(self, by_position: Int[Array, " rows"], otherwise: int = 0) -> Int[Array, " slots"]:
         """Gives each member the value at its position. None may be below `otherwise`."""
-        listed = jnp.where(jnp.arange(len(self.order)) < self.length, self.order, -1)
-        return segment_reduce("max", by_position, listed, len(listed), otherwise)
+        num_slots = len(self.members)
+        if not is_serial():
+            listed = jnp.where(jnp.arange(len(self.order)) < self.length, self.order, -1)
+            return segment_reduce("max", by_position, listed, num_slots, otherwise)
+
+        def put(position: Array, values: Array) -> Array:
+            return set_row(values, *get_row((self.order, by_position), position))
+
+        values: Array = lax.fori_loop(
+            0, self.length, put, jnp.full(num_slots, otherwise, jnp.int32)
+        )
+        return values
 
     def positions(self) -> Int[Array, " slots"]:
         """Gives each member's place in the queue, and -1 for the other slots."""

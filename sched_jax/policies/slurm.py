@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..ops.lanes import when
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, greatest, set_row
+from ..ops.rows import gather, get_row, greatest
 from ..ops.segments import segment_reduce
 from ..sim.interface import Decision, Observation, Policy, Services
 from .backfill import Plan, Shape
@@ -56,15 +57,23 @@ class Slurm(Policy):
         """Gives each job's priority, negated. Every factor lies between 0 and 1."""
         cluster, request = observation.cluster, observation.request
         usage = self._updated(memory, observation)
-        nodes = gather(cluster.fewest_nodes, request.gpus) / cluster.has_gpu.any(axis=1).sum()
-        size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
-        # The classic formula, with equal shares for all the accounts that have used the cluster.
-        used = usage.gpu_seconds
-        used *= jnp.sum(used > 0) / jnp.maximum(used.sum(), 1)
+
+        def by_size() -> Array:
+            nodes = gather(cluster.fewest_nodes, request.gpus) / cluster.has_gpu.any(axis=1).sum()
+            size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
+            return jnp.where(self.favor_small, 1 - size, size)
+
+        def by_share() -> Array:
+            """The classic formula, with equal shares for the accounts that have had GPUs."""
+            used = usage.gpu_seconds
+            used *= jnp.sum(used > 0) / jnp.maximum(used.sum(), 1)
+            return jnp.exp2(-gather(used, _account(observation)))
+
+        unused = jnp.zeros_like(observation.age)
         return -(
             self.weight_age * jnp.minimum(observation.age / self.max_age, 1)
-            + self.weight_job_size * jnp.where(self.favor_small, 1 - size, size)
-            + self.weight_fairshare * jnp.exp2(-gather(used, _account(observation)))
+            + self.weight_job_size * when(self.weight_job_size > 0, by_size, unused)
+            + self.weight_fairshare * when(self.weight_fairshare > 0, by_share, unused)
             + self.weight_qos * request.priority / jnp.maximum(usage.top_priority, 1e-9)
         )
 
@@ -80,24 +89,33 @@ class Slurm(Policy):
         # A job that is past its limit is expected to end at any moment.
         time_left = jnp.maximum(limit - observation.run_time, 1)
         size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
-        Carry = tuple[Array, Array, Plan]
+        # A job's rank is its place in the queue while it is still worth a try.
+        any_fits = jnp.where(waiting, request.gpus, 2**30).min() <= observation.free_gpus.sum()
+        rank = when(any_fits, queue.positions, jnp.full_like(request.gpus, -1))
+        rank = jnp.where(rank < 0, len(rank), rank)
+        Carry = tuple[Array, Plan]
 
         def may_start_more(carry: Carry) -> Array:
-            position, untried, plan = carry
-            return (position < queue.length) & jnp.any(untried & (request.gpus <= plan.free_gpus))
+            return jnp.where(request.gpus <= carry[1].free_gpus, carry[0], len(rank)).min() < len(
+                rank
+            )
 
         def plan_next(carry: Carry) -> Carry:
-            position, untried, plan = carry
-            slot = get_row(queue.order, position)
-            shape = Shape.of(*get_row((request.gpus, time_left), slot), size)
-            after = plan.with_job(slot, shape, self.bf_window * self.backfill)
-            goes_on = self.backfill | (after.free_gpus < plan.free_gpus)
-            return position + 1, set_row(untried, slot, False) & goes_on, after
+            rank, plan = carry
+            slot = get_row(queue.order, rank.min())
+            gpus, seconds = get_row((request.gpus, time_left), slot)
+            after = plan.with_job(
+                slot, Shape.of(gpus, seconds, size), self.bf_window * self.backfill
+            )
+            starts = after.free_gpus < plan.free_gpus
+            # Where a job finds no place, no longer one of its size will.
+            is_hopeless = ~starts & (after.count == plan.count)
+            is_done = is_hopeless & (request.gpus == gpus) & (time_left >= seconds)
+            is_done |= (jnp.arange(len(rank)) == slot) | ~(self.backfill | starts)
+            return jnp.where(is_done, len(rank), rank), after
 
         plan = Plan.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
-        gpu_job = lax.while_loop(may_start_more, plan_next, (jnp.int32(0), waiting, plan))[
-            2
-        ].gpu_job
+        gpu_job = lax.while_loop(may_start_more, plan_next, (rank, plan))[1].gpu_job
         holder = jnp.where(gpu_job >= 0, gather(_account(observation), gpu_job), -1).ravel()
         held = segment_reduce("add", jnp.ones_like(holder), holder, _ACCOUNTS)
         return self._updated(memory, observation).replace(queue=queue, gpus=held), Decision(gpu_job)

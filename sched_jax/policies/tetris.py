@@ -2,11 +2,11 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float
 
 from ..ops.rows import stable_mean
 from ..sim.interface import Decision, Observation, Services
-from .base import UNLIMITED, Heuristic, knob
+from .base import UNLIMITED, Grant, Heuristic, knob
 from .queue import Queue
 from .tasks import Shares, hand_out
 
@@ -34,9 +34,7 @@ class Tetris(Heuristic):
         scale = stable_mean(alignment, among) / jnp.maximum(stable_mean(work, among), 1e-20)
         return alignment - self.work_weight * scale * work
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant | Decision]:
         request, present = observation.request, observation.present
 
         def pair_score(shares: Shares) -> tuple[float, float, Array]:
@@ -57,4 +55,4 @@ class Tetris(Heuristic):
             waiting, jnp.where(self.by_arrival, 0, -score), observation.arrival_rank
         )
         gpus = observation.gpus + queue.fill(request.gpus, observation.free_gpus.sum())
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import get_row
-from ..sim.interface import Decision, Observation
-from .base import Elastic, knob
+from ..sim.interface import Observation
+from .base import Elastic, Grant, knob
 from .greedy import speed_on
 from .knapsack import Offer, choose, sizes_and_speeds
 from .queue import Queue
@@ -33,9 +33,7 @@ class Themis(Elastic):
     def init(self, observation: Observation) -> Lease:
         return Lease(Queue.empty(observation.num_slots), jnp.float32(0))
 
-    def decide(
-        self, memory: Lease, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Lease, Decision]:
+    def allot(self, memory: Lease, observation: Observation) -> tuple[Lease, Grant]:
         request, total = observation.request, observation.cluster.num_gpus
         slots, count = jnp.arange(observation.num_slots), jnp.maximum(observation.present.sum(), 1)
         share = total / count
@@ -63,5 +61,5 @@ class Themis(Elastic):
         gpus = choose(queue, bid, (total - kept.sum())[None], held=kept).gpus
         expires = jnp.where(expired, observation.now + self.lease, memory.expires)
         wake_after = jnp.where(observation.present.any(), expires - observation.now, jnp.inf)
-        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
-        return Lease(queue, expires), decision
+        grant = Grant(gpus, wake_after=wake_after)
+        return Lease(queue, expires), grant

@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import least
-from ..sim.interface import Decision, Observation
+from ..sim.interface import Observation
 from ..sim.state import INSTANT
-from .base import Heuristic, knob
+from .base import Grant, Heuristic, knob
 from .queue import Queue
 
 _LADDERS = [
@@ -42,9 +42,7 @@ class Tiresias(Heuristic):
         level = sum(service >= threshold * (1 - 1e-6) for threshold in self.thresholds)
         return 2.0 * level + ((observation.gpus == 0) & self.running_first)
 
-    def decide(
-        self, memory: Levels, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Levels, Decision]:
+    def allot(self, memory: Levels, observation: Observation) -> tuple[Levels, Grant]:
         weight = jnp.where(self.count_gpus, observation.request.gpus, 1)
         level = jnp.zeros_like(memory.level)
         to_demotion = jnp.full_like(observation.run_time, jnp.inf)
@@ -63,5 +61,5 @@ class Tiresias(Heuristic):
         queue = memory.queue.sorted(observation.present, rank, tie)
         gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
         wake_after = least(jnp.where(gpus > 0, to_demotion, jnp.inf))
-        decision = Decision(self.place(observation, gpus), wake_after=wake_after)
-        return Levels(queue, level), decision
+        grant = Grant(gpus, wake_after=wake_after)
+        return Levels(queue, level), grant

@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather, get_row
 from ..placement.place import held_type
-from ..sim.interface import Decision, Observation, Services
-from .base import Elastic, knob, static_knob
+from ..sim.interface import Observation, Services
+from .base import Elastic, Grant, knob, static_knob
 from .greedy import speed_on
 from .knapsack import Offer, choose, pools, sizes_and_speeds, work_left
 from .queue import Queue
@@ -45,9 +45,7 @@ class Waterfill(Elastic):
             + self.priority_exponent * jnp.log(priority + 1e-3)
         )
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         cluster, request = observation.cluster, observation.request
         per_gpu = observation.scaling[:, 0] / request.min_gpus
         work = work_left(observation)
@@ -82,6 +80,6 @@ class Waterfill(Elastic):
 
         if self.by_type:
             choice = choose(queue, offer, *pools(observation))
-            return queue, Decision(self.place(observation, choice.gpus, choice.gpu_type))
+            return queue, Grant(choice.gpus, choice.gpu_type)
         gpus = choose(queue, offer, jnp.array([cluster.num_gpus], jnp.int32)).gpus
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)

@@ -55,7 +55,8 @@ def save(figure: "Figure", pdf: Path, caption: Sequence[str] = ()) -> bytes:
         else:
             figure.set_layout_engine(None)  # it is laid out by now
         figure.set_dpi(150)
-        FigureCanvasAgg(figure).print_png(png)  # `savefig` would draw it twice
+        # `savefig` would draw it twice.
+        FigureCanvasAgg(figure).print_png(png, pil_kwargs={"compress_level": 3})
     return png.getvalue()
 
 

@@ -82,11 +82,12 @@ def _panel(history: History, times: np.ndarray) -> dict[str, Any]:
         jobs[key].to_numpy() for key in ("submit_time", "start_time", "end_time", "num_gpus")
     )
     loads = np.vstack([links[_LOADS].to_numpy().round(2), np.zeros(len(_LOADS))])
+    gpu, job, begins, ends = (spells[key].to_numpy() for key in ("gpu", "job", "start", "end"))
     frames = []
     for time, row in zip(times, np.searchsorted(links["time"], times), strict=True):
         holders = np.full(count, -1)
-        held = spells[(spells["start"] <= time) & (time < spells["end"])]
-        holders[held["gpu"]] = held["job"]
+        held = (begins <= time) & (time < ends)
+        holders[gpu[held]] = job[held]
         present = np.flatnonzero((submit <= time) & (time < end))
         waiting = present[~np.isin(present, holders) if sees_all else start[present] > time]
         firsts = np.flatnonzero(np.diff(holders, prepend=-2))

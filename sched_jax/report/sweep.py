@@ -1,5 +1,6 @@
 """Joins runs into one table, with a column for each setting in which they differ."""
 
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,11 +32,20 @@ def _telling(
     """Picks the keys that tell rows apart, leaving out any that follows from earlier ones."""
     if len(table) == 1:
         return []
-    text, keys = table.map(repr).mask(table.isna(), "").assign(all=""), ["all", *given]
+
+    @functools.cache
+    def text(key: str) -> list[str]:
+        column = table[key]
+        return ["" if lacks else repr(x) for x, lacks in zip(column, column.isna(), strict=True)]
+
+    def distinct(keys: Sequence[str]) -> int:
+        return max(len(set(zip(*map(text, keys), strict=True))), 1)
+
+    keys = list(given)
     for key in candidates:
-        if len(text[[*keys, key]].drop_duplicates()) > len(text[keys].drop_duplicates()):
+        if distinct([*keys, key]) > distinct(keys):
             keys.append(key)
-    return keys[1 + len(given) :]
+    return keys[len(given) :]
 
 
 def _is_digest(column: pd.Series) -> bool:

@@ -9,27 +9,31 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from ..bound.replicas import PROGRESS_LABEL, lower_bounds, size_note
 from ..bound.speeds import check_provable
-from ..errors import InputError, check_choice, check_count, check_flag, check_number
+from ..errors import InputError, check_count, check_flag, check_number
+from ..policies.constants import OpenRule
+from ..policies.merging import merged
+from ..policies.priority import Priority
 from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
 from ..report.stats import BOUND
 from ..runtime import hosts
-from ..runtime.devices import on_cpu
+from ..runtime.devices import is_vectorised
 from ..runtime.digests import value_digest
 from ..runtime.memory import check_memory
 from ..scenario.building import build, make_scenario
 from ..scenario.matching import build_for, why_unfit
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
-from ..sim.core import draw_jobs, effect_metrics
+from ..sim.core import blank_observation, draw_jobs, effect_metrics
 from ..sim.interface import Policy
 from ..sim.metrics import optional_metrics
 from ..sim.runner import Runner
 from ..sim.timeline import Timeline, racks_of
-from ..sim.varying import BANDWIDTHS, checked_ranges, draw_settings
+from ..sim.varying import BANDWIDTHS, KNOB, checked_ranges, draw_settings
 from ..workload.catalog import shipped
 from ..workload.generate import Generator
 from ..workload.replay import Replay
@@ -46,6 +50,7 @@ MAX_REPLICAS = 1_000_000
 MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
 _BYTES_A_JOB_ROW = 130  # at the peak, while the table of jobs is put together
 _BYTES_A_REPLICA = 500
+_LONG_RUN = 500_000  # jobs under one policy, past which running outweighs compiling
 
 
 class OverloadWarning(UserWarning):
@@ -118,8 +123,7 @@ class Comparison:
         sources: Mapping[str, Mapping[str, Any]] | None = None,  # how users' policies were made
     ) -> None:
         self.sources = sources or {}
-        check_choice("batching", batching, ("auto", "vmap", "serial"))
-        self.vectorised = not on_cpu() if batching == "auto" else batching == "vmap"
+        self.vectorised = is_vectorised(batching)
         self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
         self.policies = _resolve(policies, self.scenario)
         if replicas is None:
@@ -229,7 +233,7 @@ class Comparison:
                 add_metrics=self.metrics,
                 **runner_options,
             )
-            outcomes = runner.run(self.policies, self.replicas)
+            outcomes = runner.run(self._quick_to_compile(runner), self.replicas)
             replicas, notes = replica_table(outcomes, self.replicas, settings), self.workload.notes
             if self.bound:
                 replicas[BOUND] = np.tile(lower_bounds(runner, self.replicas), len(outcomes))
@@ -263,6 +267,19 @@ class Comparison:
             return Results(run, replicas, jobs)
         run["racks"] = racks_of(self.world.cluster)
         return Results(run, replicas, jobs, *hosts.by_first(lambda: timeline_tables(timelines)))
+
+    def _quick_to_compile(self, runner: Runner) -> Mapping[str, Policy]:
+        """Trades a little speed of each event for fewer programs, unless the run is long."""
+        is_long = self.replicas * runner.source.num_jobs > _LONG_RUN
+        if is_long or runner.vectorised or any(key.startswith(KNOB) for key in self.vary):
+            return self.policies
+        policies = merged(self.policies, self.world, runner.cores)
+        for label, policy in self.policies.items():
+            if isinstance(policy, Priority) and isinstance(policy.rule, Partial):
+                with jax.enable_x64(False):
+                    rule = OpenRule.of(policy.rule, blank_observation(self.world, runner.source))
+                policies[label] = policy.replace(rule=rule)
+        return policies
 
 
 def _check_least_load(workload: Workload, load: float) -> None:

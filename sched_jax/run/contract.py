@@ -8,11 +8,11 @@ import numpy as np
 
 from ..errors import InputError, PolicyError
 from ..ops.lanes import serial
-from ..runtime import native
+from ..runtime import emittable
 from ..runtime.compiler import Compiler
 from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
-from ..sim.core import Episode, Sim, replica_key
+from ..sim.core import Sim, replica_key
 from ..sim.interface import Policy
 from ..sim.runner import Runner
 from .comparison import Comparison
@@ -86,15 +86,8 @@ def _compilation(run: Comparison, policy: Policy) -> list[str]:
     def simulate(sim: Sim, policy: Policy) -> Any:
         return jax.vmap(lambda key: sim.rollout(policy, key))(keys)
 
-    def in_turn(sim: Sim, policy: Policy, episode: Episode) -> Episode:
-        with serial():
-            return sim.step(policy, episode)
-
     with jax.enable_x64(False):
-        pallas = jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")
-        export = jax.export.export(
-            jax.jit(simulate), platforms=["cuda", "tpu"], disabled_checks=[pallas]
-        )
+        export = jax.export.export(jax.jit(simulate), platforms=["cuda", "tpu"])
         try:
             export(sim, policy)
         except (ValueError, NotImplementedError) as error:
@@ -102,10 +95,13 @@ def _compilation(run: Comparison, policy: Policy) -> list[str]:
                 f"it calls the host, or cannot be compiled for GPUs and TPUs: {error}"
             ) from error
         episode = jax.eval_shape(Sim.init, sim, policy, keys[0])
-        lowered = jax.jit(in_turn).trace(sim, policy, episode).lower(lowering_platforms=("cpu",))
+        with serial():
+            obstacles = emittable.obstacles(
+                jax.make_jaxpr(lambda *all_: Sim.step(*all_))(sim, policy, episode).jaxpr
+            )
     return [
         "It lowers for CUDA and TPU.",
-        "On a CPU it compiles into one kernel."
-        if native.fits_one_kernel(lowered.as_text())
-        else "It sorts, scatters or multiplies matrices, which slows a CPU several times.",
+        f"It uses {', '.join(sorted(obstacles))}, which slows a CPU several times on this JAX."
+        if obstacles
+        else "On a CPU it compiles into one kernel.",
     ]

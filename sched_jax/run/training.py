@@ -127,7 +127,11 @@ def _train_own(policy: Policy, args: TrainArgs) -> Policy:
 
 
 def make_trainer(
-    policy: Policy, scenario: Scenario | str = "pollux", recipe: Mapping[str, Any] | None = None
+    policy: Policy,
+    scenario: Scenario | str = "pollux",
+    recipe: Mapping[str, Any] | None = None,
+    *,
+    batching: str = "auto",
 ) -> Trainer:
     """Makes the pure functions that `train` repeats, for a training loop of your own.
 
@@ -135,6 +139,7 @@ def make_trainer(
         policy: A policy with a field `params`, as for `train`.
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         recipe: The command line's `train.` keys. Those about a whole run have no effect.
+        batching: How the episodes of a batch run, as for `make_sim`.
 
     Returns:
         An object with `init(params, key)` and `step(state, key, done)`, which can be jitted,
@@ -145,7 +150,9 @@ def make_trainer(
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
     settings, seed = _own_recipe(policy, scenario, _keys(recipe)), training_and_validation(0)[0]
     teacher = _teacher(scenario, settings.teacher)
-    return trainer_for(policy, scenario, settings, Goals(settings.utility_share), teacher, seed)
+    return trainer_for(
+        policy, scenario, settings, Goals(settings.utility_share), teacher, seed, batching
+    )
 
 
 def log(line: str) -> None:

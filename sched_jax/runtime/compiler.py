@@ -38,29 +38,27 @@ class Compiler:
         self,
         function: Callable[..., Any],
         *arguments: Any,
-        one_kernel: bool = False,
         **static: Hashable,
     ) -> Any:
-        """Runs `function(*arguments, **static)`. `one_kernel` is for long loops on a CPU."""
-        return self.prepare(function, *arguments, one_kernel=one_kernel, **static)(*arguments)
+        """Runs `function(*arguments, **static)`."""
+        return self.prepare(function, *arguments, **static)(*arguments)
 
     def prepare(
         self,
         function: Callable[..., Any],
         *arguments: Any,
-        one_kernel: bool = False,
         **static: Hashable,
     ) -> Callable[..., Any]:
         """Gives the compiled function, for arguments of the same types as these."""
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves)
-        settings = (one_kernel, native.is_optimised())
+        settings = native.is_optimised()
         key: Any = (function, structure, types, settings, tuple(static.items()))
         if (compiled := self._traced.get(key)) is None:
             began = time.perf_counter()
             with self._lock(hash(key)), jax.enable_x64(False):
                 compiled = self._traced.get(key) or self._compile(
-                    partial(function, **static), arguments, one_kernel
+                    partial(function, **static), arguments
                 )
                 _keep(self._traced, key, compiled)
             self._busy.append((began, time.perf_counter()))
@@ -71,10 +69,8 @@ class Compiler:
 
         return run
 
-    def _compile(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], one_kernel: bool
-    ) -> Compiled:
-        program = native.lower(function, arguments, one_kernel=one_kernel)
+    def _compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Compiled:
+        program = native.lower(function, arguments)
         # The text lacks a callback's function, and from JAX 0.12 the values of large constants.
         if "callback" in program.text or "jax.const" in program.text:
             return program.compile()

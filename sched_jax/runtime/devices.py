@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from ..ops.lanes import serial
+from ..errors import check_choice
 from .native import kernel
 
 _ASSUMED_BYTES = 8e9  # of a device that does not tell
@@ -17,6 +17,12 @@ _ASSUMED_BYTES = 8e9  # of a device that does not tell
 
 def on_cpu() -> bool:
     return bool(jax.default_backend() == "cpu")
+
+
+def is_vectorised(batching: object) -> bool:
+    """Says whether replicas run side by side under this value of `batching`."""
+    check_choice("batching", batching, ("auto", "vmap", "serial"))
+    return not on_cpu() if batching == "auto" else batching == "vmap"
 
 
 def usable_cores() -> int:
@@ -47,5 +53,4 @@ def for_each_replica(
 ) -> Any:
     if vectorised:
         return side_by_side(function, devices, *replicas)
-    with serial():
-        return lax.map(lambda replica: kernel(lambda: function(*replica)), replicas)
+    return lax.map(lambda replica: kernel(lambda: function(*replica)), replicas)

@@ -2,16 +2,14 @@
 
 XLA's CPU runtime dispatches each operation of a loop body on its own, which costs more than
 the arithmetic of a simulation step. It has an attribute for calls that are emitted as a single
-kernel instead. Some releases cannot emit scatters, sorts or products of two matrices there, so
-functions that use anything outside a known list are compiled the ordinary way, with the same
-results.
+kernel instead. A function with an operation that cannot be emitted there is compiled the ordinary
+way, with the same results.
 """
 
 import functools
 import importlib
 import itertools
 import os
-import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,26 +18,17 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.custom_batching import sequential_vmap
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.stages import Compiled, Lowered
 
+from ..ops.lanes import is_serial, serial
+from . import emittable
+
 Tree = TypeVar("Tree")
 
-_EMITTABLE = re.compile(
-    "abs|add|and|bitcast_convert|broadcast_in_dim|case|ceil|clamp|compare|concatenate|constant|"
-    "convert|cosine|count_leading_zeros|exp2|fma|log2|"
-    "erf_inv|divide|dynamic_slice|dynamic_update_slice|exponential|exponential_minus_one|"
-    "floor|gather|iota|is_finite|log|log_plus_one|logistic|maximum|minimum|multiply|negate|not|"
-    "optimization_barrier|or|pad|power|reduce|reduce_window|remainder|reshape|reverse|"
-    "round_nearest_afz|round_nearest_even|rsqrt|select|shift_left|shift_right_arithmetic|"
-    "shift_right_logical|sign|sine|slice|sqrt|subtract|tanh|transpose|while|xor"
-)
-_VECTOR_TIMES_MATRIX = re.compile(
-    r"stablehlo\.dot_general .* : \(tensor<\d+xf32>, tensor<\d+x\d+xf32>\) -> tensor<\d+xf32>"
-)
-# A kernel cannot call that library for large sums. Elsewhere JAX 0.10.2 can get them wrong through
-# it: tests/methods/test_closed_loop.py has a case.
+# JAX 0.10.2 can get large sums wrong through that library: tests/methods/test_closed_loop.py has a
+# case.
 _WITHOUT_YNN: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # whose partial results are scalar loops
@@ -54,7 +43,7 @@ _OPTIMISATIONS: dict[str, Any] = {
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
 _TRIED_UP_TO = (0, 12)
 _ATTRIBUTE = "xla_cpu_small_call"
-_IS_WANTED = jax.make_user_context(False)
+_HAS_OPTIONS = jax.make_user_context(False)  # whether `Program` will compile what is traced
 
 
 @dataclass(frozen=True)
@@ -97,12 +86,6 @@ def _accepts(options: tuple[tuple[str, Any], ...]) -> bool:
     return True
 
 
-def fits_one_kernel(text: str) -> bool:
-    """Says whether a lowered program has only operations that a kernel can hold."""
-    operations = re.findall(r'= "?(?:stablehlo|chlo)\.(\w+)', _VECTOR_TIMES_MATRIX.sub("", text))
-    return all(_EMITTABLE.fullmatch(operation) for operation in set(operations))
-
-
 def _kernel_marker() -> Callable[..., Any] | None:
     """Gives JAX's kernel marker, or None. `SCHED_JAX_ONE_KERNEL` overrides the version test."""
     choice = os.environ.get("SCHED_JAX_ONE_KERNEL")
@@ -127,37 +110,56 @@ def _say_once(reason: str) -> None:
 
 
 def kernel(function: Callable[[], Tree]) -> Tree:
-    """Gives `function()`, as one kernel inside a program that is lowered with `one_kernel`.
+    """Gives `function()`, traced for a CPU core and as one kernel where it can be.
 
-    Slicing a replica out of its chunk stays outside, where like slices are compiled only once.
+    Under `vmap`, the replicas take turns in it. Slicing a replica out of its batch stays outside,
+    where like slices are compiled only once.
     """
-    if not _IS_WANTED.value or (marker := _kernel_marker()) is None:
+    if is_serial():
         return function()
-    with _IS_WANTED(False):
+    has_options = _HAS_OPTIONS.value
+    with serial(), _HAS_OPTIONS(False):
+        if jax.config.values["jax_disable_jit"]:
+            return function()
         closed, like = jax.make_jaxpr(function, return_shape=True)()
     # Dropping what is never read lets policies that differ only in it share a program.
     jaxpr, is_read = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))[:2]
     inputs = list(itertools.compress(closed.consts, is_read))
+    # XLA would drop the reading of an empty array.
+    passed = [leaf for leaf in inputs if jnp.size(leaf)]
+    is_on_cpu = jax.default_backend() == "cpu"
+    marker = _kernel_marker() if is_on_cpu and not emittable.obstacles(jaxpr) else None
+    if marker is not None:
+        jaxpr = emittable.rewritten(jaxpr, has_options=has_options)
 
     @jax.jit
-    def using_every_argument(*arguments: Any) -> tuple[Any, jax.Array]:
+    def using_every_argument(*arguments: Any) -> tuple[Any, Any]:
         # JAX 0.10 cannot emit a kernel with a parameter that nothing reads.
-        firsts = [jnp.ravel(leaf)[:1].astype(jnp.float32) for leaf in arguments]
-        return jaxpr_as_fun(ClosedJaxpr(jaxpr, arguments))(), jnp.concatenate(firsts)
+        firsts = [jnp.ravel(_numbers(leaf))[:1].astype(jnp.float32) for leaf in arguments]
+        given = iter(arguments)
+        values = [
+            next(given) if jnp.size(leaf) else jnp.zeros(leaf.shape, leaf.dtype) for leaf in inputs
+        ]
+        return jax.core.eval_jaxpr(jaxpr, values), jnp.concatenate([jnp.zeros(1), *firsts])
 
-    results, _ = lax.optimization_barrier(marker(using_every_argument(*inputs)))
+    def call(*arguments: Any) -> Any:
+        results = using_every_argument(*arguments)
+        return (results if marker is None else lax.optimization_barrier(marker(results)))[0]
+
+    results = sequential_vmap(call)(*passed)
     return cast(Tree, jax.tree.unflatten(jax.tree.structure(like), results))
 
 
-def lower(function: Callable[..., Any], arguments: tuple[Any, ...], *, one_kernel: bool) -> Program:
-    """Traces the function anew. With `one_kernel`, its calls of `kernel` count if they fit."""
-    with _IS_WANTED(one_kernel):
+def _numbers(array: Any) -> Any:
+    is_key = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
+def lower(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Program:
+    """Traces the function anew."""
+    with _HAS_OPTIONS(True):
         traced = jax.jit(lambda *all_: (function(*all_),)).trace(*arguments)
-        lowered, jaxpr = traced.lower(), traced.jaxpr.jaxpr
+    lowered, jaxpr = traced.lower(), traced.jaxpr.jaxpr
     text = lowered.as_text()
     reads = tuple(dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[2])
-    if _ATTRIBUTE not in text:
-        return Program(lowered, text, reads)
-    if fits_one_kernel(text):
-        return Program(lowered, text, reads, is_one_kernel=True)
-    return lower(function, arguments, one_kernel=False)
+    return Program(lowered, text, reads, is_one_kernel=_ATTRIBUTE in text)

@@ -20,6 +20,7 @@ from ..io.formats.records import ReadSpec
 from ..io.topologies.matrices import bandwidths_from_array
 from ..io.traces import read_trace
 from ..io.versioned import read_versioned
+from ..runtime.disk_cache import keep_compiled_programs
 from ..sim.effects import Effect
 from ..sim.job_models import job_model_of
 from ..sim.knowledge import Knowledge
@@ -258,6 +259,7 @@ def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Par
 
 
 def build(scenario: Scenario) -> tuple[World, Workload]:
+    keep_compiled_programs()
     cluster, models = scenario.cluster.build(), catalog.shipped_models()
     if scenario.workload.profiles is not None:
         path = Path(str(scenario.workload.profiles)).expanduser()

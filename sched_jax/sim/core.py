@@ -1,6 +1,8 @@
 """The simulator as pure functions that can be jitted, vmapped and scanned."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +15,16 @@ from jaxtyping import Bool, Float, Int, Integer, PRNGKeyArray
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
 from ..ops.pytree import PyTreeNode
+from ..runtime.native import kernel
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import applying, engine, metrics, varying
 from .decisions import observe, show
 from .interface import Observation, Policy
 from .state import State, World
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _WORKLOAD_STREAM, _POLICY_STREAM = 0, 1
 
@@ -91,6 +97,27 @@ class Sim(PyTreeNode):
     world: World
     source: Source
     window: int = struct.field(pytree_node=False)  # the most jobs that can be present at once
+    # Whether, under `vmap`, replicas take turns as on a CPU core, and do not run side by side.
+    takes_turns: bool = struct.field(pytree_node=False, default=False)
+
+    def by_replica(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """Makes a pure function of one replica, such as a scan of `step`, as fast as `rollout`.
+
+        On a CPU it then runs as one kernel, and under `vmap` the replicas take turns in it. On an
+        accelerator, or with `batching="vmap"`, it stays as it is.
+
+        Args:
+            function: Any function that could be jitted, and gives a pytree of arrays.
+
+        Returns:
+            A function with the same arguments and results.
+        """
+
+        @functools.wraps(function)
+        def in_turn(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+            return kernel(lambda: function(*arguments, **named))
+
+        return in_turn if self.takes_turns else function
 
     @property
     def cluster(self) -> Cluster:
@@ -136,7 +163,8 @@ class Sim(PyTreeNode):
             The next state. A state that is `done` comes back unchanged.
         """
         with jax.enable_x64(False):
-            return state.replace(state=engine.step(self.world, policy, state.jobs, state.state))
+            step = self.by_replica(engine.step)
+            return state.replace(state=step(self.world, policy, state.jobs, state.state))
 
     def observe(self, state: Episode, policy: Policy | None = None) -> Observation:
         """Gives the `Observation` that a policy is shown if it decides in `state`.
@@ -165,10 +193,14 @@ class Sim(PyTreeNode):
         Returns:
             The `metrics` of the last state.
         """
+
+        def run(jobs: Jobs) -> State:
+            ended = engine.run(self.world, policy, jobs, start(self, policy, jobs, key).state)
+            return ended.outcome()
+
         with jax.enable_x64(False):
-            begun = self.init(policy, key)
-            ended = engine.run(self.world, policy, begun.jobs, begun.state)
-            return self.metrics(begun.replace(state=ended))
+            jobs = draw_jobs(self.source, key)
+            return self.metrics(Episode(jobs, self.by_replica(run)(jobs)))
 
     def metrics(self, state: Episode) -> dict[str, Array]:
         """Gives a dict of the metrics of `compare` in `state`, in float32, and `finished`.
@@ -188,6 +220,16 @@ def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
         raise InputError(f"a Sim takes a Policy, such as make_policy gives, not {policy!r}")
     policy_key, _ = replica_stream(key, _POLICY_STREAM)
     return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
+
+
+def blank_observation(world: World, source: Source) -> Observation:
+    """Gives the shapes of an observation of this world, in a window of 32."""
+
+    def at_start() -> Observation:
+        return observe(world, Sim(world, source, 32).init(Policy(), jax.random.key(0)).state)  # type: ignore[no-untyped-call]
+
+    like: Observation = jax.eval_shape(at_start)
+    return like
 
 
 def effect_metrics(world: World, source: Source) -> list[str]:

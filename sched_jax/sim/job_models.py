@@ -71,16 +71,18 @@ class Ring(JobModel[Profile]):
         facts = facts.replace(ideal_run_time=run_time, traffic=traffic)
         if world.num_sizes == 1:
             return facts
-        if not services.adapt_batch:
-            # The GPUs that only a larger batch could feed are out of reach.
-            fed = jnp.maximum(request.batch_size // profile.min_local_batch, request.gpus)
-            most = jnp.where(request.adaptive, jnp.minimum(request.max_gpus, fed), request.max_gpus)
-            request = request.replace(max_gpus=most.astype(jnp.int32))
+        tunes = request.adaptive & services.adapt_batch
+        # The GPUs that only a larger batch could feed are out of reach of a job that keeps its own.
+        fed = jnp.maximum(request.batch_size // profile.min_local_batch, request.gpus)
+        most = jnp.where(
+            request.adaptive & ~tunes, jnp.minimum(request.max_gpus, fed), request.max_gpus
+        )
+        request = request.replace(max_gpus=most.astype(jnp.int32))
         sizes = jnp.minimum(request.min_gpus + jnp.arange(world.num_sizes), request.max_gpus)
         run_times = profile.ideal_run_time(world.cluster, request.batch_size, sizes)
-        if services.adapt_batch:
+        if services.adapt_batch is not False:  # it is traced where policies share a program
             batches, soonest = profile.best_batches(world.cluster, sizes)
-            adapts = request.adaptive & (soonest < run_times)
+            adapts = tunes & (soonest < run_times)
             run_times = jnp.where(adapts, soonest, run_times)
             facts = facts.replace(best_batch=jnp.where(adapts, batches, request.batch_size))
         return facts.replace(request=request, scaling=snap_to_one(run_time / run_times))

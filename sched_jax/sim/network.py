@@ -6,18 +6,22 @@ Parameter servers join their job's ring for this purpose, so that it loads the s
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.lanes import when
-from ..ops.rows import gather
+from ..ops.lanes import is_serial, when
+from ..ops.rows import gather, get_row, update_rows
+from ..ops.segments import segment_reduce
+from .interface import IDLE
 from .rings import Edge, Rings, trace_rings
 from .sharing import added_sending_time, damped_square, others_sending
 from .state import Rates, Slots, World
 
 _ROUNDING = 2e-6
+_SPARSE = 6  # slots for each GPU, from which a CPU core gathers the running jobs first
 
 
 class Placement(NamedTuple):
@@ -57,6 +61,8 @@ def placed_rates(
     gpu_stage: Int[Array, "nodes bays"] | None = None,
 ) -> Rates:
     """Gives the speeds and traffic of jobs that share the network."""
+    if is_serial() and server_job is None and len(slots.gpus) >= _SPARSE * gpu_job.size:
+        return _of_running(world, slots, gpu_job, gpu_stage)
     profile, contention = slots.facts.profile, world.physics.contention
     tasks = gpu_job if server_job is None else jnp.concatenate([gpu_job, server_job], axis=1)
     rings = trace_rings(world.cluster, tasks, len(slots.present))
@@ -100,6 +106,26 @@ def placed_rates(
         slowness=placed.slowness * jnp.ones_like(speed),
         link_load=link_load,
     )
+
+
+def _of_running(
+    world: World, slots: Slots, gpu_job: Int[Array, "nodes bays"], gpu_stage: Array | None
+) -> Rates:
+    """Is `placed_rates` in a window that has a row for each GPU, so that a long queue is free."""
+    holder, places = gpu_job.ravel(), jnp.arange(gpu_job.size, dtype=jnp.int32)
+    row = segment_reduce("max", places, holder, len(slots.gpus), IDLE)
+    rows = jnp.where(gpu_job == IDLE, IDLE, gather(row, gpu_job))
+    few = gather(slots, holder)
+    found = placed_rates(world, few, rows, gpu_stage=gpu_stage)
+    is_own = rows.ravel() == places
+    start = jax.tree.map(
+        lambda x: jnp.zeros(len(slots.gpus), x.dtype), found.replace(link_load=None)
+    )
+
+    def of_row(place: Array, _: Rates) -> tuple[Array, Rates]:
+        return get_row(holder, place), get_row(found.replace(link_load=None), place)
+
+    return update_rows(is_own, of_row, start).replace(link_load=found.link_load)
 
 
 def _queued_bandwidth(

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.lanes import serial
 from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..runtime.devices import for_each_replica, on_each_device, side_by_side
@@ -134,10 +133,8 @@ def advance(
             advanced, after = kernel(lambda: advance_one(*replica[1:], own))
             return after.replace(count=before.count + after.count), advanced
 
-        with serial():
-            recorded, advanced = lax.scan(
-                take_next, tape, (jnp.arange(len(jobs.duration)), jobs, state, changes)
-            )
+        replicas = (jnp.arange(len(jobs.duration)), jobs, state, changes)
+        recorded, advanced = lax.scan(take_next, tape, replicas)
         return advanced, recorded
 
     def on_one_device(jobs: Jobs, state: States, changes: Any) -> tuple[States, Progress, Tape]:

@@ -141,9 +141,8 @@ class Runner:
         return Sim(self.world, None, window)  # type: ignore[arg-type]
 
     def _prepare(self, program: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-        one_kernel = on_cpu() and not self.vectorised
         layout = {"vectorised": self.vectorised, "devices": self._devices}
-        return self.compiler.prepare(program, *arguments, one_kernel=one_kernel, **layout)
+        return self.compiler.prepare(program, *arguments, **layout)
 
     def _chunk_size(self, replicas: int) -> int:
         jobs = self.source.num_jobs
@@ -199,11 +198,7 @@ class Runner:
         except PolicyError as error:
             raise PolicyError(f"policy {name} {error}") from None
         count = int((replicas >= 0).sum())
-        wanted = (
-            jobs,
-            state.replace(slots=None, rates=None, memory=None, beliefs=None, admitted=None),
-        )
-        jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], wanted)
+        jobs, state = jax.tree.map(lambda array: np.asarray(array)[:count], (jobs, state.outcome()))
         outcome = measure(jobs, state, self.world, self.trim)
         if self.world.has_added_effects:
             with jax.enable_x64(False):

@@ -197,6 +197,10 @@ class State(PyTreeNode):
     may_decide: Bool[Array, ""] | None = None
     admitted: Any = None  # the memory of the world's quotas
 
+    def outcome(self) -> "State":
+        """Drops the large parts that no metric reads."""
+        return self.replace(slots=None, rates=None, memory=None, beliefs=None, admitted=None)
+
 
 def usable_cluster(world: World, state: State) -> Cluster:
     """Gives the cluster without the GPUs, CPUs and memory that effects have taken away."""

@@ -2,10 +2,9 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import PRNGKeyArray
 
 from ...ops.rows import gather, get_row
-from ...policies.base import Elastic, by_arrival, knob
+from ...policies.base import Elastic, Grant, by_arrival, knob
 from ...policies.greedy import grow_by_gain, speed_on
 from ...policies.knapsack import Offer, choose, sizes_and_speeds
 from ...policies.queue import Queue
@@ -27,9 +26,7 @@ class Optimus(Elastic):
     def services(self) -> Services:
         return super().services().replace(places_servers=True, balance_blocks=self.balance_blocks)
 
-    def decide(
-        self, memory: Queue, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Queue, Decision]:
+    def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant | Decision]:
         if observation.servers is not None:
             return memory, self._with_servers(observation)
         request, total = observation.request, observation.cluster.num_gpus
@@ -54,7 +51,7 @@ class Optimus(Elastic):
                 lambda: choose(queue, offer, free[None], held=fewest).gpus,
                 lambda: grow_by_gain(queue, fewest, free, time_saved, sizes),
             )
-        return queue, Decision(self.place(observation, gpus))
+        return queue, Grant(gpus)
 
     def _with_servers(self, observation: Observation) -> Decision:
         assert observation.servers is not None and observation.request.servers is not None

@@ -20,7 +20,7 @@ from ....sim.interface import Decision, Observation, Policy, Services
 from . import network
 from .network import Rows
 from .projection import NUM_TERMS, project
-from .view import Standing, View, closeness_of, describe, without_padding
+from .view import Standing, View, candidates, closeness_of, describe, without_padding
 
 MAX_NODES = 1024  # it holds a node-by-node matrix
 SAMPLERS = ("ddim", "ddpm", "gaussian")
@@ -84,10 +84,12 @@ class Dars(Policy):
         )
         goal = jnp.array([1, self.objective.index, self.bandwidth_weight], jnp.float32)
         seen = observation.replace(link_load=observation.link_load * self.topology)
-        return memory, *describe(seen, memory.queue, memory.closeness, goal)
+        return memory, *describe(seen, candidates(memory.queue, seen), memory.closeness, goal)
 
     def noise_of(self, memory: Memory, view: View) -> Float[Array, "draws jobs terms_and_nodes"]:
-        by_job = view.members.map(lambda slot: get_row(memory.noise, slot), memory.queue.order)
+        by_job = view.members.map(
+            lambda slot: get_row(memory.noise, slot), memory.queue.order[: len(view.jobs)]
+        )
         return by_job.swapaxes(0, 1)
 
     def sample(self, view: View, noise: Float[Array, "draws jobs terms_and_nodes"]) -> Rows:
@@ -99,4 +101,5 @@ class Dars(Policy):
     def carry_out(
         self, memory: Memory, observation: Observation, standing: Standing, sample: Rows
     ) -> Decision:
-        return Decision(project(observation, memory.queue, standing, memory.closeness, sample))
+        queue = candidates(memory.queue, observation)
+        return Decision(project(observation, queue, standing, memory.closeness, sample))

@@ -16,7 +16,6 @@ from ....cluster.cluster import mean_over_nodes
 from ....nets.sets import Members, times
 from ....ops.counts import divide_up
 from ....ops.rows import first_best, gather, get_row
-from ....ops.segments import segment_reduce
 from ....placement.place import rearrange, take_nodes
 from ....placement.placers import Need
 from ....policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds
@@ -120,7 +119,7 @@ def project(
         return whole.replace(values=jnp.where(wanted, whole.values, -jnp.inf))
 
     capacity, prices = pools(seen)
-    gpu_type = jnp.zeros_like(queue.order)
+    gpu_type = jnp.zeros_like(seen.gpus)
     if len(kinds) > 1:
         gpu_type = choose(queue, coarse_offer, capacity, prices).gpu_type
     last = jnp.maximum(queue.length - 1, 0)
@@ -129,12 +128,9 @@ def project(
     reserve = jnp.where((offers.gpus[0, 0] < capacity) & (queue.length > 0), reserve, 0)
     unused = reserve[:, None] * (jnp.arange(cluster.largest_pool + 1) > 0)
     sizes = best_sizes(queue.length, offers, gather(gpu_type, queue.order), capacity, unused)
-    positions = jnp.arange(seen.num_slots)
-    members = jnp.where(positions < queue.length, queue.order, -1)
-    position_of = segment_reduce("max", positions, members, seen.num_slots)
-    granted = jnp.where(seen.present, gather(sizes, position_of), 0)
+    position_of, granted = queue.positions(), queue.by_slot(sizes)
     tidies = standing.can_tidy & (sample[:, Terms._fields.index("tidy")] > 0)
-    held_type, tidies = gather((standing.gpu_type, tidies), position_of)
+    held_type, tidies = queue.by_slot(standing.gpu_type), queue.by_slot(jnp.int32(tidies)) > 0
     moves = (granted != seen.gpus) | ((granted > 0) & ((gpu_type != held_type) | tidies))
 
     def next_node(need: Need) -> tuple[Array, Array]:

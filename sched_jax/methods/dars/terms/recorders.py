@@ -75,6 +75,8 @@ class Teacher(Explorer):
         rule = rule.replace(priority_exponent=jnp.maximum(rule.priority_exponent, view.goal[1]))
         decision = rule.decide(queue, seen, key)[1]
 
+        positions = jnp.arange(len(view.jobs))
+
         def row(position: Array, slot: Array) -> Array:
             left, priority = get_row((work, seen.request.priority), slot)
             terms = Terms(
@@ -94,4 +96,4 @@ class Teacher(Explorer):
             )
             return encode(terms, (decision.gpu_job == slot).mean(axis=1))
 
-        return view.members.map(row, jnp.arange(seen.num_slots), queue.order), decision
+        return view.members.map(row, positions, queue.order[: len(positions)]), decision

@@ -8,7 +8,7 @@ from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....nets.sets import Members, times
 from ....ops.pytree import PyTreeNode
 from ....ops.rows import gather, get_row, set_row
-from ....ops.segments import segment_reduce
+from ....ops.segments import running_sums, segment_reduce
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
 from ....sim.interface import Observation
@@ -16,6 +16,7 @@ from ....sim.interface import Observation
 JOB_FEATURES = 40
 NODE_FEATURES = 5
 GOAL_FEATURES = 3
+_FEWEST_JOBS, _SPARE_JOBS = 64, 16
 
 
 class View(PyTreeNode):
@@ -73,6 +74,15 @@ def room_near(
     return times(jnp.float32(empty * free), jnp.round(closeness)) + ~empty * free
 
 
+def candidates(queue: Queue, seen: Observation) -> Queue:
+    """Cuts a long queue short a little past the jobs that could fill the cluster."""
+    order = queue.order[: max(seen.cluster.has_gpu.size + _SPARE_JOBS, _FEWEST_JOBS)]
+    is_listed = jnp.arange(len(order)) < queue.length
+    needed = running_sums(gather(seen.request.min_gpus, order) * is_listed)
+    most = jnp.maximum(jnp.sum(needed <= seen.cluster.num_gpus) + _SPARE_JOBS, _FEWEST_JOBS)
+    return queue.replace(order=order, length=jnp.minimum(queue.length, most))
+
+
 def describe(
     seen: Observation,
     queue: Queue,
@@ -92,7 +102,7 @@ def describe(
 
     soonest = jnp.where(seen.gpus > 0, seen.remaining / jnp.maximum(seen.speed, 0.1), 1e5).min()
     members = Members(queue.length)
-    ahead = lax.fori_loop(0, queue.length, add_work, jnp.zeros_like(work))
+    ahead = lax.fori_loop(0, queue.length, add_work, jnp.zeros(len(queue.order)))
 
     def describe_job(position: Array, slot: Array) -> tuple[Array, Array, Array, Standing]:
         request, scaling, gpu_speed = get_row((seen.request, seen.scaling, seen.gpu_speed), slot)
@@ -165,7 +175,7 @@ def describe(
         return features, held / bays, type_speed, Standing(gpu_type, room, can_tidy, chatter)
 
     jobs, held, type_speed, standing = members.map(
-        describe_job, jnp.arange(seen.num_slots), queue.order
+        describe_job, jnp.arange(len(queue.order)), queue.order
     )
     smoothing = closeness / closeness.sum(axis=0)
     loads = jnp.tanh(gather(seen.link_load, links[NIC_LEVEL : RACK_LEVEL + 1]))
