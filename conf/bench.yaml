@@ -23,6 +23,7 @@ hydra:
       parts=[A,B]   peers policies scaling cores memory startup reading; all these by default
                     fleet: 36,000 jobs on 524,288 GPUs
                     effects: an event of scenario=production, with its effects off and on
+                    interfaces: the command, compare, vmap, an environment and a trainer
                     accelerator: the speed of batching=vmap on a GPU or TPU, or else an estimate
                     agreement: fails unless batching=vmap here gives the CPU's results
       scale=false   only peers and policies
@@ -33,6 +34,7 @@ hydra:
       peer=COMMAND  another simulator, run on one replica of that case; workload6 by default
       policies=[A]  those whose decisions are timed against Optimus's; all by default
                     For scaling alone, whose rows to time. For effects: srtf and slurm
+                    For interfaces: srtf, optimus and dars
                     For accelerator and agreement: srtf, optimus, waterfill and dars by default
       out=DIR       writes scaling.png and its data; overwrite=true
 

@@ -100,7 +100,7 @@ def main() -> None:
             # A launcher calls this in each of its workers, before JAX has opened a device there.
             if os.getpid() != parent:
                 interrupts.watch(quiet=True)
-            if command == "figures" or HydraConfig.get().mode == RunMode.MULTIRUN:
+            if command in ("figures", "bench") or HydraConfig.get().mode == RunMode.MULTIRUN:
                 _share_gpu_memory()
             # Caught here too, before Hydra adds its own report or goes on with a sweep.
             with _errors_as_messages(command):

@@ -85,7 +85,7 @@ def main():
         return sim.metrics(sim.step(policy, episode))
 
     for case, names in TRACED.items():
-        sim = sj.make_sim(scenario(case), window=7)
+        sim = sj.make_sim(scenario(case), window=7, batching="vmap")
         for name in names:
             jax.eval_shape(trace, sim, sj.make_policy(name))
     jax.eval_shape(trace, sj.make_sim("contended", window=7), sj.make_policy("dars", "contended"))

@@ -1,15 +1,19 @@
 """The speed of `batching=vmap`: measured on a GPU or TPU, and otherwise estimated for an H100."""
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import jax
 
 from ..report.table import grid
 from ..run.comparison import Comparison
+from ..runtime import native
 from ..runtime.compiler import Compiler
 from ..runtime.devices import on_cpu
 from ..scenario.building import make_scenario
@@ -18,11 +22,12 @@ from ..sim.runner import Runner
 from ..sim.state import State
 from ..workload.jobs import Jobs
 from . import counting, gpu_cost
-from .timing import time_comparison, without_disk_cache
+from .timing import Timing, spawned, time_comparison, without_disk_cache
 
 REPLICAS = 16_384
 SAMPLE = 64  # the replicas that run on the CPU for an estimate
 _JOBS = (160, 1600)
+_T4 = (7, 5)  # the compute capability of the oldest GPU that Colab has
 
 
 @dataclass(frozen=True)
@@ -53,18 +58,39 @@ def _comparison(policy: str, jobs: int, replicas: int) -> Comparison:
 def _measured(policies: Sequence[str], replicas: int) -> list[str]:
     rows = []
     for policy in policies:
-        timings = [time_comparison(_comparison(policy, jobs, replicas)) for jobs in _JOBS]
+        timings = [_time(policy, jobs, replicas) for jobs in _JOBS]
         for jobs, timing in zip(_JOBS, timings, strict=True):
             seconds = timing.seconds_per_decision
             growth = seconds / timings[0].seconds_per_decision
             cells = [f"{1e-6 / seconds:.3g}", f"{growth:.2f}x", f"{timing.compile_seconds:.0f}"]
-            rows.append([policy, f"{jobs:,}", *cells])
+            rows.append(
+                [policy, f"{jobs:,}", *cells, _with_buffers(policy, jobs, replicas, timing)]
+            )
     header = ["measured", "jobs", "million decisions/s", "a decision's cost", "compile (s)"]
+    header.append("with command buffers")
     devices = f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     return [
         f"Measured on {devices}: {replicas:,} replicas of pollux, from drawing jobs to results.",
         grid(header, rows),
     ]
+
+
+def _with_buffers(policy: str, jobs: int, replicas: int, plain: Timing) -> str:
+    """Times a GPU's loops as command buffers, in another process, since they may crash it."""
+    if jax.default_backend() != "gpu":
+        return ""
+    try:
+        with mock.patch.dict(os.environ, {native.BUFFERS: "1"}), spawned() as process:
+            timing = process.submit(_time, policy, jobs, replicas).result()
+    except (BrokenProcessPool, jax.errors.JaxRuntimeError):
+        return "fails"
+    if not timing.results.replicas.equals(plain.results.replicas):
+        return "other results"
+    return f"{plain.seconds / timing.seconds:.2f}x"
+
+
+def _time(policy: str, jobs: int, replicas: int) -> Timing:
+    return time_comparison(_comparison(policy, jobs, replicas))
 
 
 def _estimated(policies: Sequence[str], replicas: int) -> list[str]:
@@ -88,7 +114,8 @@ def _estimated(policies: Sequence[str], replicas: int) -> list[str]:
     return [
         f"There is no GPU or TPU here, so these are ESTIMATES for one H100, good to a factor of "
         f"two or three.\nThey are for the event loop of {replicas:,} replicas of pollux, and its "
-        f"loops are counted on {min(SAMPLE, replicas)} of them.\n",
+        f"loops are counted on {min(SAMPLE, replicas)} of them.\n"
+        "Each program also compiled for a T4's compute capability, 7.5.\n",
         grid([*header, "million decisions/s", "with arithmetic"], rows),
     ]
 
@@ -126,6 +153,7 @@ class _CountingCompiler(Compiler):
             # Without a GPU, JAX cannot load the program that it stored for one.
             with jax.enable_x64(False), without_disk_cache():
                 hlo = gpu_cost.compile_for_h100(counting.named(advance), *map(self._all, arguments))
+                gpu_cost.compile_for_h100(advance, *map(self._all, arguments), capability=_T4)
             on_sample = super().prepare(counting.counted(advance, runs), *arguments)
             self.programs[key] = hlo, runs, on_sample
         return self.programs[key][2]

@@ -22,7 +22,7 @@ gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
   shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
   shared_memory_per_core: 233472
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 cuda_compute_capability { major: 9 }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 cuda_compute_capability { CAPABILITY }
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 85000000000
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -92,11 +92,19 @@ def check_installed() -> None:
             )
 
 
-def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> str:
-    """Gives the program's scheduled HLO. Arguments may be `ShapeDtypeStruct`s."""
+def compile_for_h100(
+    function: Callable[..., Any], *arguments: Any, capability: tuple[int, int] = (9, 0)
+) -> str:
+    """Gives the program's scheduled HLO. Arguments may be `ShapeDtypeStruct`s.
+
+    Another `capability`, such as a T4's (7, 5), shows whether the program compiles for it.
+    """
+    target = _H100.replace("CAPABILITY", "major: {} minor: {}".format(*capability))
     jax.devices()  # loads the plug-ins
     topologies = importlib.import_module("jax.experimental.topologies")
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
+    topology = topologies.get_topology_desc(
+        f"sm{capability}", "cuda", target_config=target, topology="1x1x1"
+    )
     sharding = make_single_device_sharding(topology.devices[0])
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type),

@@ -1,8 +1,6 @@
 """A small `simulate` with a warm cache, against Python with one trivial jitted function."""
 
 import importlib.util
-import os
-import re
 import statistics
 import sys
 import tempfile
@@ -10,12 +8,10 @@ from pathlib import Path
 
 from ..report.table import grid
 from ..runtime.devices import on_cpu
-from .timing import time_command
+from .timing import SCRIPT, time_command, with_cache_in
 
 _TRIVIAL = "import jax; jax.jit(lambda x: x + 1)(1.0)"
-_SCRIPT = "from sched_jax.cli import script; script()"
 _ROUNDS = 5
-_CACHE_KEY = re.compile(r"JAX_\w*CACHE")
 
 
 def measure_startup() -> list[str]:
@@ -23,15 +19,13 @@ def measure_startup() -> list[str]:
         return ["Start-up is measured only on a CPU, and with Hydra."]
     with tempfile.TemporaryDirectory() as folder:
         python = [sys.executable, "-P", "-c"]
-        small = [*python, _SCRIPT, "simulate", "policy=srtf", "replicas=8", "overwrite=true"]
+        small = [*python, SCRIPT, "simulate", "policy=srtf", "replicas=8", "overwrite=true"]
         commands = {
             "one jitted function": [*python, _TRIVIAL],
             "simulate, 8 replicas": [*small, f"out={folder}/out"],
             "  report=false": [*small, f"out={folder}/out", "report=false"],
         }
-        # The command chooses its own cache, as it does for a user, and finds it empty at first.
-        variables = {key: value for key, value in os.environ.items() if not _CACHE_KEY.match(key)}
-        variables["XDG_CACHE_HOME"] = f"{folder}/cache"
+        variables = with_cache_in(folder)
         warming, *rounds = (
             [time_command(words, variables) for words in commands.values()]
             for _ in range(1 + _ROUNDS)

@@ -15,7 +15,7 @@ from ..report.table import grid
 from ..run.comparison import MAX_REPLICAS, Comparison
 from ..scenario.building import make_scenario
 from ..scenario.provenance import versions
-from . import accelerator, scale
+from . import accelerator, interfaces, scale
 from .agreement import check_agreement
 from .effects import measure_effects
 from .fleet import measure_fleet
@@ -27,7 +27,7 @@ from .timing import one_core, time_comparison
 _DEFAULT_PARTS = ("peers", "policies", "scaling", "cores", "memory", "startup", "reading")
 _SHORT_PARTS = _DEFAULT_PARTS[:2]
 _DEVICE_PARTS = ("accelerator", "agreement")  # they run only when they are named
-PARTS = (*_DEFAULT_PARTS, "fleet", "effects", *_DEVICE_PARTS)
+PARTS = (*_DEFAULT_PARTS, "fleet", "effects", "interfaces", *_DEVICE_PARTS)
 _REPLICAS = 256
 _DEVICE_POLICIES = ("srtf", "optimus", "waterfill", "dars")
 _EFFECTS_POLICIES = ("srtf", "slurm")
@@ -73,6 +73,9 @@ class Benchmark:
             "startup": measure_startup,
             "reading": measure_reading,
             "fleet": measure_fleet,
+            "interfaces": lambda: interfaces.measure_interfaces(
+                self._policies(interfaces.POLICIES)
+            ),
             "effects": lambda: measure_effects(self._policies(_EFFECTS_POLICIES), replicas),
         }
         on_all_cores = {

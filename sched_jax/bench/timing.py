@@ -24,6 +24,7 @@ from ..runtime.compiler import Compiler
 from ..runtime.devices import on_cpu
 
 Result = TypeVar("Result")
+SCRIPT = "from sched_jax.cli import script; script()"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,16 @@ def time_command(words: Sequence[str], environment: dict[str, str] | None = None
     return time.perf_counter() - began
 
 
+def with_cache_in(folder: str) -> dict[str, str]:
+    """Gives the environment of a command that chooses its own cache, as for a user, in a folder."""
+    kept = {key: value for key, value in os.environ.items() if not re.match(r"JAX_\w*CACHE", key)}
+    return kept | {"XDG_CACHE_HOME": f"{folder}/cache"}
+
+
+def spawned() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function: Callable[..., Result], *arguments: Any) -> tuple[Result, float]:
     """Calls a function in a new process, and gives its result and that process's peak GB.
 
@@ -107,7 +118,7 @@ def in_new_process(function: Callable[..., Result], *arguments: Any) -> tuple[Re
     """
     if not on_cpu():
         return _with_peak(function, *arguments)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with spawned() as pool:
         return pool.submit(_with_peak, function, *arguments).result()
 
 

@@ -127,7 +127,7 @@ class Placer(Option):
         """Applies the chosen rule, which is known not to be `without`."""
         own = [pack if rule is without else rule for rule in PLACERS.values()]
         rules = list(dict.fromkeys(own))
-        index = get_row(jnp.array([rules.index(rule) for rule in own]), self.index)
+        index = get_row(jnp.array([rules.index(rule) for rule in own]), jnp.int32(self.index))
         return switch(index, [functools.partial(rule, observation, need) for rule in rules])
 
 

@@ -138,7 +138,7 @@ def _is_built_in(policy: Policy) -> bool:
     return all(type(part).__module__.startswith("sched_jax.") for part in parts)
 
 
-def _kind(policy: Any) -> Hashable:
+def _kind(policy: Any) -> Any:
     leaves, structure = jax.tree.flatten(policy)
     return structure, tuple(
         (jnp.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves

@@ -24,12 +24,15 @@ _ALWAYS = """
     log2 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
     optimization_barrier or pad population_count pow random_bits random_fold_in random_gamma
     random_seed random_split random_unwrap random_wrap reduce reduce_and reduce_max reduce_min
-    reduce_or reduce_precision reduce_prod reduce_sum reduce_window_max reduce_window_min
-    reduce_window_sum rem remat2 reshape rev round rsqrt scan select_n shift_left
+    reduce_or reduce_precision reduce_prod reduce_sum
+    rem remat2 reshape rev round rsqrt scan select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
     stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
 """
-_LATELY = "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub sort top_k"
+_LATELY = """
+    reduce_window_max reduce_window_min reduce_window_sum scatter scatter-add scatter-max
+    scatter-min scatter-mul scatter-sub sort top_k
+"""
 # From this release on, a kernel may sort, scatter and call libraries, but is slow with a vector
 # times a matrix.
 _IS_LATE = jax.__version_info__ >= (0, 12, 1)
@@ -76,7 +79,7 @@ def rewritten(jaxpr: Jaxpr, *, has_options: bool) -> Jaxpr:
             done[id(value)] = value.replace(jaxpr=rewrite(value.jaxpr))
         return done.get(id(value), value)
 
-    def of_equation(eqn: JaxprEqn) -> JaxprEqn:
+    def of_equation(eqn: JaxprEqn) -> Any:
         if (form := _other_form(eqn, has_options)) is not None:
             call = _call_of(form[0], tuple(var.aval for var in eqn.invars), *form[1:])
             return eqn.replace(primitive=call.primitive, params=call.params)
@@ -93,7 +96,9 @@ def _other_form(eqn: Any, has_options: bool) -> tuple[Any, ...] | None:
     name, params = eqn.primitive.name, eqn.params
     if name == "dot_general":
         has_vector = min(var.aval.ndim for var in eqn.invars) == 1
-        if has_vector == _IS_LATE:
+        # XLA makes a sum of two vectors' product, and would hand a long one to a library.
+        is_long_sum = eqn.outvars[0].aval.ndim == 0 and _multiplications(eqn) > _LARGEST_PLAIN_SUM
+        if has_vector == _IS_LATE or is_long_sum:
             return _product, params["dimension_numbers"], eqn.outvars[0].aval.dtype
     if name in _REDUCTIONS and not has_options:
         shape, axes = eqn.invars[0].aval.shape, params["axes"]
@@ -115,7 +120,7 @@ def _call_of(function: Callable[..., Array], avals: tuple[Any, ...], *settings: 
 def _extreme(dtype: Any, end: str) -> Any:
     if jnp.issubdtype(dtype, jnp.floating):
         return {"min": -jnp.inf, "max": jnp.inf}[end]
-    return end == "max" if dtype == jnp.bool_ else getattr(jnp.iinfo(dtype), end)
+    return end == "max" if dtype == jnp.bool_ else getattr(np.iinfo(dtype), end)
 
 
 _REDUCTIONS: dict[str, tuple[Callable[[Array, Array], Array], Callable[[Any], Any]]] = {
@@ -139,8 +144,8 @@ def _beside_another(name: str, axes: tuple[int, ...], array: Array) -> Array:
     combine, start = _REDUCTIONS[name]
     arrays = (array, lax.full(array.shape, False))
     starts = (np.asarray(start(array.dtype)).astype(array.dtype), False)
-    result: Array = lax.reduce(arrays, starts, lambda a, b: (combine(a[0], b[0]), a[1]), axes)[0]
-    return result
+    result, idle = lax.reduce(arrays, starts, lambda a, b: (combine(a[0], b[0]), a[1]), axes)
+    return jnp.where(idle, starts[0], result)  # a result that nothing reads would be dropped
 
 
 def _product(numbers: Any, dtype: Any, left: Array, right: Array) -> Array:

@@ -40,6 +40,11 @@ _OPTIMISATIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,  # compiles a fifth faster than 3, and runs as fast
     "xla_cpu_prefer_vector_width": 512,  # a seventh faster where the CPU has AVX-512
 }
+# With these, a GPU runs whole loops and branches without the host. XLA leaves them off by default.
+BUFFERS = "SCHED_JAX_COMMAND_BUFFERS"
+_WITH_BUFFERS: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
+}
 # XLA aborts the process on a kernel that it cannot emit, so newer releases must be tried first.
 _TRIED_UP_TO = (0, 12)
 _ATTRIBUTE = "xla_cpu_small_call"
@@ -66,7 +71,9 @@ def is_optimised() -> bool:
 
 
 def guard() -> dict[str, Any]:
-    """Gives the compiler's options under which large sums come out right."""
+    """Gives the compiler's options for any program of ours on this device."""
+    if jax.default_backend() == "gpu" and os.environ.get(BUFFERS) == "1":
+        return _WITH_BUFFERS
     return _known(_WITHOUT_YNN) if jax.default_backend() == "cpu" else {}
 
 
@@ -143,8 +150,11 @@ def kernel(function: Callable[[], Tree]) -> Tree:
         return jax.core.eval_jaxpr(jaxpr, values), jnp.concatenate([jnp.zeros(1), *firsts])
 
     def call(*arguments: Any) -> Any:
-        results = using_every_argument(*arguments)
-        return (results if marker is None else lax.optimization_barrier(marker(results)))[0]
+        if marker is None:
+            return using_every_argument(*arguments)[0]
+        # The barriers keep XLA from moving constants in, and from dropping what nothing reads.
+        results = using_every_argument(*lax.optimization_barrier(arguments))
+        return lax.optimization_barrier(marker(results))[0]
 
     results = sequential_vmap(call)(*passed)
     return cast(Tree, jax.tree.unflatten(jax.tree.structure(like), results))

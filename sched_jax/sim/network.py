@@ -125,7 +125,8 @@ def _of_running(
     def of_row(place: Array, _: Rates) -> tuple[Array, Rates]:
         return get_row(holder, place), get_row(found.replace(link_load=None), place)
 
-    return update_rows(is_own, of_row, start).replace(link_load=found.link_load)
+    rates: Rates = update_rows(is_own, of_row, start)
+    return rates.replace(link_load=found.link_load)
 
 
 def _queued_bandwidth(

@@ -1,10 +1,14 @@
 """That the benchmark runs and computes its ratios; no time is asserted."""
 
+import os
 import shlex
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib import metadata
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +19,7 @@ from jax import lax
 from matrix import exhaustive
 
 from sched_jax import InputError, Results
-from sched_jax.bench import accelerator, agreement, counting, gpu_cost, scale
+from sched_jax.bench import accelerator, agreement, counting, gpu_cost, interfaces, scale
 from sched_jax.bench.timing import Timing, cold_compilation
 from sched_jax.runtime.compiler import Compiler
 
@@ -80,6 +84,41 @@ def test_effects_are_timed_off_and_on(command, monkeypatch):
 def test_bad_input(command, keys, message):
     status, _, err = command("bench", *keys.split())
     assert status == 1 and message in err and err.count("\n") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interface", list(interfaces._INTERFACES))
+def test_each_interface_runs_and_notes_its_second_call(interface, tmp_path):
+    interfaces._run_twice(interface, "srtf", 16, 8, 4, tmp_path / "again")
+    assert float((tmp_path / "again").read_text()) > 0
+
+
+def test_the_second_call_is_not_part_of_a_cold_or_warm_start(command, monkeypatch):
+    def made_up(words, variables):
+        cache = Path(variables["XDG_CACHE_HOME"])
+        seconds = 4 if cache.exists() else 10
+        cache.mkdir(exist_ok=True)
+        if "simulate" not in words:
+            (cache.parent / "again").write_text("1")
+        return seconds
+
+    monkeypatch.setattr(interfaces, "time_command", made_up)
+    rows = command("bench", "parts=[interfaces]", "policies=[srtf]")[1].splitlines()[-10:]
+    assert [row.split()[5:] for row in rows] == ([["10.0", "4.0"]] + [["9.0", "3.0", "1"]] * 4) * 2
+
+
+@pytest.mark.parametrize(("outcome", "cell"), [(1, "2.00x"), (2, "other results"), (None, "fails")])
+def test_command_buffers_are_tried_on_a_gpu(monkeypatch, outcome, cell):
+    def made_up(*_):
+        assert os.environ["SCHED_JAX_COMMAND_BUFFERS"] == "1"
+        if outcome is None:
+            raise BrokenProcessPool
+        return Timing(results_on("gpu", [outcome]), 0, 1)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(accelerator, "spawned", ThreadPoolExecutor)
+    monkeypatch.setattr(accelerator, "_time", made_up)
+    assert accelerator._with_buffers("srtf", 1, 1, Timing(results_on("gpu", [1]), 0, 2)) == cell
 
 
 def test_a_cold_compilation_reuses_no_program(monkeypatch):

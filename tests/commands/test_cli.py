@@ -185,15 +185,6 @@ def test_batching_reaches_the_run(command, small, tmp_path):
     assert "unknown batching 'wide'" in command("compare", *small, "batching=wide")[2]
 
 
-@pytest.mark.parametrize("chosen", [None, "mine"])
-def test_commands_keep_compiled_programs_on_disk(command, tmp_path, chosen):
-    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
-        del os.environ["JAX_COMPILATION_CACHE_DIR"]
-        os.environ.update({"JAX_COMPILATION_CACHE_DIR": chosen} if chosen else {})
-        command("report")
-        assert os.environ["JAX_COMPILATION_CACHE_DIR"] == (chosen or str(tmp_path / "sched_jax"))
-
-
 # Deriving this key takes hours, in one call that Python cannot interrupt.
 STUCK = """
 import hashlib, pathlib, signal

@@ -128,7 +128,9 @@ def test_a_step_over_many_seeds_lowers_for_accelerators():
 
     scenario, actor = sj.make_scenario(workload={"jobs": 16}), Exact(params=sizer().params)
     actor = sj.make_policy("dars", space="allocation") if IS_EXHAUSTIVE else actor
-    trainer = sj.make_trainer(actor, scenario, {"method": "actor_critic", "window": 8, "batch": 4})
+    trainer = sj.make_trainer(
+        actor, scenario, {"method": "actor_critic", "window": 8, "batch": 4}, batching="vmap"
+    )
     step = jax.vmap(lambda key: trainer.step(trainer.init(actor.params, key), key))
     module = lowered(step, jax.random.split(jax.random.key(0)))
     check_for_accelerators(re.sub(r".*(lu_pivots|getrf|LuDecomposition).*", "", module))

@@ -204,7 +204,7 @@ def test_the_sizes_are_those_of_exhaustive_search(seed):
     values = np.where(rng.random((4, 2, 4)) < 0.2, -np.inf, rng.random((4, 2, 4)))
     kind, pools, reserve = rng.integers(0, 2, 4), rng.integers(1, 9, 2), rng.random(2) / 2
     arrays = (
-        Offer(gpus[0], values, np.zeros(4)),
+        Offer(gpus[:, 0], values, np.zeros(4)),
         kind,
         pools,
         reserve[:, None] * (np.arange(9) > 0),

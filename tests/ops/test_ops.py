@@ -91,13 +91,10 @@ def test_an_inner_loop_of_a_kernel_reads_the_outer_counter_before_it_is_raised()
             return step + 1, rows.update_rows(due == step, lambda i, _: (i, step), stamps)
 
         start = (jnp.int32(0), jnp.zeros_like(due))
-        with lanes.serial():
-            return native.kernel(
-                lambda: jax.lax.while_loop(lambda c: c[0] <= due.max(), turn, start)
-            )
+        return native.kernel(lambda: jax.lax.while_loop(lambda c: c[0] <= due.max(), turn, start))
 
     due = np.int32([2, 0, 1, 1, 3])
-    ((_, stamps),) = native.lower(stamp, (due,), one_kernel=True).compile()(due)
+    ((_, stamps),) = native.lower(stamp, (due,)).compile()(due)
     np.testing.assert_array_equal(stamps, due)
 
 

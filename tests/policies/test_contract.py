@@ -31,7 +31,7 @@ from matrix import (
 
 import sched_jax as sj
 from sched_jax.bound.replicas import lower_bounds
-from sched_jax.runtime import native
+from sched_jax.runtime import emittable
 from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
@@ -52,25 +52,25 @@ def each_loop_is_one_cpu_kernel():
     Only this file runs `Recorded` policies, so it traces each of them here, cached or not.
     """
 
-    def must_fit(text, fits=native.fits_one_kernel):
-        assert fits(text), "the loop does not fit in one kernel"
-        return True
+    def must_fit(jaxpr, obstacles=emittable.obstacles):
+        assert not obstacles(jaxpr), "the loop does not fit in one kernel"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "fits_one_kernel", must_fit)
+        patch.setattr(emittable, "obstacles", must_fit)
         yield
 
 
-class Sorting(sj.Policy):
+class Solving(sj.Policy):
     def decide(self, memory, seen, key):
-        return memory, sj.Decision(seen.gpu_job, wake_after=seen.age.sort()[0])
+        solution = jax.numpy.linalg.solve(jax.numpy.diag(seen.age + 1), seen.age)
+        return memory, sj.Decision(seen.gpu_job, wake_after=solution[0])
 
 
-def test_a_policy_that_sorts_is_noticed():
-    if jax.default_backend() != "cpu" or native._kernel_marker() is None:
-        pytest.skip("loops are single kernels only on a CPU, with a JAX that was tried")
+def test_a_policy_that_calls_a_library_is_noticed():
+    if jax.default_backend() != "cpu":
+        pytest.skip("loops are single kernels only on a CPU")
     with pytest.raises(AssertionError, match="does not fit in one kernel"):
-        runner("pollux").run({"sorting": Sorting()}, 1)
+        runner("pollux").run({"solving": Solving()}, 1)
 
 
 def link_traffic(cluster, gpu_job, node_bytes):
@@ -212,7 +212,7 @@ def lanes(case):
     own = scenario(case).cluster
     larger = {"nodes": 2 * own.nodes, "nodes_per_rack": 4}
     scenarios = [*(scenario(case, load) for load in LOADS), scenario(case, LOADS[0], **larger)]
-    *sims, padding = (sj.make_sim(each, window=WINDOW) for each in scenarios)
+    *sims, padding = (sj.make_sim(each, window=WINDOW, batching="vmap") for each in scenarios)
     replicas = [*range(REPLICAS)] * len(LOADS) + [0]
     rows = [sim for sim in sims for _ in range(REPLICAS)]
     return sj.stack([*rows, padding]), sj.replica_key(0, np.array(replicas))

@@ -43,6 +43,29 @@ def test_a_changed_global_and_a_patched_class_give_fresh_numbers(trace_file, mon
     assert ends() == [110, 10]
 
 
+def test_an_edited_number_in_a_rule_gives_fresh_results_from_the_same_program(
+    trace_file, monkeypatch
+):
+    trace = trace_file([("long", 0, 4, 100), ("short", 0, 4, 10)])
+    scenario = sj.make_scenario(trace=trace, cluster={"nodes": 1}, physics="ideal")
+
+    def ends(sign):
+        rule = sj.Priority(lambda seen: sign * seen.remaining / seen.num_slots)
+        return sj.compare(scenario, {"it": rule}).jobs["end_time"].tolist()
+
+    def lower(*arguments, lower=native.lower):
+        program = lower(*arguments)
+        texts.add(program.text)  # by which the disk cache finds a program
+        return program
+
+    texts = set()
+    monkeypatch.setattr(native, "lower", lower)
+    assert ends(2.0) == [110, 10]
+    first = set(texts)
+    assert ends(-3.0) == [100, 110]
+    assert first and texts == first
+
+
 def test_each_run_traces_anew_but_compiles_only_what_is_new(monkeypatch):
     traces, compilations, compile_ = [], [], native.Program.compile
     monkeypatch.setattr(Compiler, "_by_content", {})
@@ -90,17 +113,40 @@ def one_kernel(monkeypatch):
     native._say_once.cache_clear()
 
     def run(function, values=VALUES):
-        program = native.lower(
-            lambda values: native.kernel(lambda: function(values)), (values,), one_kernel=True
-        )
+        program = native.lower(lambda x: native.kernel(lambda: function(x)), (values,))
         return program.compile()(values)[0].tolist(), program.is_one_kernel
 
     return run
 
 
-def test_a_large_reduction_is_one_kernel_and_a_sort_is_compiled_the_ordinary_way(one_kernel):
+def test_what_is_one_kernel_and_what_is_compiled_the_ordinary_way(one_kernel):
     assert one_kernel(lambda x: (x * 2).max(), jnp.arange(2.0**20)) == (2**21 - 2, True)
-    assert one_kernel(jnp.sort) == ([1, 2, 3], False)
+    assert one_kernel(jnp.sort) == ([1, 2, 3], jax.__version_info__ >= (0, 12, 1))
+    assert one_kernel(lambda x: jnp.fft.fft(x)[0].real) == (6, False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: (m @ m.T, m[0] @ m, m @ m[0], m[0] @ m[1]),
+        lambda m: jnp.einsum("bij,kbj->bik", m.reshape(4, 64, 16), m.reshape(64, 4, 16)),
+        lambda m: (m.sum(), m.max(axis=0), m[0].min(), (m > 0).all(), (m[0] > 7).any()),
+        lambda m: (m.astype(int).min(), jnp.prod(jnp.sign(m + 0.5)), (m > 0).max(), m[:0].sum()),
+        lambda m: (m.ravel() @ m.ravel(), m.cumsum(), (m * np.arange(64)).sum(axis=1)),
+        lambda m: jax.lax.reduce_window(m, 0.0, jax.lax.add, (4, 4), (4, 4), "VALID"),
+        lambda m: (jnp.argsort(m[0]), m[0].at[m[1].astype(int)].add(m[2]), jax.lax.top_k(m[0], 3)),
+    ],
+    ids=["products", "batched", "reductions", "kinds", "long", "pooling", "sorts"],
+)
+def test_a_kernel_needs_none_of_our_options_under_a_users_jit_and_vmap(function):
+    matrices = np.random.default_rng(0).integers(-8, 8, (2, 3, 64, 64)).astype(np.float32)
+
+    def in_kernel(matrix, empty):
+        return native.kernel(lambda: function(matrix + empty.sum()))
+
+    twice = jax.vmap(jax.vmap(in_kernel, (0, None)), (0, None))
+    found, expected = jax.jit(twice)(matrices, np.zeros(0)), jax.vmap(jax.vmap(function))(matrices)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def test_a_jax_that_was_not_tried_gets_one_warning_and_the_ordinary_way(one_kernel, monkeypatch):
@@ -122,25 +168,31 @@ AS_A_USER = """
 import os, sys
 import jax
 
-for name in ("xla_metadata", "compilation_cache", "serialize_executable"):
-    sys.modules[f"jax.experimental.{name}"] = None
+sys.modules["jax.experimental.xla_metadata"] = None
+jax.jit(abs)(1)  # which makes JAX look for a cache before there is one
 before = dict(jax.config.values), dict(os.environ)
 
 import sched_jax as sj
 
 public = [getattr(sj, name) for name in sj.__all__]
+assert jax.config.values == before[0]
 scenario = sj.make_scenario(physics="ideal", workload={"jobs": 4, "sizes": "lognormal"})
 print(len(sj.compare(scenario, ["srtf"], replicas=2, batching="vmap").jobs))
-assert jax.config.values == before[0]
+assert all("cache" in key for key, value in jax.config.values.items() if value != before[0][key])
 assert not [key for key in os.environ.keys() - before[1] if key.startswith(("JAX", "XLA"))]
 """
 
 
 @pytest.mark.slow
-def test_the_library_changes_no_setting_of_jax_and_needs_no_experimental_module(tmp_path):
+@pytest.mark.parametrize("folder", ["sched_jax", "mine", None])
+def test_a_script_gets_the_disk_cache_and_no_other_setting_of_jax(tmp_path, folder):
     variables = {key: value for key, value in os.environ.items() if "_CACHE_" not in key}
-    variables |= {"XDG_CACHE_HOME": str(tmp_path)}
+    variables |= {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_ENABLE_COMPILATION_CACHE": str(bool(folder)),
+    }
+    variables |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "mine")} if folder == "mine" else {}
     command = [sys.executable, "-c", AS_A_USER]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.stdout == "8\n" and done.returncode == 0, done.stderr
-    assert not list(tmp_path.glob("sched_jax"))
+    assert {path.parent.name for path in tmp_path.glob("*/*")} == {folder} - {None}

@@ -45,7 +45,7 @@ def rollouts(monkeypatch):
 def test_training_dars(rollouts):
     scenario = sj.make_scenario(workload={"jobs": 16}, cluster={"nodes": 8})
     dars, rule = (sj.make_policy(name, "pollux") for name in ("dars", "waterfill"))
-    played = episodes.Episodes(sj.make_sim(scenario, window=16))
+    played = episodes.Episodes(sj.make_sim(scenario, window=16, batching="vmap"))
     task = Scheduling(played, dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
     task.demonstrate(2)
     experience = task.collect(dars.params, KEY, 2)

@@ -1,5 +1,7 @@
 """The simulator as pure functions, which users jit and vmap."""
 
+from functools import partial
+
 import chex
 import jax
 import numpy as np
@@ -55,6 +57,25 @@ def test_a_full_window_gives_no_metrics_and_the_engine_is_float32_under_x64():
     assert found["finished"].tolist() == [True, False] and np.isnan(found["mean_jct"][1])
     assert found["mean_jct"].dtype == np.float32
     assert_as_compared({key: found[key][0] for key in found}, scenarios[0], 1)
+
+
+def test_under_vmap_on_a_cpu_replicas_take_turns_in_one_kernel():
+    def is_one_kernel(function):
+        keys = sj.replica_key(0, np.arange(2))
+        return "xla_cpu_small_call" in jax.jit(jax.vmap(function)).lower(keys).as_text()
+
+    def scanned(key):
+        def step(episode, _):
+            return env.step(episode, np.zeros(8))[0], None
+
+        return jax.lax.scan(step, env.reset(key)[0], length=3)[0].now
+
+    on_cpu, env = jax.default_backend() == "cpu", sj.make_env(small(), window=8)
+    sims = [sj.make_sim(small(), batching=batching) for batching in ("auto", "vmap")]
+    assert [is_one_kernel(partial(sim.rollout, SRTF)) for sim in sims] == [on_cpu, False]
+    assert is_one_kernel(env.by_replica(scanned)) == on_cpu
+    with pytest.raises(sj.InputError, match="unknown batching"):
+        sj.make_sim(batching="lanes")
 
 
 @pytest.mark.fresh_traces

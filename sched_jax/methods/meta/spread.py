@@ -77,4 +77,5 @@ def spread_of(
         return edge.least(edge.capacity), edge.least(shared), -edge.on_its_type(tenants.slowness)
 
     narrowest, busiest, pace = rings.least(limits)
-    return Spread(*rings.crossings(NIC_LEVEL), narrowest, busiest, jnp.maximum(-pace, 1)), load
+    (nodes,) = rings.crossings(NIC_LEVEL)
+    return Spread(nodes, narrowest, busiest, jnp.maximum(-pace, 1)), load
