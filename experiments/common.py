@@ -68,11 +68,14 @@ def scenario_from(values: dict[str, Any], sources: Sources | None = None) -> Sce
         raise InputError(f"trace must be the path of a file, not {values['trace']!r}")
     own, sources = values["scenario"], {} if sources is None else sources
     for key in own:
-        check_choice("scenario key", key, ("name", "preset", "conventions", *SCENARIO_KEYS))
+        check_choice(
+            "scenario key", key, ("name", "preset", "is_named", "conventions", *SCENARIO_KEYS)
+        )
     conventions = own.get("conventions") or {}
     check_knobs("scenario.conventions", conventions, tuple(POLICIES))
     given = [key for key in SCENARIO_KEYS if values[key] is not None]
-    scenario = make_scenario(preset_of(values), **{k: built(k, values[k], sources) for k in given})
+    preset = preset_of(values) if own.get("is_named", True) else None
+    scenario = make_scenario(preset, **{k: built(k, values[k], sources) for k in given})
     return dataclasses.replace(
         scenario, name=str(own["name"]), conventions=merged(scenario.conventions, conventions)
     )

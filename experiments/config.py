@@ -81,6 +81,8 @@ def _as_changes(values: dict[str, Any], hydra: Any) -> dict[str, Any]:
         shipped.pop(key, None)
     values = _without(values, shipped, "")
     scenario = {"name": chosen.get("scenario") or "pollux", **(values.get("scenario") or {})}
+    if values.get("trace") and scenario["name"] == "pollux" and "scenario" not in stated:
+        scenario["is_named"] = False  # so the trace's jobs take their recorded durations
     # A scenario's file without `@package _global_` has its keys here.
     inside = {key: scenario.pop(key) for key in SCENARIO_KEYS if key in scenario}
     unset = [key for key in inside if values.get(key) is None]

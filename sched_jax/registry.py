@@ -53,10 +53,11 @@ def _make_heuristic(
     name: str, scenario: Scenario | None, checkpoint: Path | None, knobs: Mapping[str, Any]
 ) -> Policy:
     stored = {} if checkpoint is None else stored_knobs(name, checkpoint)
-    knobs = {**default_knobs(name), **scenario_knobs(name, scenario), **stored, **knobs}
+    blank = POLICIES[name].default
+    knobs = {**default_knobs(name), **scenario_knobs(name, scenario, blank), **stored, **knobs}
     if "placer" in knobs:
         knobs["placer"] = as_placer(knobs["placer"], scenario)
-    return with_knobs(name, POLICIES[name].default, knobs)
+    return with_knobs(name, blank, knobs)
 
 
 class Record(NamedTuple):

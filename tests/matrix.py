@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
+from sched_jax.policies.quotas import Quotas
 from sched_jax.registry import POLICIES, at_home_in
 from sched_jax.scenario.building import build
 from sched_jax.sim.programs import opened
@@ -93,9 +94,19 @@ def scenario(case, load=4.0, pause=30.0, **cluster):
     return sj.make_scenario(**settings)
 
 
+class RecordedQuotas(Quotas):
+    """Lets `Recorded` keep the decision that is carried out, and not the policy's wish."""
+
+    def decide(self, *arguments):
+        (inner, _, ranks), rationing, decision = super().decide(*arguments)
+        return (inner, (decision.gpu_job, decision.server_job), ranks), rationing, decision
+
+
 @functools.cache
 def _built(case, load, pause):
-    return build(scenario(case, load, pause))
+    world, workload = build(scenario(case, load, pause))
+    quotas = world.quotas and RecordedQuotas(world.quotas.gpus, world.quotas.borrow)
+    return world.replace(quotas=quotas), workload
 
 
 class Recorded(sj.Policy):
@@ -105,9 +116,6 @@ class Recorded(sj.Policy):
 
     def services(self):
         return self.inner.services()
-
-    def order(self, memory, observation):
-        return self.inner.order(memory[0], observation)
 
     def init(self, observation):
         servers = observation.servers and observation.servers.server_job

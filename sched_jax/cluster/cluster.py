@@ -96,6 +96,12 @@ class Cluster(PyTreeNode):
             return self.has_gpu.shape[1]
         return jnp.sum(self.has_gpu, axis=1, dtype=jnp.int32).max()
 
+    def with_gpus(self, has_gpu: Bool[Array, "nodes bays"]) -> "Cluster":
+        """Gives the cluster that has only these of its GPUs."""
+        # With this mask, the cluster counts its GPUs rather than reading an array's length.
+        is_real = jnp.ones(self.num_nodes, bool) if self.is_real is None else self.is_real
+        return self.replace(has_gpu=has_gpu, is_real=is_real)
+
     def best_case(
         self, gpus: Int[Array, "*shape"]
     ) -> tuple[Int[Array, "*shape"], Float[Array, "*shape"]]:

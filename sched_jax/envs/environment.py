@@ -12,23 +12,26 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from ..errors import InputError, check_count
-from ..ops.lanes import Flag, select, while_any
+from ..ops.lanes import Flag, select, when, while_any
 from ..ops.pytree import PyTreeNode
 from ..placement.place import place
 from ..policies.queue import Queue
+from ..policies.tasks import Shares, hand_out
 from ..runtime.devices import is_vectorised
 from ..scenario.building import build, make_scenario
 from ..scenario.presets import Scenario
 from ..sim import engine
 from ..sim.core import Arguments, Episode, Result, Sim
+from ..sim.derivatives import undifferentiable
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.metrics import jct_so_far
+from ..sim.sizing import MAX_WINDOW, default_window
 from ..sim.state import State
 
 Action = Float[Array, " slots"] | Decision
 RewardFn = Callable[[Observation, Observation, dict[str, Array]], ArrayLike]
-MAX_WINDOW = 65_536
 _HOUR = 3600.0
+_CRAWL = 100.0  # times a job's duration
 
 
 class Transition(NamedTuple):
@@ -55,8 +58,16 @@ class _Acting(Policy):
             return memory, self.action
         present, priority = observation.present, self.action
         queue = Queue.empty(len(present)).sorted(present, priority, observation.arrival_rank)
-        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
         wake_after = jnp.where(jnp.any(present & jnp.isnan(priority)), jnp.nan, jnp.inf)
+        if observation.servers is not None:
+            rank, wanted = len(present) - queue.positions(), observation.request.gpus
+
+            def pair_score(shares: Shares) -> tuple[float, float, Array]:
+                return 0, 0, jnp.where(shares.workers < wanted, rank, 0.0)
+
+            decision = hand_out(observation, pair_score, "topology")
+            return memory, decision.replace(wake_after=wake_after)
+        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
         return memory, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
 
 
@@ -98,7 +109,7 @@ class Env(PyTreeNode):
         episode = sim.step(
             unasked, Episode(jobs, engine.init(sim.world, unasked, jobs, key, sim.window))
         )
-        return episode, sim.observe(episode, unasked)
+        return episode, sim.observe(episode)
 
     def step(self, episode: Episode, action: Action) -> Transition:
         """Runs to the next decision. An episode that is over stays as it is, with no reward.
@@ -106,25 +117,29 @@ class Env(PyTreeNode):
         Args:
             episode: The state that `reset` or the last step gave.
             action: A whole `Decision`, or a priority for each slot. Jobs then get the GPUs that
-                they requested, least value first, with preemption.
+                they requested, least value first, with preemption, and a server for each worker
+                where they need servers.
 
         Returns:
             A named tuple of `episode`, `observation`, `reward`, `terminated` and `truncated`.
         """
         if not isinstance(action, Decision) and jnp.shape(action) != (self.window,):
             raise InputError(f"an action has the shape ({self.window},), not {jnp.shape(action)}")
-        return self.by_replica(self._step)(episode, action)
+        if not isinstance(action, Decision):
+            action = jax.lax.stop_gradient(action)  # only the order of priorities matters
+        env, episode, action = undifferentiable((self, episode, action))
+        return self.by_replica(env._step)(episode, action)
 
     def _step(self, episode: Episode, action: Action) -> Transition:
-        sim, policy, jobs = self._sim, _Acting(action, self._services), episode.jobs
+        sim, policy = self._sim, _Acting(action, self._services)
         after = sim.step(policy, episode)
         if after.state.may_decide is not None or after.state.available is not None:
             after = self._to_next_round(policy, after)
-        seen, truncated = sim.observe(after, policy), after.done & ~after.finished
+        seen, truncated = sim.observe(after), after.done & ~after.finished
         if self._reward is None:
-            reward = (jct_so_far(jobs, episode.state) - jct_so_far(jobs, after.state)) / _HOUR
+            reward = (_charged_jct(episode) - _charged_jct(after)) / _HOUR
         else:
-            own = self._reward(sim.observe(episode, policy), seen, _totals(episode, after))
+            own = self._reward(sim.observe(episode), seen, _totals(episode, after))
             if not isinstance(own, Array | np.ndarray | np.generic | int | float) or jnp.ndim(own):
                 raise InputError(f"reward must return one number, not {own!r}")
             reward = jnp.where(episode.done, 0, jnp.asarray(own, jnp.float32))
@@ -167,6 +182,20 @@ class Env(PyTreeNode):
         return Episode(jobs, while_any(is_between_rounds, step, episode.state))
 
 
+def _charged_jct(episode: Episode) -> Float[Array, ""]:
+    """Gives the mean JCT so far. In an episode that is cut short, the other jobs end very late."""
+    jobs, state = episode.jobs, episode.state
+
+    def forfeit() -> Array:
+        is_left = state.accounts.starts == 0
+        # This is time enough to run all jobs one after another, or the longest at a crawl.
+        ahead = jnp.maximum(jobs.duration.sum(), _CRAWL * jnp.max(is_left * jobs.duration))
+        end = jnp.maximum(episode.now, jobs.submit.high[-1]) + ahead
+        return jnp.mean(is_left * (end - jnp.maximum(episode.now, jobs.submit.high)))
+
+    return jct_so_far(jobs, state) + when(episode.done & ~episode.finished, forfeit, jnp.float32(0))
+
+
 def _totals(before: Episode, after: Episode) -> dict[str, Array]:
     """Adds up, over all jobs, what happened between two states of an episode."""
     old, new, jobs = before.state, after.state, before.jobs
@@ -180,7 +209,7 @@ def _totals(before: Episode, after: Episode) -> dict[str, Array]:
 
     return {
         "seconds": new.now.since(old.now),
-        "job_seconds": (jct_so_far(jobs, new) - jct_so_far(jobs, old)) * len(jobs.duration),
+        "job_seconds": (_charged_jct(after) - _charged_jct(before)) * len(jobs.duration),
         "gpu_seconds": added("gpu_time"),
         "jobs_ended": new.ended - old.ended,
         "starts": added("starts"),
@@ -190,14 +219,15 @@ def _totals(before: Episode, after: Episode) -> dict[str, Array]:
 
 
 def make_sim(
-    scenario: Scenario | str = "pollux", *, window: int = 64, batching: str = "auto"
+    scenario: Scenario | str = "pollux", *, window: int | None = None, batching: str = "auto"
 ) -> Sim:
     """Makes a simulator of one cluster, whose functions can be jitted and vmapped.
 
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         window: The most jobs that can be present at once. A replica that needs more stops
-            unfinished. The cost of an event grows with it.
+            unfinished. By default it holds all of up to 2,048 jobs, and for more jobs several times
+            their longest queue under `fifo`. The cost of an event grows with it.
         batching: How replicas run under `jax.vmap`: `serial` lets them take turns, and `vmap` keeps
             them side by side. `auto` is `serial` on a CPU and `vmap` elsewhere.
 
@@ -205,6 +235,7 @@ def make_sim(
         A `Sim`, which is a pytree.
     """
     world, workload = build(make_scenario(scenario) if isinstance(scenario, str) else scenario)
+    window = default_window(world, workload.source) if window is None else window
     window = check_count("window", window, 1, MAX_WINDOW)
     sim = Sim(world, workload.source, window, not is_vectorised(batching))
     with jax.enable_x64(False):
@@ -221,7 +252,7 @@ def _dtype(number: Any) -> np.dtype[Any]:
 def make_env(
     scenario: Scenario | str = "pollux",
     *,
-    window: int = 128,
+    window: int | None = None,
     services: Services | None = None,
     reward: RewardFn | None = None,
     batching: str = "auto",
@@ -230,20 +261,22 @@ def make_env(
 
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
-        window: The most jobs that can be present at once, and so the size of an action.
+        window: The most jobs that can be present at once, and so the size of an action. By default
+            it is that of `make_sim`.
         services: What the runtime does for jobs, such as tuning their batch sizes. Pass
             `policy.services()` to train under the physics that `compare` scores that policy on.
         reward: A pure JAX function `reward(before, after, totals)` of the observations on either
             side of a step and of a dict of what happened in it: `seconds`, `job_seconds`,
             `gpu_seconds`, `jobs_ended`, `starts`, `cross_node_bytes` and `cross_rack_bytes`.
-            Without one, an episode's rewards add up to minus its mean JCT in hours.
+            Without one, an episode's rewards add up to minus its mean JCT in hours. If an
+            episode is truncated, those rewards and `job_seconds` charge for the jobs left undone.
         batching: How environments run under `jax.vmap`, as for `make_sim`.
 
     Returns:
         An environment with `reset`, `step` and `features`.
     """
     sim = make_sim(scenario, window=window, batching=batching)
-    services = Services() if services is None else services
+    services = Services(places_servers=True) if services is None else services
     if not isinstance(services, Services):
         raise InputError(f"services must be what policy.services() gives, not {services!r}")
     if sim.world.seats and not services.places_servers:
@@ -257,7 +290,7 @@ def make_vector_env(
     scenario: Scenario | str = "pollux",
     *,
     num_envs: int,
-    window: int = 128,
+    window: int | None = None,
     services: Services | None = None,
     reward: RewardFn | None = None,
 ) -> Any:
@@ -266,7 +299,8 @@ def make_vector_env(
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         num_envs: The number of clusters.
-        window: The most jobs that can be present at once, and so the size of an action.
+        window: The most jobs that can be present at once, and so the size of an action. By default
+            it is that of `make_sim`.
         services: What the runtime does for jobs, as for `make_env`.
         reward: Your own reward function, as for `make_env`.
 
@@ -279,6 +313,4 @@ def make_vector_env(
     except ImportError as error:
         raise InputError("make_vector_env needs Gymnasium: pip install gymnasium") from error
     env = make_env(scenario, window=window, services=services, reward=reward)
-    if env._sim.world.seats:
-        raise InputError("priorities cannot place parameter servers; use make_env, with decisions")
     return ClusterVectorEnv(env, check_count("num_envs", num_envs, 1, 2**20))

@@ -1,5 +1,7 @@
 """The estimates that policies see under `knowledge=online`, made from observations so far."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -76,7 +78,7 @@ class Online(Knowledge):
             key = jax.random.fold_in(size_key, get_row(slots.facts.index, slot))
             return slot, jnp.exp(self.size_error * jax.random.normal(key))
 
-        sizes = beliefs.sizes.with_history(slots)
+        sizes = beliefs.sizes.with_history(slots, world.time_scale)
         sizes = when(self.loss_fit, lambda: sizes.with_losses(slots, loss_key), sizes)
         speeds = beliefs.speeds
         if speeds is not None:
@@ -86,20 +88,21 @@ class Online(Knowledge):
         misjudged = slots.is_new & (self.size_error > 0)
         return Beliefs(sizes, speeds, update_rows(misjudged, draw_factor, beliefs.size_factor))
 
-    def _remaining(self, state: State) -> Float[Array, " slots"]:
+    def _remaining(self, state: State, time_scale: Any) -> Float[Array, " slots"]:
         slots = state.slots
         if self.predictor == "oracle":
             return slots.remaining.high
         if slots.facts.predicted is None:
             sizes: SizeBeliefs = state.beliefs.sizes
-            return sizes.remaining(slots)
+            return sizes.remaining(slots, time_scale)
         left = slots.facts.predicted - slots.progress
         return jnp.maximum(jnp.where(left > 0, left, slots.progress / 2), MIN_SECONDS)
 
     def show(self, state: State, truth: Observation) -> Observation:
         slots, beliefs = state.slots, state.beliefs
         # Stored, so that it is rounded alike whichever policies share the program.
-        remaining = materialised(self._remaining(state) * beliefs.size_factor, state.decisions)
+        remaining = self._remaining(state, truth.time_scale) * beliefs.size_factor
+        remaining = materialised(remaining, state.decisions)
         # The default target is a multiple of the duration, so showing it would reveal the duration.
         guessed = TARGET_PER_DURATION * (slots.progress + remaining)
         target = jnp.where(slots.facts.has_target, truth.request.target, guessed)

@@ -19,10 +19,10 @@ _LOG_UNITS = 16  # logarithms are summed as integers, so that no order of additi
 _REFIT_GROWTH = 1.25  # a curve is refitted once it has this many times the points
 
 
-def _unit(slots: Slots) -> Float[Array, " slots"]:
+def _unit(slots: Slots, time_scale: float) -> Float[Array, " slots"]:
     """Returns the first guess of each job's length, which is the unit that history is kept in."""
     if slots.facts.epoch is None:
-        return jnp.full_like(slots.progress, _FIRST_GUESS_SECONDS)
+        return jnp.full_like(slots.progress, _FIRST_GUESS_SECONDS * time_scale)
     return slots.facts.epoch * _FIRST_GUESS_EPOCHS
 
 
@@ -42,7 +42,7 @@ class SizeBeliefs(PyTreeNode):
         ones = jnp.ones(num_slots, jnp.float32)
         return SizeBeliefs(by_model, by_model, by_slot > 0, by_slot, ones, by_slot, ones)
 
-    def with_history(self, slots: Slots) -> "SizeBeliefs":
+    def with_history(self, slots: Slots, time_scale: float) -> "SizeBeliefs":
         def record(slot: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             model, size = get_row((self.model, self.size), slot)
             ended, log_sum = get_row(totals, model)
@@ -56,7 +56,7 @@ class SizeBeliefs(PyTreeNode):
             log_sum=log_sum,
             was_present=slots.present,
             model=slots.facts.request.model,
-            size=slots.facts.duration / _unit(slots),
+            size=slots.facts.duration / _unit(slots, time_scale),
             fitted_points=jnp.where(slots.is_new, 0, self.fitted_points),
         )
 
@@ -82,10 +82,10 @@ class SizeBeliefs(PyTreeNode):
             fitted_points=jnp.where(due, points, self.fitted_points),
         )
 
-    def remaining(self, slots: Slots) -> Float[Array, " slots"]:
+    def remaining(self, slots: Slots, time_scale: float) -> Float[Array, " slots"]:
         """Estimates each job's remaining work, as at least a fixed share of its progress."""
         typical = jnp.exp(self.log_sum / (_LOG_UNITS * (self.ended + 1.0)))
-        total = gather(typical, slots.facts.request.model) * _unit(slots)
+        total = gather(typical, slots.facts.request.model) * _unit(slots, time_scale)
         by_history = jnp.maximum(total - slots.progress, slots.progress / 2)
         if slots.facts.epoch is None:
             return by_history

@@ -64,7 +64,7 @@ def _bounds(setup: Setup, scenario: str, policy: str) -> pd.Series:
 
 def _changed(name: str, scenario: str) -> str:
     defaults, used = knobs_of(POLICIES[name].default), knobs_of(make_policy(name, scenario))
-    tuned = scenario_knobs(name, make_scenario(scenario))
+    tuned = scenario_knobs(name, make_scenario(scenario), POLICIES[name].default)
     if "placer" in tuned:  # a placer that another policy lends is known only by this name
         used = {"placer": tuned["placer"]} | used
     # The scenario's `dars` may be of the other space, which has further knobs.

@@ -19,7 +19,7 @@ Allocation = Int[Array, "nodes bays"]
 Arrange = Callable[[Allocation, Int[Array, " slots"], Bool[Array, " slots"]], Allocation]
 
 MAX_MIGRATIONS = 64
-_HORIZON = 3600.0  # seconds for which a placement is expected to last, at most
+_HORIZON = 3600.0  # seconds for which a placement is expected to last at most, at a time scale of 1
 _LEAST_LOSS = 0.02  # of a job's time, for it to be worth a look
 
 
@@ -59,13 +59,15 @@ def migrate(
         return _Plan(gpu_job, expected, moved)
 
     def work_ahead(plan: _Plan) -> Array:
-        return jnp.minimum(observation.remaining, _HORIZON / plan.expected.seconds)
+        return jnp.minimum(
+            observation.remaining, _HORIZON * observation.time_scale / plan.expected.seconds
+        )
 
     def is_better(plan: _Plan, trial: _Plan) -> Array:
         saved = work_ahead(plan) * (plan.expected.seconds - trial.expected.seconds)
         saved = weight * (saved - pause * (trial.moved.astype(jnp.int32) - plan.moved))
         gain, loss = (stable_mean(jnp.maximum(x, 0), running) for x in (saved, -saved))
-        return (gain > 1.01 * loss) & (gain > 1e-2)
+        return (gain > 1.01 * loss) & (gain > 1e-2 * observation.time_scale)
 
     def worst(plan: _Plan, untried: Array) -> Array:
         lost = plan.expected.seconds - plan.expected.ideal

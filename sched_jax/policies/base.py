@@ -21,9 +21,14 @@ UNLIMITED = 1e6  # as a multiple of a count of GPUs
 _PLACERS_TO_TRY = ("pack", "spread", "emptiest", "topology", "forecaster")
 
 
-def knob(default: Any, *to_try: Any, low: float = 0, high: float = 1e12) -> Any:
-    """Declares a traced setting, with the values that tuning tries and the allowed range."""
-    metadata = {"to_try": to_try, "range": (low, high)}
+def knob(
+    default: Any, *to_try: Any, low: float = 0, high: float = 1e12, follows: str | None = None
+) -> Any:
+    """Declares a traced setting, with the values that tuning tries and the allowed range.
+
+    A knob with a unit of time or work `follows` one of the factors of `scenario.scale.Scale`.
+    """
+    metadata = {"to_try": to_try, "range": (low, high), "follows": follows}
     return struct.field(default=default, metadata=metadata, kw_only=True)
 
 
@@ -54,7 +59,7 @@ class Heuristic(Policy):
     placer: Placer | ModelPlacer | str = knob("topology", *_PLACERS_TO_TRY)
     mapper: str = mapper_knob()
     migrations: int = static_knob(0, 0, 2, high=MAX_MIGRATIONS)  # jobs to try to move in a decision
-    migration_cost: float = knob(60.0, 20.0, 60.0, 180.0)  # seconds
+    migration_cost: float = knob(60.0, 20.0, 60.0, 180.0, follows="pause")  # seconds
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):

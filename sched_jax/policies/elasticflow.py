@@ -2,26 +2,29 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from ..ops.rows import get_row
+from ..ops.lanes import Flag, while_any
+from ..ops.rows import first_best
 from ..sim.interface import Observation
 from .base import Elastic, Grant, knob
-from .knapsack import Offer, choose, sizes_and_speeds, work_left
+from .greedy import speed_on
+from .knapsack import work_left
 from .queue import Queue
 
-_AFTER_DEADLINES = 1e10  # seconds; puts the jobs without a deadline in reach behind the others
+_RESOLUTION = 1e-4  # of a relative change in GPU time; rounding must not order linear jobs
 
 
 class ElasticFlow(Elastic):
     """Gives each job the fewest GPUs that meet its deadline, earliest deadline first.
 
-    The GPUs that are left go where they add the most speed. The paper turns away a job whose
-    deadline cannot be met. Here it runs as the jobs without a deadline do, shortest first.
+    The GPUs that are left double one job after another, each time the one whose GPU time grows
+    least for each GPU. The paper turns away a job whose deadline cannot be met. Here it runs as the
+    jobs without a deadline do, shortest first.
     """
 
     margin: float = knob(1.2, 1.0, 1.2, 1.5, 2.0, low=1)  # the factor on a job's remaining time
-    keep_bonus: float = knob(0.2, 0.0, 0.05, 0.2, 0.5)  # for the same size
+    keep_bonus: float = knob(0.2, 0.0, 0.05, 0.2, 0.5)  # on growing back to its size
 
     def _shares(self, observation: Observation) -> tuple[Int[Array, " slots"], Array]:
         """Gives each job's minimum satisfactory share, or 0, and the time to its deadline."""
@@ -39,21 +42,31 @@ class ElasticFlow(Elastic):
         share = jnp.where(with_margin < 2**30, with_margin, fewest(1.0))
         return jnp.where((share < 2**30) & (left < jnp.inf), share, 0), left
 
-    def order(self, memory: Queue, observation: Observation) -> Float[Array, " slots"]:
-        share, left = self._shares(observation)
-        return jnp.where(share > 0, left, _AFTER_DEADLINES * work_left(observation))
-
     def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         request, total = observation.request, observation.cluster.num_gpus
-        order, (share, _) = self.order(memory, observation), self._shares(observation)
+        share, left = self._shares(observation)
+        order = jnp.where(share > 0, -1 / left, work_left(observation))
         queue = memory.sorted(observation.present, order, observation.arrival_rank)
-        granted = queue.fill(jnp.where(share > 0, share, request.min_gpus), total)
-
-        def offer(position: Array, slot: Array) -> Offer:
-            gpus, usable, speeds = sizes_and_speeds(observation, slot)
-            worth = gpus[0] * speeds / speeds[0]
-            worth *= 1 + self.keep_bonus * (gpus == get_row(observation.gpus, slot))
-            return Offer(gpus[0], jnp.where(usable, worth, -jnp.inf)[None], 0.0)
-
-        gpus = choose(queue, offer, (total - granted.sum())[None], held=granted).gpus
+        gpus = queue.fill(jnp.where(share > 0, share, request.min_gpus), total)
+        if observation.scaling.shape[1] > 1:
+            gpus = self._grown(observation, gpus)
         return queue, Grant(gpus)
+
+    def _grown(self, seen: Observation, gpus: Int[Array, " slots"]) -> Int[Array, " slots"]:
+        slots = jnp.arange(seen.num_slots)
+
+        def with_cheapest(gpus: Array) -> tuple[Array, Array, Array]:
+            doubled = jnp.minimum(2 * gpus, seen.request.max_gpus)
+            now, then = speed_on(seen, slots, gpus), speed_on(seen, slots, doubled)
+            growth = jnp.round((doubled * now / (gpus * then) - 1) / _RESOLUTION)
+            cost = growth * gpus * seen.remaining / (now * (doubled - gpus))
+            cost /= 1 + self.keep_bonus * ((doubled <= seen.gpus) & (cost > 0))
+            fits = (doubled > gpus) & (doubled - gpus <= seen.cluster.num_gpus - gpus.sum())
+            able = fits & (then > now * (1 + _RESOLUTION))
+            return gpus, doubled, first_best(able, jnp.where(able, -cost, 0), -seen.arrival_rank)
+
+        def grow(carry: tuple[Array, Array, Array], _: Flag) -> tuple[Array, Array, Array]:
+            gpus, doubled, slot = carry
+            return with_cheapest(jnp.where(slots == slot, doubled, gpus))
+
+        return while_any(lambda carry: carry[2] < len(slots), grow, with_cheapest(gpus))[0]

@@ -42,7 +42,7 @@ class Forecaster(Elastic):
         queue = memory.sorted(observation.present, work, observation.arrival_rank)
         now = forecast(observation, observation.gpu_job, observation.gpus)
         slowness, in_a_rack = slowness_by_type(observation), _most_in_a_rack(observation)
-        uplink = links.widest(RACK_LEVEL)
+        uplink, hour = links.widest(RACK_LEVEL), 3600 * observation.time_scale
         uplink_load = gather(now.link_load, links.link_above[RACK_LEVEL])
         across_racks = uplink / (1 + stable_mean(uplink_load, cluster.has_gpu.any(axis=1)))
         across_racks = jnp.minimum(across_racks, links.widest(NIC_LEVEL))
@@ -65,7 +65,7 @@ class Forecaster(Elastic):
             paused = remaining * seconds / (remaining * seconds + self.migration_cost)
             worth *= jnp.where(is_held, 1 + self.keep_bonus, paused)
             log_weight = self.rank_exponent * jnp.log(1 - position / queue.length)
-            weight = jnp.exp(log_weight - self.work_exponent * jnp.log(left / 3600))
+            weight = jnp.exp(log_weight - self.work_exponent * jnp.log(left / hour))
             # Any job may run on idle GPUs, however little it is worth there.
             return Offer(
                 gpus[0], jnp.where(usable, weight * jnp.maximum(worth, 1e-6), -jnp.inf), 0.0

@@ -19,8 +19,8 @@ _HALVINGS = 16
 
 class Received(PyTreeNode):
     queue: Queue
-    average: Float[Array, " slots"]  # of `current`, over the recent rounds
-    current: Float[Array, " slots"]  # GPUs held, times their speed over the cluster's mean
+    # Of the GPUs held, times their speed over the cluster's mean, in the recent rounds.
+    average: Float[Array, " slots"]
     age: Float[Array, " slots"]
     joined: Float[Array, " slots"]  # its age when a plan first had it
     planned_at: Float[Array, ""]
@@ -36,7 +36,7 @@ class Gavel(Heuristic):
     and solves that assignment. The time shares converge on the program's.
     """
 
-    interval: float = knob(360.0, 180.0, 360.0, 1080.0, 3600.0, low=1)
+    interval: float = knob(360.0, 180.0, 360.0, 1080.0, 3600.0, low=0.01, follows="round")
     memory_rounds: float = knob(30.0, 3.0, 10.0, 30.0, 100.0, low=1)
     keep_bonus: float = knob(0.0, 0.0, 0.1, 0.5, 2.0, 8.0)  # for staying on the same GPUs
     # With `finish_time`, it minimises the worst ratio of a job's JCT to that on an equal share.
@@ -50,7 +50,7 @@ class Gavel(Heuristic):
     def init(self, observation: Observation) -> Received:
         zero = jnp.zeros_like(observation.age)
         queue, never = Queue.empty(observation.num_slots), jnp.float32(-jnp.inf)
-        return Received(queue, zero, zero, zero, zero, never, zero, zero, zero)
+        return Received(queue, zero, zero, zero, never, zero, zero, zero)
 
     def allot(self, memory: Received, observation: Observation) -> tuple[Received, Grant]:
         wanted, present = observation.request.gpus, observation.present
@@ -64,7 +64,8 @@ class Gavel(Heuristic):
         joined = jnp.where(is_unplanned, observation.age, memory.joined) * (self.replan > 0)
         horizon = jnp.clip(observation.age - joined, 1e-3, self.memory_rounds * self.interval)
         recent = jnp.clip((observation.age - memory.age) / horizon, 0, 1)
-        average = memory.average + recent * (memory.current - memory.average)
+        held = _on_type(throughput, observation.gpus, kind_held)
+        average = memory.average + recent * (held - memory.average)
         average = jnp.where(observation.is_new, 0, average)
         memory = self._planned(memory, observation)
         received = average / memory.share.clip(1e-3) + 0.05
@@ -82,8 +83,7 @@ class Gavel(Heuristic):
 
         queue = by_arrival(memory.queue, observation)
         choice = choose(queue, offer, capacity, prices)
-        chosen = (choice.gpus[:, None] > 0) & (kinds == choice.gpu_type[:, None])
-        current = jnp.where(chosen, throughput, 0).sum(axis=1)
+        current = _on_type(throughput, choice.gpus, choice.gpu_type)
         wanting = jnp.any(present & (current < throughput.max(axis=1) * (1 - 1e-6)))
         grant = Grant(
             choice.gpus,
@@ -91,7 +91,7 @@ class Gavel(Heuristic):
             wake_after=jnp.where(wanting, self.interval, jnp.inf),
         )
         return memory.replace(
-            queue=queue, average=average, current=current, age=observation.age, joined=joined
+            queue=queue, average=average, age=observation.age, joined=joined
         ), grant
 
     def _planned(self, memory: Received, observation: Observation) -> Received:
@@ -113,6 +113,13 @@ class Gavel(Heuristic):
             planned_at=jnp.where(is_due, observation.now, memory.planned_at),
             share=jnp.where(is_due, share, jnp.where(observation.is_new, 0, memory.share)),
         )
+
+
+def _on_type(
+    throughput: Float[Array, "slots types"], gpus: Array, kind: Array
+) -> Float[Array, " slots"]:
+    is_held = (gpus[:, None] > 0) & (jnp.arange(throughput.shape[1]) == kind[:, None])
+    return jnp.where(is_held, throughput, 0).sum(axis=1)
 
 
 def _fair_finishing(observation: Observation, fair_jct: Float[Array, " slots"]) -> Array:

@@ -9,10 +9,11 @@ from ..ops.pytree import PyTreeNode
 from ..ops.rows import gather, get_row, least, set_row
 from ..sim.interface import Observation
 from .base import Grant, Heuristic, knob
-from .history import Ended, Running
+from .history import Glance, Job
 from .queue import Queue
 
-# Attained service is counted in bins, each twice as wide as the last. These are their GPU-seconds.
+# Attained service is counted in bins, each twice as wide as the last. These are their GPU-seconds
+# at a time scale of 1.
 _BINS = 24
 _EDGES = np.append(0, 60 * 2.0 ** np.arange(_BINS)).astype(np.float32)
 _PAST = np.triu(np.ones((_BINS, _BINS), np.float32))  # a row marks a bin and those after it
@@ -33,7 +34,7 @@ def gittins_indices(jobs: Float[Array, " bins"]) -> Float[Array, " bins"]:
 
 class Seen(PyTreeNode):
     queue: Queue
-    running: Running
+    before: Glance
     ended: Int[Array, " bins"]  # jobs, by their total service
     indices: Float[Array, " bins"]
 
@@ -44,29 +45,26 @@ class Gittins(Heuristic):
     keep_bonus: float = knob(0.5, 0.0, 0.2, 0.5, 1.0, 3.0)  # on the index of a running job
 
     def init(self, observation: Observation) -> Seen:
-        queue, running = (
-            Queue.empty(observation.num_slots),
-            Running.of(observation, observation.gpus),
-        )
-        return Seen(queue, running, jnp.zeros(_BINS, jnp.int32), gittins_indices(jnp.array(_PRIOR)))
-
-    def order(self, memory: Seen, observation: Observation) -> Float[Array, " slots"]:
-        index = gather(memory.indices, _bin(observation.gpu_time))
-        return -index * (1 + self.keep_bonus * (observation.gpus > 0))
+        queue, none = Queue.empty(observation.num_slots), jnp.zeros(_BINS, jnp.int32)
+        return Seen(queue, Glance.of(observation), none, gittins_indices(jnp.array(_PRIOR)))
 
     def allot(self, memory: Seen, observation: Observation) -> tuple[Seen, Grant]:
-        def count(job: Ended, known: tuple[Array, Array]) -> tuple[Array, Array]:
-            ended = set_row(known[0], at := _bin(job.gpu_time), get_row(known[0], at) + 1)
+        scale = observation.time_scale
+
+        def count(job: Job, known: tuple[Array, Array]) -> tuple[Array, Array]:
+            ended = set_row(known[0], at := _bin(job.gpu_time / scale), get_row(known[0], at) + 1)
             return ended, gittins_indices(ended + _PRIOR)
 
-        ended, indices = memory.running.fold_ended(
+        ended, indices = memory.before.fold_ended(
             observation, count, (memory.ended, memory.indices)
         )
-        order = self.order(memory.replace(indices=indices), observation)
+        bins = _bin(observation.gpu_time / scale)
+        order = -gather(indices, bins) * (1 + self.keep_bonus * (observation.gpus > 0))
         queue = memory.queue.sorted(observation.present, order, observation.arrival_rank)
         gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
-        to_next_bin = gather(_EDGES, _bin(observation.gpu_time) + 1) - observation.gpu_time
+
+        to_next_bin = scale * gather(_EDGES, bins + 1) - observation.gpu_time
         matters = (gpus > 0) & (to_next_bin > 0) & jnp.any(observation.present & (gpus == 0))
         wake_after = least(jnp.where(matters, to_next_bin / jnp.maximum(gpus, 1), jnp.inf))
         grant = Grant(gpus, wake_after=wake_after)
-        return Seen(queue, Running.of(observation, gpus), ended, indices), grant
+        return Seen(queue, Glance.of(observation), ended, indices), grant

@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, least
+from ..ops.rows import gather, get_row, least
 from ..placement.place import held_type
 from ..sim.interface import Observation, Services
 from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
@@ -14,6 +14,14 @@ from .knapsack import Choice, Offer, choose, is_regular, pools, sizes_and_speeds
 from .queue import Queue
 
 _LEAST_SPEEDUP = 1e-3  # added to each, so that an idle job costs much but not everything
+# The seconds that Sia's authors measured for a restart. Their other models take the usual time.
+_RESTARTS, _USUAL_RESTART = {"deepspeech": 25, "imagenet": 250, "bert": 120, "yolov3": 45}, 30
+
+
+def _after_restart(seen: Observation, cost: Array | float) -> Float[Array, " slots"]:
+    """Gives the share of its life for which a job will have trained if it restarts now."""
+    age = seen.age + 1e-3 * seen.time_scale
+    return jnp.clip((age - seen.restarts * cost) / (age + cost), 0.05, 1)
 
 
 class Largest(PyTreeNode):
@@ -25,9 +33,9 @@ class Goodput(Elastic):
     """Minimises the sum of `goodput ** -fairness`, with a job's goodput cut if it must restart."""
 
     fairness: float = knob(1.0, 0.1, 0.25, 0.5, 1.0, 2.0, low=0.01, high=4)
-    restart_cost: float = knob(30.0, 0.0, 10.0, 30.0, 100.0, 300.0)  # seconds
+    restart_cost: float = knob(30.0, 0.0, 10.0, 30.0, 100.0, 300.0, follows="pause")
     growth: float = knob(2.0, 2.0, 4.0, UNLIMITED, low=2)  # times the most GPUs so far
-    interval: float = knob(60.0, 60.0, 240.0, 960.0, low=1)
+    interval: float = knob(60.0, 60.0, 240.0, 960.0, low=0.01, follows="round")
 
     def init(self, observation: Observation) -> Largest:
         return Largest(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
@@ -39,11 +47,8 @@ class Goodput(Elastic):
         # Without a limit on growth, a new job need not start small either.
         first = jnp.where(self.growth < UNLIMITED, request.min_gpus, request.max_gpus)
         limit = jnp.maximum(jnp.maximum(self.growth * largest, first), observation.gpus)
-        lost = observation.restarts * self.restart_cost
-        penalty = jnp.clip((age - lost + 1e-3) / (age + self.restart_cost + 1e-3), 0.05, 1)
-
         queue = by_arrival(memory.queue, observation)
-        choice, gpu_type = self._choose(queue, observation, limit, penalty)
+        choice, gpu_type = self._choose(queue, observation, limit, self._penalty(observation))
         # While a job can still grow, look again soon. Otherwise only the penalties change, and
         # they do so ever more slowly.
         held_back = (choice.gpus * 2 > limit) & (limit < request.max_gpus)
@@ -54,6 +59,9 @@ class Goodput(Elastic):
             wake_after=least(jnp.where(observation.present, patience, jnp.inf)),
         )
         return Largest(queue, largest), grant
+
+    def _penalty(self, seen: Observation) -> Float[Array, " slots"]:
+        return _after_restart(seen, self.restart_cost)
 
     def _value(self, goodput: Array, usable: Bool[Array, "..."]) -> Array:
         return jnp.where(usable, -jnp.exp(-self.fairness * jnp.log(goodput)), -jnp.inf)
@@ -92,6 +100,17 @@ class Sia(Goodput):
 
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=True)
+
+    def _penalty(self, seen: Observation) -> Float[Array, " slots"]:
+        """Each model has its own cost, and a job that is younger than that pays none."""
+        seconds = [
+            next((own for part, own in _RESTARTS.items() if part in name), _USUAL_RESTART)
+            for name in seen.models
+        ]
+        request = seen.request
+        cost = self.restart_cost * gather(jnp.array(seconds) / _USUAL_RESTART, request.model)
+        so_far = jnp.where(request.min_gpus == request.max_gpus, seen.gpu_time, seen.age)
+        return jnp.where(so_far < cost, 1, _after_restart(seen, cost))
 
     def _choose(
         self, queue: Queue, seen: Observation, limit: Array, penalty: Float[Array, " slots"]

@@ -14,36 +14,41 @@ from ..sim.interface import Observation
 Totals = TypeVar("Totals")
 
 
-class Ended(PyTreeNode):
+class Job(PyTreeNode):
     run_time: Float[Array, "*slots"]
     gpu_time: Float[Array, "*slots"]
+    gpus: Int[Array, "*slots"]  # requested
     user: Int[Array, "*slots"]
     group: Int[Array, "*slots"]
 
 
-class Running(PyTreeNode):
-    """The jobs that a decision left running. One that is gone at the next has ended."""
+class Glance(PyTreeNode):
+    """The jobs as a decision saw them. It omits what was decided, which quotas may overrule."""
 
     time: Float[Array, ""]
-    gpus: Int[Array, " slots"]
-    jobs: Ended
+    present: Bool[Array, " slots"]
+    jobs: Job
 
     @staticmethod
-    def of(observation: Observation, gpus: Int[Array, " slots"]) -> "Running":
-        request = observation.request
-        jobs = Ended(observation.run_time, observation.gpu_time, request.user, request.group)
-        return Running(observation.now, gpus, jobs)
+    def of(seen: Observation) -> "Glance":
+        request = seen.request
+        jobs = Job(seen.run_time, seen.gpu_time, request.gpus, request.user, request.group)
+        return Glance(seen.now, seen.present, jobs)
+
+    def have_run(self, seen: Observation) -> Bool[Array, " slots"]:
+        """Marks the jobs that have held GPUs since."""
+        return self.present & (seen.is_new | (seen.run_time > self.jobs.run_time))
 
     def fold_ended(
-        self, observation: Observation, add: Callable[[Ended, Totals], Totals], totals: Totals
+        self, seen: Observation, add: Callable[[Job, Totals], Totals], totals: Totals
     ) -> Totals:
         """Applies `add` to each job that has ended since."""
-        seconds = observation.now - self.time
-        is_gone: Bool[Array, " slots"] = ~observation.present | observation.is_new
+        seconds = seen.now - self.time
 
         def add_slot(slot: Array, totals: Any) -> Totals:
-            job, gpus = get_row((self.jobs, self.gpus), slot)
-            run_time, gpu_time = job.run_time + seconds, job.gpu_time + gpus * seconds
-            return add(job.replace(run_time=jnp.maximum(run_time, 1), gpu_time=gpu_time), totals)
+            job = get_row(self.jobs, slot)
+            run_time = jnp.maximum(job.run_time + seconds, seen.time_scale)
+            gpu_time = job.gpu_time + job.gpus * seconds
+            return add(job.replace(run_time=run_time, gpu_time=gpu_time), totals)
 
-        return for_each((self.gpus > 0) & is_gone, add_slot, totals)
+        return for_each(self.have_run(seen) & (~seen.present | seen.is_new), add_slot, totals)

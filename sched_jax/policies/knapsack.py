@@ -66,7 +66,7 @@ def is_regular(gpus: Int[Array, " sizes"], per_node: int | Array) -> Bool[Array,
 def work_left(observation: Observation) -> Float[Array, " slots"]:
     """Returns each job's remaining work, in seconds on one GPU."""
     per_gpu = observation.scaling[:, 0] / observation.request.min_gpus
-    return jnp.maximum(observation.remaining / per_gpu, 1)
+    return jnp.maximum(observation.remaining / per_gpu, observation.time_scale)
 
 
 def pools(observation: Observation) -> tuple[Int[Array, " types"], Float[Array, " types"]]:

@@ -11,8 +11,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
-from jaxtyping import Float, PRNGKeyArray
+from jax import lax
+from jaxtyping import PRNGKeyArray
 
 from ..ops.pytree import PyTreeNode
 from ..sim.interface import Decision, Observation, Policy, Services
@@ -43,22 +43,12 @@ class _Members(PyTreeNode):
 
         return lax.switch(self.index, [functools.partial(branch, n) for n in range(len(memory))])
 
-    def order(self, memory: tuple[Any, ...], observation: Observation) -> Float[Array, " slots"]:
-        def branch(policy: Policy, own: Any) -> Array:
-            return jnp.asarray(policy.order(own, observation), jnp.float32)
-
-        pairs = zip(self.policies, memory, strict=True)
-        return cast(Array, lax.switch(self.index, [functools.partial(branch, *x) for x in pairs]))
-
 
 class _OnePlacer(Heuristic):
     members: _Members
 
     def init(self, observation: Observation) -> Any:
         return self.members.init(observation)
-
-    def order(self, memory: Any, observation: Observation) -> Float[Array, " slots"]:
-        return self.members.order(memory, observation)
 
     def allot(self, memory: Any, observation: Observation) -> tuple[Any, Grant]:
         is_typed = any(policy.services().one_gpu_type for policy in self.members.policies)
@@ -81,9 +71,6 @@ class Merged(Policy):
 
     def init(self, observation: Observation) -> Any:
         return self.members.init(observation)
-
-    def order(self, memory: Any, observation: Observation) -> Float[Array, " slots"]:
-        return self.members.order(memory, observation)
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray

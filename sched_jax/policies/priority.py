@@ -53,16 +53,12 @@ class Priority(Heuristic):
     def services(self) -> Services:
         return super().services().replace(preempts=self.preemptive)
 
-    def order(self, memory: Queue, observation: Observation) -> Float[Array, " slots"]:
-        priority = self.rule(observation)
-        if jnp.shape(priority) != observation.present.shape:
-            raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
-        return priority
-
     def allot(self, memory: Queue, observation: Observation) -> tuple[Queue, Grant]:
         kept = jnp.where(self.preemptive, 0, observation.gpus)
         members = observation.present & (kept == 0)
-        priority = self.order(memory, observation)
+        priority = self.rule(observation)
+        if jnp.shape(priority) != observation.present.shape:
+            raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
         queue = memory.sorted(members, priority, observation.arrival_rank)
         free = observation.cluster.num_gpus - kept.sum()
         gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)

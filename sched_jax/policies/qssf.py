@@ -5,25 +5,32 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, set_row
+from ..ops.rows import get_row, set_row, update_rows
 from ..sim.interface import Observation, Services
 from .base import Grant, Heuristic, knob
-from .history import Ended, Running
+from .history import Glance, Job
 from .queue import Queue
 
-_ROWS = 256  # of history, for users and again for groups; beyond so many, some share a row
+_ROWS = 512  # of history for each kind of match; a newer match displaces one that has its row
 
 
-def _rows(user: Array, group: Array) -> list[Array]:
-    """Finds the history of a job's group, of its user, and of all jobs."""
-    return [(group * 31 + user) % _ROWS, _ROWS + user % _ROWS, jnp.full_like(user, 2 * _ROWS)]
+class Records(PyTreeNode):
+    tag: Int[Array, "*rows"]
+    ended: Int[Array, "*rows"]
+    run_time: Float[Array, "*rows"]  # their mean
+
+
+def _matches(job: Job) -> list[tuple[Array, Array]]:
+    """Gives the row and tag of each kind of similar job, from the loosest match to the closest."""
+    own = job.group * 40_503 + job.user
+    tags = [0 * job.user, job.user, job.group, own, own * 131 + job.gpus]
+    return [(kind * _ROWS + tag % _ROWS, tag) for kind, tag in enumerate(tags)]
 
 
 class History(PyTreeNode):
     queue: Queue
-    running: Running
-    ended: Int[Array, " rows"]
-    run_time: Float[Array, " rows"]  # their mean
+    before: Glance
+    records: Records
     priority: Float[Array, " slots"]
 
 
@@ -31,7 +38,8 @@ class Qssf(Heuristic):
     """Starts jobs in order of their GPUs times their predicted duration, fixed on arrival.
 
     The prediction blends the mean run time of similar jobs with the run's own estimate, which
-    stands in for the paper's gradient-boosted trees.
+    stands in for the paper's gradient-boosted trees. The most similar have the job's user, group
+    and GPU count. Failing those, it takes the user's in the group, the group's, the user's, or all.
     """
 
     history_weight: float = knob(0.1, 0.0, 0.1, 0.5, 1.0, high=1)
@@ -41,34 +49,33 @@ class Qssf(Heuristic):
         return super().services().replace(preempts=False)
 
     def init(self, observation: Observation) -> History:
-        queue, running = (
-            Queue.empty(observation.num_slots),
-            Running.of(observation, observation.gpus),
-        )
-        none = jnp.zeros(2 * _ROWS + 1, jnp.int32)
-        return History(queue, running, none, none * 0.0, jnp.zeros(observation.num_slots))
-
-    def order(self, memory: History, observation: Observation) -> Float[Array, " slots"]:
-        request, similar = observation.request, observation.remaining
-        for row in reversed(_rows(request.user, request.group)):
-            ended, run_time = gather((memory.ended, memory.run_time), row)
-            similar = jnp.where(ended > 0, run_time, similar)
-        duration = observation.remaining + self.history_weight * (similar - observation.remaining)
-        is_known = memory.queue.members & ~observation.is_new
-        return jnp.where(is_known, memory.priority, request.gpus * duration)
+        before = Glance.of(observation)
+        none = jnp.zeros(len(_matches(before.jobs)) * _ROWS, jnp.int32)
+        records, queue = Records(none, none, jnp.float32(none)), Queue.empty(observation.num_slots)
+        return History(queue, before, records, jnp.zeros(observation.num_slots))
 
     def allot(self, memory: History, observation: Observation) -> tuple[History, Grant]:
-        def record(job: Ended, table: tuple[Array, Array]) -> tuple[Array, Array]:
-            for row in _rows(job.user, job.group):
-                ended, mean = get_row(table, row)
-                table = set_row(table, row, (ended + 1, mean + (job.run_time - mean) / (ended + 1)))
-            return table
+        def record(job: Job, records: Records) -> Records:
+            for row, tag in _matches(job):
+                old = get_row(records, row)
+                ended = jnp.where(old.tag == tag, old.ended, 0) + 1
+                mean = (old.run_time * (ended - 1) + job.run_time) / ended
+                records = set_row(records, row, Records(tag, ended, mean))
+            return records
 
-        table = memory.running.fold_ended(observation, record, (memory.ended, memory.run_time))
-        priority = self.order(memory.replace(ended=table[0], run_time=table[1]), observation)
+        def predict(slot: Array, _: object) -> tuple[Array, Array]:
+            job, estimate = get_row((glance.jobs, observation.remaining), slot)
+            similar = estimate
+            for row, tag in _matches(job):
+                found = get_row(records, row)
+                similar = jnp.where((found.tag == tag) & (found.ended > 0), found.run_time, similar)
+            return slot, job.gpus * (estimate + self.history_weight * (similar - estimate))
+
+        records = memory.before.fold_ended(observation, record, memory.records)
+        glance = Glance.of(observation)
+        priority = update_rows(observation.present & observation.is_new, predict, memory.priority)
         waiting = observation.present & (observation.gpus == 0)
         queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
         free = observation.free_gpus.sum()
         gpus = observation.gpus + queue.fill(observation.request.gpus, free, blocking=self.blocking)
-        after = History(queue, Running.of(observation, gpus), *table, priority)
-        return after, Grant(gpus)
+        return History(queue, glance, records, priority), Grant(gpus)

@@ -1,114 +1,264 @@
-"""Tenants' quotas, which hold under any policy since they decide which jobs it is shown.
+"""Tenants' quotas, which hold under any policy and leave it the choice among a tenant's jobs.
 
-A job is guaranteed if it fits its tenant's quota, in the policy's own `order`. The others borrow
-what is left over, and lose it when a guaranteed job needs it.
+The policy first decides on the whole cluster, and that decision stands unless it breaks a promise.
+If it does, the policy is asked again at the same instant: for each tenant whose GPUs must change,
+on a cluster of just that many, and then to place all the jobs that it chose.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Int
+from jax import Array
+from jaxtyping import Bool, Float, Int
 
+from ..ops.lanes import Flag, select, switch, when, while_any
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, set_row
-from ..ops.segments import segment_reduce
-from ..sim.interface import IDLE, Observation, Policy
+from ..ops.rows import first_best, for_each, gather, get_row, set_row
+from ..ops.segments import occurring, segment_reduce
+from ..sim.interface import IDLE, Decision, Observation, Services
+from ..sim.state import INSTANT
+from .base import by_arrival
 from .queue import Queue
+from .views import counts_of, only, with_jobs, within
+
+# Gives a policy's new memory and its decision.
+Ask = Callable[[Any, Observation], tuple[Any, Decision]]
+# What the policy is asked next.
+_FREELY, _FOR_A_TENANT, _TO_PLACE, _TO_RECLAIM, _NOTHING = range(5)
 
 
-class Admitted(PyTreeNode):
-    queue: Queue
-    shown: Bool[Array, " slots"]
-    awaited: Bool[Array, " slots"]  # the guaranteed jobs, if others are held back until they start
+class Rationing(PyTreeNode):
+    """What the quotas remember between decisions."""
+
+    queue: Queue  # by arrival
+    wished_wake: Float[Array, ""]  # of the policy's last free decision
+    patience: Float[Array, ""]  # the factor on that
+
+
+class _Talks(PyTreeNode):
+    """The state of one decision, between two questions to the policy."""
+
+    question: Int[Array, ""]
+    decision: Decision
+    granted: Int[Array, " slots"]
+    is_promised: Bool[Array, " tenants"]  # it gets just its quota, whatever the policy wished
+    is_open: Bool[Array, " tenants"]  # its GPUs may still change
+    tenant: Int[Array, ""]
+    allowance: Int[Array, ""]
+    wished_wake: Float[Array, ""]
+    wake_after: Float[Array, ""]
 
 
 class Quotas(PyTreeNode):
     gpus: Int[Array, " tenants"]
     borrow: bool
 
-    def init(self, observation: Observation) -> Admitted:
-        nobody = jnp.zeros(observation.num_slots, bool)
-        return Admitted(Queue.empty(observation.num_slots), nobody, nobody)
+    def init(self, observation: Observation) -> Rationing:
+        return Rationing(Queue.empty(observation.num_slots), jnp.float32(jnp.inf), jnp.float32(1))
 
-    def admit(
-        self, before: Admitted, policy: Policy, memory: object, observation: Observation
-    ) -> tuple[Admitted, Observation]:
-        """Gives the observation in which only the admitted jobs are present."""
-        services, request, running = policy.services(), observation.request, observation.gpus > 0
-        claim = request.min_gpus if services.resizes else request.gpus
-        order = policy.order(memory, observation)
-        order = jnp.where(running & ~jnp.asarray(services.preempts), -jnp.inf, order)
-        queue = before.queue.sorted(observation.present, order, observation.arrival_rank)
-        guaranteed = self._guaranteed(queue, claim, observation)
+    def decide(
+        self, ask: Ask, services: Services, memory: Any, before: Rationing, seen: Observation
+    ) -> tuple[Any, Rationing, Decision]:
+        """Gives the memory of the policy's free decision, and a decision that keeps the quotas."""
+        seen = seen.replace(cluster=seen.cluster.with_gpus(seen.cluster.has_gpu))
+        case = _Case(self, services, seen, by_arrival(before.queue, seen))
+        traced_once = jax.jit(lambda memory, view: _firm(*ask(memory, view)))
 
-        spare = observation.cluster.num_gpus - jnp.where(guaranteed, claim, 0).sum()
-        fits = queue.fill(jnp.where(guaranteed, 0, claim), spare) > 0
-        # A policy that never preempts cannot harm the guaranteed jobs once they run. It then sees
-        # all the others, and chooses among them by itself.
-        must_wait = jnp.any(guaranteed & ~running) & ~jnp.asarray(services.preempts)
-        borrows = jnp.where(services.preempts, fits, ~must_wait | (fits & running))
-        shown = observation.present & (guaranteed | (borrows & self.borrow))
-        most = self._allowances(shown, claim, observation) if services.resizes else claim
-        holds_back = must_wait & self.borrow & jnp.any(observation.present & ~shown)
-        admitted = Admitted(queue, shown, guaranteed & holds_back)
-        return admitted, _showing(observation, shown, before.shown, most)
+        def turn(carry: tuple[Any, _Talks], due: Flag) -> tuple[Any, _Talks]:
+            memory, talks = carry
+            view = case.view(talks)
+            remembered, answer = traced_once(memory, view)
+            return (
+                select(talks.question == _FREELY, remembered, memory),
+                select(due, case.after(talks, view, answer), talks),
+            )
 
-    def is_due_again(self, admitted: Admitted, gpus: Int[Array, " slots"]) -> Bool[Array, ""]:
-        """Says whether the jobs that were held back may be shown, once jobs have these GPUs."""
-        return admitted.awaited.any() & ~jnp.any(admitted.awaited & (gpus == 0))
+        like = jax.eval_shape(traced_once, memory, seen)[1]
+        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+        zero, never, nobody = jnp.int32(0), jnp.float32(jnp.inf), jnp.zeros(len(self.gpus), bool)
+        start = _Talks(zero, blank, seen.gpus, nobody, nobody, zero, zero, never, never)
+        memory, talks = while_any(lambda c: c[1].question < _NOTHING, turn, (memory, start))
 
-    def _guaranteed(self, queue: Queue, claim: Array, observation: Observation) -> Array:
-        tenants = observation.request.tenant
-        assert tenants is not None
+        # A policy may wait for something that its overruled decision would have brought about.
+        # While it asks for the same wake-up in vain, that is put off further each time.
+        is_vain = talks.is_promised.any() & (talks.wished_wake == before.wished_wake)
+        is_vain &= jnp.all(talks.decision.gpu_job == seen.gpu_job)
+        patience = jnp.where(is_vain, 2 * before.patience, 1)
+        wished = jnp.maximum(talks.wished_wake, INSTANT) * patience
+        decision = talks.decision.replace(wake_after=jnp.minimum(wished, talks.wake_after))
+        return memory, Rationing(case.queue, talks.wished_wake, patience), decision
 
-        def admit(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            left, guaranteed = carry
-            slot = get_row(queue.order, position)
-            tenant, gpus = get_row((tenants, claim), slot)
-            room = get_row(left, tenant)
-            left = set_row(left, tenant, jnp.where(gpus <= room, room - gpus, room))
-            return left, set_row(guaranteed, slot, gpus <= room)
 
-        start = (self.gpus, jnp.zeros(observation.num_slots, bool))
-        guaranteed: Array = lax.fori_loop(0, queue.length, admit, start)[1]
-        return guaranteed
+def _firm(memory: Any, decision: Decision) -> tuple[Any, Decision]:
+    """Gives a decision the types that a loop can carry."""
+    wake_after = jnp.asarray(decision.wake_after, jnp.float32)
+    return memory, decision.replace(gpu_job=jnp.int32(decision.gpu_job), wake_after=wake_after)
 
-    def _allowances(self, shown: Array, claim: Array, observation: Observation) -> Array:
-        """Shares out each tenant's further GPUs among its jobs, by how far each could grow."""
-        tenant = observation.request.tenant
-        assert tenant is not None
-        room = observation.request.max_gpus - claim
-        claimed, wanted = (
-            segment_reduce("add", jnp.where(shown, gpus, 0), tenant, len(self.gpus))
-            for gpus in (claim, room)
+
+class _Case(PyTreeNode):
+    """All that stays the same during one decision."""
+
+    quotas: Quotas
+    services: Services
+    seen: Observation
+    queue: Queue
+
+    @property
+    def tenant(self) -> Int[Array, " slots"]:
+        assert self.seen.request.tenant is not None
+        return jnp.where(self.seen.present, self.seen.request.tenant, -1)
+
+    @property
+    def sizes(self) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
+        """The fewest and the most GPUs that the policy gives each job."""
+        request = self.seen.request
+        return (
+            (request.min_gpus, request.max_gpus) if self.services.resizes else (request.gpus,) * 2
         )
-        own = jnp.clip(self.gpus - claimed, 0, wanted)
-        spare = jnp.maximum(observation.cluster.num_gpus - (claimed + own).sum(), 0) * self.borrow
-        further = own + _share(spare, wanted - own, (wanted - own).sum())
-        return claim + _share(gather(further, tenant), room, gather(wanted, tenant))
 
+    def by_tenant(self, values: Array) -> Int[Array, " tenants"]:
+        return segment_reduce("add", values.astype(jnp.int32), self.tenant, len(self.quotas.gpus))
 
-def _share(total: Array, part: Array, whole: Array) -> Array:
-    """Gives a part's share of the total, rounded down, but never more than the part."""
-    exact = total.astype(jnp.float32) * part / jnp.maximum(whole, 1)
-    return jnp.minimum((exact + 1e-3).astype(jnp.int32), part)
+    def view(self, talks: _Talks) -> Observation:
+        """Gives what the policy is shown with the next question."""
+        seen, again = self.seen, self.seen.replace(is_new=jnp.zeros_like(self.seen.is_new))
 
+        def for_a_tenant() -> Observation:
+            shown = (self.tenant == talks.tenant) & (self.sizes[0] <= talks.allowance)
+            keeps = self.queue.fill(seen.gpus * shown, talks.allowance) > 0
+            most = jnp.minimum(seen.request.max_gpus, talks.allowance)
+            return within(with_jobs(again, shown, keeps, most), talks.allowance)
 
-def _showing(seen: Observation, shown: Array, shown_before: Array, most: Array) -> Observation:
-    """Hides the jobs that are not shown, and frees the GPUs of those that hold too many."""
-    keeps, request = shown & (seen.gpus <= most), seen.request
+        def to_place() -> Observation:
+            shown = talks.granted > 0
+            return with_jobs(again, shown, shown & (seen.gpus <= talks.granted), talks.granted)
 
-    def kept(holder: Array) -> Array:
-        return jnp.where(gather(keeps, holder), holder, IDLE)
+        def to_reclaim() -> Observation:
+            gpu_job = talks.decision.gpu_job
+            placed = again.replace(gpu_job=gpu_job, gpus=counts_of(gpu_job, seen.num_slots))
+            shown = self._within_quotas(talks.granted)
+            return with_jobs(placed, shown, shown, talks.granted)
 
-    servers = seen.servers and seen.servers.replace(
-        server_job=kept(seen.servers.server_job), count=seen.servers.count * keeps
-    )
-    return seen.replace(
-        present=shown,
-        is_new=shown & (seen.is_new | ~shown_before),  # the policy may have forgotten the job
-        request=request.replace(gpus=jnp.minimum(request.gpus, most), max_gpus=most),
-        gpu_job=kept(seen.gpu_job),
-        gpus=seen.gpus * keeps,
-        speed=seen.speed * keeps,
-        servers=servers,
-    )
+        return switch(talks.question, [lambda: seen, for_a_tenant, to_place, to_reclaim])
+
+    def after(self, talks: _Talks, view: Observation, answer: Decision) -> _Talks:
+        """Takes in an answer, and chooses the next question."""
+        counts = counts_of(answer.gpu_job, view.num_slots)
+        # A decision that is given from outside, as to an environment, does not heed its view.
+        is_allowed = view.present & (counts <= view.request.max_gpus)
+
+        def for_a_tenant() -> _Talks:
+            own = self.queue.fill(counts * is_allowed, talks.allowance)
+            wake_after = jnp.where(answer.wake_after <= INSTANT, jnp.inf, answer.wake_after)
+            return talks.replace(
+                granted=jnp.where(self.tenant == talks.tenant, own, talks.granted),
+                wake_after=jnp.minimum(talks.wake_after, wake_after),
+            )
+
+        def to_place() -> _Talks:
+            placed = counts * is_allowed
+            waits = gather(talks.is_promised, self.tenant) & (talks.granted > 0) & (placed == 0)
+            # Borrowers may hold a little of every node. Servers have needs that are not counted.
+            reclaims = waits.any() & jnp.any(self.by_tenant(placed) > self.quotas.gpus)
+            return talks.replace(
+                question=jnp.where(reclaims & (view.servers is None), _TO_RECLAIM, _NOTHING),
+                decision=only(answer, is_allowed),
+                wake_after=jnp.minimum(talks.wake_after, answer.wake_after),
+            )
+
+        cases = [
+            lambda: self._judged(talks, answer, counts),
+            for_a_tenant,
+            to_place,
+            lambda: self._reclaimed(talks, view, only(answer, is_allowed)),
+        ]
+        heard = switch(talks.question, cases)
+        return when(heard.question == _FOR_A_TENANT, lambda: self._next_tenant(heard), heard)
+
+    def _judged(self, talks: _Talks, wish: Decision, counts: Int[Array, " slots"]) -> _Talks:
+        """Finds the tenants to whom the policy's free decision breaks a promise."""
+        (fewest, most), quotas, borrow = self.sizes, self.quotas.gpus, self.quotas.borrow
+        used, demand = self.by_tenant(counts), self.by_tenant(jnp.maximum(most, counts))
+        step = jnp.where(counts > 0, 1, fewest)
+        could_grow = (counts < most) & (step <= gather(quotas - used, self.tenant))
+        is_starved = self.by_tenant(could_grow) > 0
+        # If no other tenant asks for more than its quota, the wait is the policy's own choice.
+        is_eager = jnp.minimum(demand, self.seen.cluster.num_gpus) > quotas
+        is_over = (used > quotas) & ~jnp.asarray(borrow)
+        is_broken = jnp.any(is_over | (is_starved & (is_eager.sum() > is_eager)))
+        is_broken &= wish.gpu_job.min() >= IDLE  # or else the engine will report it
+
+        # A policy that preempts may prefer other jobs, once the tenant has its quota for itself.
+        may_swap = self.services.preempts & (used <= quotas) & (demand > used)
+        is_promised = is_broken & (is_over | is_starved | may_swap)
+        all_fit = is_promised & (demand <= quotas) & (self.by_tenant(fewest) == demand)
+        return talks.replace(
+            question=jnp.where(is_broken, _FOR_A_TENANT, _NOTHING),
+            decision=wish,
+            granted=jnp.where(gather(all_fit, self.tenant), most, counts) * self.seen.present,
+            is_promised=is_promised,
+            is_open=(is_promised & ~all_fit) | (used > quotas),
+            wished_wake=wish.wake_after,
+        )
+
+    def _next_tenant(self, talks: _Talks) -> _Talks:
+        """Settles those that get their quota, and then the borrowers, of whom the largest pays."""
+        quotas, used = self.quotas.gpus, self.by_tenant(talks.granted)
+        oldest = segment_reduce("min", self.seen.arrival_rank, self.tenant, len(quotas), 2**30)
+        # Unless the policy preempts, no job starts on borrowed GPUs at the cost of a running one.
+        held = jnp.where(
+            self.services.preempts, 0, jnp.minimum(self.by_tenant(self.seen.gpus), used)
+        )
+
+        def consider(talks: _Talks, due: Flag) -> _Talks:
+            tenant = first_best(talks.is_open, talks.is_promised, quotas - used, -oldest)
+            is_open = set_row(talks.is_open, tenant, False)
+            quota, wish, own, is_promised = get_row((quotas, used, held, talks.is_promised), tenant)
+            room = self.seen.cluster.num_gpus - jnp.where(is_open, quotas, used).sum() + wish
+            others = jnp.where(is_open, jnp.maximum(held - quotas, 0), 0).sum()
+            borrowed = jnp.maximum(jnp.maximum(jnp.minimum(room, own), room - others), quota)
+            allowance = jnp.where(is_promised, quota, borrowed)
+            asks = is_promised | (allowance < wish)
+            question = jnp.where(asks, _FOR_A_TENANT, _TO_PLACE)
+            found = talks.replace(
+                question=question, is_open=is_open, tenant=tenant, allowance=allowance
+            )
+            return select(due, found, talks)
+
+        return while_any(
+            lambda talks: (talks.question == _TO_PLACE) & talks.is_open.any(),
+            consider,
+            talks.replace(question=jnp.int32(_TO_PLACE)),
+        )
+
+    def _within_quotas(self, granted: Int[Array, " slots"]) -> Bool[Array, " slots"]:
+        """Marks the jobs that borrow nothing, if each tenant's oldest take up its quota."""
+
+        def trim(tenant: Array, gpus: Array) -> Array:
+            is_own = self.tenant == tenant
+            fitting = self.queue.fill(gpus * is_own, get_row(self.quotas.gpus, tenant))
+            return jnp.where(is_own, fitting, gpus)
+
+        return for_each(self.by_tenant(granted) > self.quotas.gpus, trim, granted) > 0
+
+    def _reclaimed(self, talks: _Talks, view: Observation, answer: Decision) -> _Talks:
+        """Puts back the borrowers whose GPUs the jobs within their quotas did not need."""
+        before = talks.decision
+        is_borrowed = (before.gpu_job >= 0) & ~gather(view.present, before.gpu_job)
+        is_taken = is_borrowed & (answer.gpu_job != IDLE)
+        evicted = occurring(jnp.where(is_taken, before.gpu_job, IDLE).ravel(), view.num_slots)
+        stays = is_borrowed & ~gather(evicted, before.gpu_job)
+        merged = answer.replace(
+            gpu_job=jnp.where(stays, before.gpu_job, answer.gpu_job),
+            gpu_stage=select(stays, before.gpu_stage, answer.gpu_stage),
+            batch_size=select(view.present, answer.batch_size, before.batch_size),
+        )
+        # A job that has just lost its GPUs may find others at once.
+        wake_after = jnp.where(jnp.any(evicted & (self.seen.gpus > 0)), 0, answer.wake_after)
+        return talks.replace(
+            question=jnp.int32(_NOTHING),
+            decision=merged,
+            wake_after=jnp.minimum(talks.wake_after, wake_after),
+        )

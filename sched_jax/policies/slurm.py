@@ -11,6 +11,7 @@ from ..ops.segments import segment_reduce
 from ..sim.interface import Decision, Observation, Policy, Services
 from .backfill import Plan, Shape
 from .base import knob, mapper_knob, static_knob
+from .history import Glance
 from .queue import Queue
 
 _ACCOUNTS = 256  # beyond so many, some share their fair share with others
@@ -22,8 +23,7 @@ _MOST_WEIGHT = 2.0**32
 class Usage(PyTreeNode):
     queue: Queue
     gpu_seconds: Float[Array, " accounts"]  # decayed
-    gpus: Int[Array, " accounts"]  # held since `time`
-    time: Float[Array, ""]
+    before: Glance  # with each job's account as its user
     top_priority: Float[Array, ""]  # of all jobs so far, by which QOS is normalised
 
 
@@ -50,13 +50,12 @@ class Slurm(Policy):
         return Services(mapper=self.mapper, preempts=False)
 
     def init(self, observation: Observation) -> Usage:
-        unused, zero = jnp.zeros(_ACCOUNTS, jnp.int32), jnp.float32(0)
-        return Usage(Queue.empty(observation.num_slots), jnp.zeros(_ACCOUNTS), unused, zero, zero)
+        queue = Queue.empty(observation.num_slots)
+        return Usage(queue, jnp.zeros(_ACCOUNTS), _glance(observation), jnp.float32(0))
 
-    def order(self, memory: Usage, observation: Observation) -> Float[Array, " slots"]:
+    def _priority(self, usage: Usage, observation: Observation) -> Float[Array, " slots"]:
         """Gives each job's priority, negated. Every factor lies between 0 and 1."""
         cluster, request = observation.cluster, observation.request
-        usage = self._updated(memory, observation)
 
         def by_size() -> Array:
             nodes = gather(cluster.fewest_nodes, request.gpus) / cluster.has_gpu.any(axis=1).sum()
@@ -82,7 +81,8 @@ class Slurm(Policy):
     ) -> tuple[Usage, Decision]:
         cluster, request = observation.cluster, observation.request
         waiting = observation.present & (observation.gpus == 0)
-        priority = self.order(memory, observation)
+        usage = self._updated(memory, observation)
+        priority = self._priority(usage, observation)
         queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
         limit = jnp.inf if request.time_limit is None else request.time_limit
         limit = jnp.where(limit < jnp.inf, limit, self.default_time)
@@ -116,19 +116,27 @@ class Slurm(Policy):
 
         plan = Plan.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
         gpu_job = lax.while_loop(may_start_more, plan_next, (rank, plan))[1].gpu_job
-        holder = jnp.where(gpu_job >= 0, gather(_account(observation), gpu_job), -1).ravel()
-        held = segment_reduce("add", jnp.ones_like(holder), holder, _ACCOUNTS)
-        return self._updated(memory, observation).replace(queue=queue, gpus=held), Decision(gpu_job)
+        return usage.replace(queue=queue), Decision(gpu_job)
 
     def _updated(self, usage: Usage, observation: Observation) -> Usage:
-        seconds = observation.now - usage.time
+        def charged() -> Array:
+            jobs, seconds = usage.before.jobs, observation.now - usage.before.time
+            held = jobs.gpus * usage.before.have_run(observation)
+            held = segment_reduce("add", held, jobs.user, _ACCOUNTS)
+            return usage.gpu_seconds * jnp.exp2(-seconds / self.decay_half_life) + held * seconds
+
         top = greatest(jnp.where(observation.present, observation.request.priority, 0))
         return usage.replace(
-            gpu_seconds=usage.gpu_seconds * jnp.exp2(-seconds / self.decay_half_life)
-            + usage.gpus * seconds,
-            time=observation.now,
+            gpu_seconds=when(self.weight_fairshare > 0, charged, usage.gpu_seconds),
+            before=_glance(observation),
             top_priority=jnp.maximum(usage.top_priority, top),
         )
+
+
+def _glance(observation: Observation) -> Glance:
+    return Glance.of(
+        observation.replace(request=observation.request.replace(user=_account(observation)))
+    )
 
 
 def _account(observation: Observation) -> Int[Array, " slots"]:

@@ -17,7 +17,7 @@ _LEFTOVER_WEIGHT = 1e-3  # so small that the other jobs get only what the bidder
 
 class Lease(PyTreeNode):
     queue: Queue
-    expires: Float[Array, ""]
+    began: Float[Array, ""]
 
 
 class Themis(Elastic):
@@ -27,11 +27,11 @@ class Themis(Elastic):
     expires, and otherwise only the free ones.
     """
 
-    lease: float = knob(600.0, 150.0, 300.0, 600.0, 1800.0, 5400.0, low=1)
+    lease: float = knob(600.0, 150.0, 300.0, 600.0, 1800.0, 5400.0, low=0.01, follows="round")
     fairness: float = knob(0.8, 0.0, 0.2, 0.5, 0.8, high=1)  # the share of jobs kept from bidding
 
     def init(self, observation: Observation) -> Lease:
-        return Lease(Queue.empty(observation.num_slots), jnp.float32(0))
+        return Lease(Queue.empty(observation.num_slots), jnp.float32(-jnp.inf))
 
     def allot(self, memory: Lease, observation: Observation) -> tuple[Lease, Grant]:
         request, total = observation.request, observation.cluster.num_gpus
@@ -56,10 +56,12 @@ class Themis(Elastic):
             values = jnp.where(usable, jnp.where(bids, 1, _LEFTOVER_WEIGHT) * gain, -jnp.inf)
             return Offer(gpus[0], values[None], 0.0)
 
-        expired = observation.now >= memory.expires * (1 - 1e-6)
+        # Quotas may have an auction held again at the same instant.
+        expired = observation.now >= (memory.began + self.lease) * (1 - 1e-6)
+        expired |= observation.now == memory.began
         kept = jnp.where(expired, 0, observation.gpus)
         gpus = choose(queue, bid, (total - kept.sum())[None], held=kept).gpus
-        expires = jnp.where(expired, observation.now + self.lease, memory.expires)
-        wake_after = jnp.where(observation.present.any(), expires - observation.now, jnp.inf)
-        grant = Grant(gpus, wake_after=wake_after)
-        return Lease(queue, expires), grant
+        began = jnp.where(expired, observation.now, memory.began)
+        left = (began + self.lease) - observation.now
+        grant = Grant(gpus, wake_after=jnp.where(observation.present.any(), left, jnp.inf))
+        return Lease(queue, began), grant

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from ..ops.pytree import PyTreeNode
 from ..ops.rows import least
@@ -26,7 +26,7 @@ class Levels(PyTreeNode):
 class Tiresias(Heuristic):
     """Demotes a job each time its attained service reaches a threshold. It needs no job sizes."""
 
-    thresholds: tuple[float, ...] = knob((3250.0, 7200.0), *_LADDERS)
+    thresholds: tuple[float, ...] = knob((3250.0, 7200.0), *_LADDERS, follows="service")
     # Whether service is counted in GPU-seconds or in seconds.
     count_gpus: bool = knob(True, False, True)
     # Whether a demotion waits for the first whole second of run time that reaches the threshold.
@@ -36,11 +36,6 @@ class Tiresias(Heuristic):
 
     def init(self, observation: Observation) -> Levels:
         return Levels(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
-
-    def order(self, memory: Levels, observation: Observation) -> Float[Array, " slots"]:
-        service = observation.run_time * jnp.where(self.count_gpus, observation.request.gpus, 1)
-        level = sum(service >= threshold * (1 - 1e-6) for threshold in self.thresholds)
-        return 2.0 * level + ((observation.gpus == 0) & self.running_first)
 
     def allot(self, memory: Levels, observation: Observation) -> tuple[Levels, Grant]:
         weight = jnp.where(self.count_gpus, observation.request.gpus, 1)

@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
 from ..cluster.cluster import NIC_LEVEL
 from ..ops.rows import gather, get_row
@@ -35,9 +34,6 @@ class Waterfill(Elastic):
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=self.by_type)
 
-    def order(self, memory: object, observation: Observation) -> Float[Array, " slots"]:
-        return work_left(observation)
-
     def log_weight(self, share_ahead: Array, work: Array, priority: Array) -> Array:
         return (
             self.rank_exponent * jnp.log(1 - share_ahead)
@@ -50,13 +46,14 @@ class Waterfill(Elastic):
         per_gpu = observation.scaling[:, 0] / request.min_gpus
         work = work_left(observation)
         queue = memory.sorted(observation.present, work, observation.arrival_rank)
-        nic = cluster.topology.widest(NIC_LEVEL)
+        nic, scaled_work = cluster.topology.widest(NIC_LEVEL), work / observation.time_scale
         kind_held = held_type(observation) if self.by_type else None
 
         def offer(position: Array, slot: Array) -> Offer:
             gpus, usable, speeds = sizes_and_speeds(observation, slot)
             left, unit, held, priority, traffic = get_row(
-                (work, per_gpu, observation.gpus, request.priority, observation.traffic), slot
+                (scaled_work, per_gpu, observation.gpus, request.priority, observation.traffic),
+                slot,
             )
             weight = jnp.exp(self.log_weight(position / queue.length, left, priority))
             is_held = (gpus == held)[None]

@@ -1,5 +1,6 @@
 """Runs policies on the same replicas of a scenario."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -50,6 +51,7 @@ MAX_REPLICAS = 1_000_000
 MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
 _BYTES_A_JOB_ROW = 130  # at the peak, while the table of jobs is put together
 _BYTES_A_REPLICA = 500
+_NETWORK = {*BANDWIDTHS, "physics.contention", "physics.interference"}
 _LONG_RUN = 500_000  # jobs under one policy, past which running outweighs compiling
 
 
@@ -125,6 +127,9 @@ class Comparison:
         self.sources = sources or {}
         self.vectorised = is_vectorised(batching)
         self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+        if self.scenario.unused_physics and isinstance(vary, Mapping) and vary.keys() & _NETWORK:
+            physics = self.scenario.unused_physics
+            self.scenario = dataclasses.replace(self.scenario, physics=physics, unused_physics=None)
         self.policies = _resolve(policies, self.scenario)
         if replicas is None:
             replicas = DEFAULT_REPLICAS if self.scenario.trace is None else 1

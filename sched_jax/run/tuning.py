@@ -65,7 +65,11 @@ def tune(
     best = knobs_of(start)
     log(f"{name}: {metric} {sign * loss(best):,.4g}")
     candidates = {
-        field.name: [value for value in field.metadata.get("to_try", ()) if value not in untried]
+        field.name: [
+            scenario.scale.applied(field, value)
+            for value in field.metadata.get("to_try", ())
+            if value not in untried
+        ]
         for field in dataclasses.fields(start)
         if field.name in best.keys() - fixed
     }

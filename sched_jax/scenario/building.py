@@ -34,6 +34,7 @@ from ..workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
 from ..workload.tasks import task
 from .energy import EnergySpec
 from .failures import Failures
+from .needless import check_needed
 from .presets import SCENARIOS, Scenario
 from .shift import Shift
 from .tenants import Tenants
@@ -47,6 +48,8 @@ _WORTH_A_NOTE = (
     "nic_gbps",
     "uplink_gbps",
 )
+_BANDWIDTHS = {"inside_node_gbps", "nic_gbps", "uplink_gbps"}
+_NETWORK_PHYSICS = {"network", "contention", "interference", "sharing", "slowdowns"}
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
 _WITH_GENERATOR = {"generator", "model", "profiles", "step_time"}
 _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
@@ -59,7 +62,7 @@ _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
 
 
 def make_scenario(
-    name: str = "pollux",
+    name: str | None = None,
     *,
     trace: str | os.PathLike[str] | pd.DataFrame | None = None,
     read: Mapping[str, Any] | None = None,
@@ -82,7 +85,7 @@ def make_scenario(
     array, provided that JAX is not tracing it.
 
     Args:
-        name: The preset.
+        name: The preset, which is `pollux` by default.
         trace: A file of jobs, or a data frame with the columns of one, in place of generated jobs.
         read: How to read the trace, and which of its jobs to keep.
         load: The GPU time that the jobs ask for, as a share of the cluster's. Arrivals are spaced
@@ -91,7 +94,8 @@ def make_scenario(
             between each two nodes as an array, nested list or data frame.
         workload: How jobs are generated. `generator` is your own function from a random key to
             the columns of a table of jobs, and `step_time` your own `StepTimeModel`.
-        physics: `full` or `ideal`, or keys such as `{"preset": "ideal", "round": 60}`.
+        physics: `full` or `ideal`, or keys such as `{"preset": "ideal", "round": 60}`. A
+            trace that gives durations has `ideal`, unless a preset or a bandwidth is named.
         knowledge: `oracle` shows policies the truth, and `online` only estimates.
         estimator: How those estimates are made.
         resample: Whether a trace's replicas after the first are resampled from it, or are copies.
@@ -104,8 +108,8 @@ def make_scenario(
     Returns:
         A `Scenario`, for `compare`, `make_sim`, `make_env` or `train`.
     """
-    check_choice("scenario", name, SCENARIOS)
-    preset = SCENARIOS[name]
+    check_choice("scenario", "pollux" if name is None else name, SCENARIOS)
+    preset = SCENARIOS[name or "pollux"]
     physics = {"preset": physics} if isinstance(physics, str) else _section("physics", physics)
     base = preset.physics
     if (physics_name := physics.pop("preset", None)) is not None:
@@ -130,9 +134,10 @@ def make_scenario(
                 f"workload.{key} cannot go with workload.generator, which makes the jobs"
             )
         spec = dataclasses.replace(spec, sizes=OWN_SIZES, jobs=outline(spec.generator)[0])
+    nodes, named_keys = _cluster(preset.cluster, cluster)
     scenario = dataclasses.replace(
         preset,
-        cluster=_cluster(preset.cluster, cluster),
+        cluster=nodes,
         workload=spec,
         physics=_changed("physics", base, physics).checked(),
         knowledge=knowledge,
@@ -148,6 +153,12 @@ def make_scenario(
         tenants=_changed("tenants", preset.tenants if trace is None else Tenants(), tenants),
         energy=_changed("energy", preset.energy, energy),
     )
+    names_a_network = name or physics_name or spec.step_time or named_keys & _BANDWIDTHS
+    if _has_durations(scenario) and not (names_a_network or physics.keys() & _NETWORK_PHYSICS):
+        ideal = _changed("physics", PHYSICS["ideal"], physics).checked()
+        scenario = dataclasses.replace(scenario, physics=ideal, unused_physics=scenario.physics)
+    given = {"workload": workload, "physics": physics, "failures": failures, "tenants": tenants}
+    check_needed(scenario, {key: _section(key, keys).keys() for key, keys in given.items()})
     if (layout := scenario.cluster.layout) is not None and layout.slurm_knobs:
         conventions = {**scenario.conventions, "slurm": layout.slurm_knobs}
         scenario = dataclasses.replace(scenario, conventions=conventions)
@@ -180,6 +191,23 @@ def _effects(effects: Mapping[str, Effect] | None) -> dict[str, Effect]:
     return given
 
 
+def _has_durations(scenario: Scenario) -> bool:
+    return scenario.trace is not None and bool(scenario.trace.jobs["duration"].notna().any())
+
+
+def _physics_note(physics: Physics) -> str:
+    if physics.network:
+        return (
+            "Placement slows jobs beyond their recorded durations, by the scenario's network. "
+            "physics=ideal keeps the recorded ones."
+        )
+    pauses = f", and pause for {physics.pause:g} s at each start" * bool(physics.pause)
+    return (
+        f"Jobs run for their recorded durations{pauses}. To let placement slow them, give a "
+        "scenario, a bandwidth or physics=full."
+    )
+
+
 def _has_users(scenario: Scenario) -> bool:
     if scenario.trace is None:
         return scenario.workload.sizes in RECURRING
@@ -206,8 +234,10 @@ def _check_together(scenario: Scenario) -> None:
         raise InputError("workload.history needs scenario=llm or scenario=pipeline, or a trace")
 
 
-def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterSpec:
-    """The user's keys go before the files', and those before the preset's."""
+def _cluster(
+    preset: ClusterSpec, changes: Mapping[str, Any] | None
+) -> tuple[ClusterSpec, set[str]]:
+    """Gives the cluster and the keys that were set: by the user first, and then by the files."""
     given = _section("cluster", changes)
     for key in given:
         check_choice("cluster key", key, (*CLUSTER_KEYS, MATRIX_KEY))
@@ -219,7 +249,7 @@ def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterS
         source = f"cluster.{MATRIX_KEY}"
         files.append(bandwidths_from_array(source, matrix))
     if not files:
-        return dataclasses.replace(preset, **given)
+        return dataclasses.replace(preset, **given), set(given)
     # The preset's lists are for its own nodes.
     plain: dict[str, Any] = {key: as_tuple(getattr(preset, key))[0] for key in CLUSTER_KEYS}
     known = {kind for model in catalog.shipped_models().values() for kind in model.gpu_speed}
@@ -238,7 +268,7 @@ def _cluster(preset: ClusterSpec, changes: Mapping[str, Any] | None) -> ClusterS
         values = ", ".join(f"cluster.{key}={plain[key]}" for key in defaults)
         where = "the cluster's file" if given.get("file") else source
         keys["layout"].notes += (f"Not in {where}, so from the scenario: {values}.",)
-    return ClusterSpec(**plain | keys | given)
+    return ClusterSpec(**plain | keys | given), {*keys, *given}
 
 
 def _section(section: str, changes: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -280,6 +310,8 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         )
     if scenario.cluster.layout is not None:
         workload.notes.extend(scenario.cluster.layout.notes)
+    if _has_durations(scenario):
+        workload.notes.append(_physics_note(scenario.physics))
     world = World(
         cluster,
         job_model_of(workload.profiles),
@@ -293,6 +325,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         own_effects=dict(scenario.effects),
         production=scenario.failures.effects(cluster.num_nodes, workload.notes)
         | scenario.energy.effects(workload.models, cluster.gpu_types, workload.notes),
+        time_scale=scenario.scale.time,
     )
     world, workload = scenario.tenants.applied(world, workload, scenario.trace)
     return scenario.shift.applied(world, workload, scenario.physics.slowdowns)

@@ -1,7 +1,7 @@
 """Finds the knobs of a built-in policy, checks them, and sets them.
 
 A knob comes from the last of these that gives it: the policy's file in `conf/policy`, the knobs
-tuned for the scenario, the scenario's conventions, a checkpoint, and the user.
+tuned for the scenario or derived from its scale, its conventions, a checkpoint, and the user.
 """
 
 import dataclasses
@@ -28,12 +28,18 @@ def default_knobs(name: str) -> dict[str, Any]:
     return {knob: value for knob, value in read_conf(f"policy/{name}").items() if knob != "name"}
 
 
-def scenario_knobs(name: str, scenario: Scenario | None) -> dict[str, Any]:
-    """Gives the knobs that were tuned for a scenario, with its conventions laid over them."""
+def scenario_knobs(name: str, scenario: Scenario | None, blank: Policy) -> dict[str, Any]:
+    """Gives the knobs that were tuned for a scenario, or else those that follow from its scale.
+
+    Its conventions are laid over them. `blank` is the policy with its defaults.
+    """
     if scenario is None:
         return {}
-    tuned = read_checkpoint(TUNED / f"{scenario.preset}.json") if scenario.has_own_jobs else {}
-    return {**tuned.get(name, {}), **scenario.conventions.get(name, {})}
+    if scenario.has_own_jobs:
+        knobs = read_checkpoint(TUNED / f"{scenario.preset}.json").get(name, {})
+    else:
+        knobs = scenario.scale.knobs_for(blank)
+    return {**knobs, **scenario.conventions.get(name, {})}
 
 
 def read_checkpoint(path: Path) -> dict[str, dict[str, Any]]:

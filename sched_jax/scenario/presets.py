@@ -1,10 +1,14 @@
 """The scenarios, read from `conf/scenario`. docs/scenarios.md says where their numbers are from."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import jax
+import numpy as np
 
 from ..cluster.spec import ClusterSpec
 from ..estimate.online import Online
@@ -15,6 +19,7 @@ from ..workload.trace import Trace
 from .conf_files import names_in, read_conf
 from .energy import EnergySpec
 from .failures import Failures
+from .scale import Scale
 from .shift import Shift
 from .tenants import Tenants
 
@@ -40,12 +45,35 @@ class Scenario:
     resample: bool = True
     effects: Mapping[str, Effect] = field(default_factory=dict)  # the user's, by name
     conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
+    # The physics that it would have had, if it has none only because its trace gives durations.
+    unused_physics: Physics | None = None
 
     @property
     def has_own_jobs(self) -> bool:
-        """Whether the jobs are of the kind that the policies were tuned on."""
-        mix = self.workload.sizes if self.trace is None else self.trace.format
-        return mix == SCENARIOS[self.preset].workload.sizes
+        """Whether the jobs are of the kind and length that the policies were tuned on."""
+        tuned_on = SCENARIOS[self.preset].workload
+        if self.trace is not None:
+            return self.trace.format == tuned_on.sizes
+        stretch = self.workload.mean_duration / tuned_on.mean_duration
+        return self.workload.sizes == tuned_on.sizes and 0.5 < stretch < 2
+
+    @functools.cached_property
+    def scale(self) -> Scale:
+        """The scale of the jobs, as an operator would know it from past ones."""
+        spec, pause = self.workload, float(self.physics.pause)
+        if self.has_own_jobs:
+            return Scale()
+        if self.trace is not None:
+            jobs: Any = self.trace.jobs
+        elif spec.generator is not None:
+            with jax.enable_x64(False):
+                jobs = spec.generator(jax.random.key(0))
+        else:
+            sizes, shares = np.transpose(spec.shares_by_gpus())
+            jobs = {"duration": spec.mean_duration, "num_gpus": np.average(sizes, weights=shares)}
+        columns = (np.asarray(jobs[key], np.float64) for key in ("duration", "num_gpus"))
+        duration, gpus = np.atleast_1d(*np.broadcast_arrays(*columns))
+        return Scale.of(duration, gpus, pause)
 
 
 def _shipped(name: str) -> Scenario:

@@ -19,7 +19,8 @@ from ..runtime.native import kernel
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import applying, engine, metrics, varying
-from .decisions import observe, show
+from .decisions import observe
+from .derivatives import undifferentiable
 from .interface import Observation, Policy
 from .state import State, World
 
@@ -163,25 +164,22 @@ class Sim(PyTreeNode):
             The next state. A state that is `done` comes back unchanged.
         """
         with jax.enable_x64(False):
-            step = self.by_replica(engine.step)
-            return state.replace(state=step(self.world, policy, state.jobs, state.state))
+            arguments = undifferentiable((self.world, policy, state.jobs, state.state))
+            return state.replace(state=self.by_replica(engine.step)(*arguments))
 
     def observe(self, state: Episode, policy: Policy | None = None) -> Observation:
         """Gives the `Observation` that a policy is shown if it decides in `state`.
 
         Args:
             state: What `init` or a step gave.
-            policy: If it is given, the jobs that quotas hold back from it are left out.
+            policy: The scheduler. All are shown the same.
 
         Returns:
             The `Observation`.
         """
         with jax.enable_x64(False):
             beliefs = self.world.knowledge.learn(self.world, state.state)
-            informed = state.state.replace(beliefs=beliefs)
-            if policy is None:
-                return observe(self.world, informed)
-            return show(self.world, policy, informed)[1]
+            return observe(self.world, state.state.replace(beliefs=beliefs))
 
     def rollout(self, policy: Policy, key: PRNGKeyArray) -> dict[str, Array]:
         """Runs one replica from its start to its end.
@@ -194,13 +192,14 @@ class Sim(PyTreeNode):
             The `metrics` of the last state.
         """
 
-        def run(jobs: Jobs) -> State:
-            ended = engine.run(self.world, policy, jobs, start(self, policy, jobs, key).state)
+        def run(sim: Sim, policy: Policy, jobs: Jobs) -> State:
+            ended = engine.run(sim.world, policy, jobs, start(sim, policy, jobs, key).state)
             return ended.outcome()
 
         with jax.enable_x64(False):
-            jobs = draw_jobs(self.source, key)
-            return self.metrics(Episode(jobs, self.by_replica(run)(jobs)))
+            sim, policy = undifferentiable((self, policy))
+            jobs = draw_jobs(sim.source, key)
+            return sim.metrics(Episode(jobs, sim.by_replica(run)(sim, policy, jobs)))
 
     def metrics(self, state: Episode) -> dict[str, Array]:
         """Gives a dict of the metrics of `compare` in `state`, in float32, and `finished`.

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, PRNGKeyArray
 
 from ..cluster.cluster import FLEET_GPUS
-from ..ops.rows import first_true, gather, get_row
+from ..ops.rows import gather
 from ..ops.segments import add_at, segment_reduce
 from .changes import fold_changes
 from .checks import check_form, find_fault
 from .interface import Decision, Observation, Policy
 from .stages import map_stages
-from .state import Fault, State, World, usable_cluster
+from .state import State, World, usable_cluster
 
 _GAINED = 2**16
 
@@ -25,27 +25,21 @@ def observe(world: World, state: State) -> Observation:
     return world.knowledge.show(state, truth)
 
 
-def show(world: World, policy: Policy, state: State) -> tuple[Any, Observation]:
-    """Is `observe` without the jobs that quotas hold back. It also gives the quotas' memory."""
-    seen = observe(world, state)
-    if world.quotas is None:
-        return None, seen
-    return world.quotas.admit(state.admitted, policy, state.memory, seen)
+def ask(world: World, policy: Policy, state: State, key: PRNGKeyArray) -> tuple[State, Decision]:
+    """Gives the policy's decision, within any quotas, and the state with its new memory."""
 
+    def checked(memory: Any, seen: Observation) -> tuple[Any, Decision]:
+        memory, decision = policy.decide(memory, seen, key)
+        check_form(state, decision, policy.services().mapper)
+        return memory, decision
 
-def with_quotas(world: World, state: State, seen: Observation) -> State:
-    """Refuses a decision that gave a job more than it was admitted to."""
     if world.quotas is None:
-        return state
-    gpus = state.slots.gpus
-    is_over = gpus > jnp.where(seen.present, seen.request.max_gpus, 0)
-    at_fault = is_over.any() & (state.fault == Fault.NONE)
-    culprit = get_row(state.slots.facts.index, first_true(is_over))
-    return state.replace(
-        fault=jnp.where(at_fault, Fault.QUOTA, state.fault),
-        culprit=jnp.where(at_fault, culprit, state.culprit),
-        wake_after=jnp.where(world.quotas.is_due_again(state.admitted, gpus), 0, state.wake_after),
+        memory, decision = checked(state.memory, observe(world, state))
+        return state.replace(memory=memory), decision
+    memory, rationing, decision = world.quotas.decide(
+        checked, policy.services(), state.memory, state.rationing, observe(world, state)
     )
+    return state.replace(memory=memory, rationing=rationing), decision
 
 
 def true_observation(world: World, state: State) -> Observation:
@@ -73,6 +67,7 @@ def true_observation(world: World, state: State) -> Observation:
         scaling=slots.facts.scaling,
         gpu_speed=profile.gpu_speed,
         models=world.models,
+        time_scale=world.time_scale,
         **{"servers": None, "stages": None} | world.job_model.roles(world, state, profile),
     )
 
@@ -109,7 +104,6 @@ def _tally_changes(
 
 
 def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
-    check_form(state, decision, mapper)
     slots, account, facts = state.slots, state.slots.account, state.slots.facts
     gpu_job = decision.gpu_job.astype(jnp.int32)
     gpus, changed = _tally(gpu_job, state.gpu_job, slots.gpus)

@@ -12,7 +12,7 @@ from ..ops.rows import first_true, get_row, least
 from ..ops.split import Split
 from ..workload.jobs import Jobs
 from . import applying
-from .decisions import apply, observe, show, with_quotas
+from .decisions import apply, ask, observe
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
 from .state import INSTANT, Fault, Rates, State, World, empty_account, usable_cluster
@@ -23,6 +23,7 @@ from .window import admit, empty_slots, lean, retire, time_to_arrival, whole
 # no job makes progress counts a hundredfold.
 _PATIENCE = 10_000_000
 _IDLE_STEP = 100
+_ROUNDING = 1e-6  # of a time that is kept in float32
 
 
 def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots: int) -> State:
@@ -56,13 +57,13 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         culprit=count,
         stranded_gpu_time=zero,
         end=Split.of(jnp.zeros_like(jobs.duration)),
-        accounts=empty_account(jobs.duration.shape),
+        accounts=empty_account(world, jobs.duration.shape),
     )
     state = applying.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
     seen = observe(world, state)
     return state.replace(
-        memory=policy.init(seen), admitted=world.quotas and world.quotas.init(seen)
+        memory=policy.init(seen), rationing=world.quotas and world.quotas.init(seen)
     )
 
 
@@ -165,11 +166,8 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
     def decide() -> State:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.decisions)
         informed = state.replace(beliefs=world.knowledge.learn(world, state))
-        admitted, seen = show(world, policy, informed)
-        memory, decision = policy.decide(state.memory, seen, key)
-        informed = informed.replace(memory=memory, admitted=admitted)
-        decided = apply(world, informed, decision, policy.services().mapper)
-        return applying.after_stops(world, state, with_quotas(world, decided, seen), planned=True)
+        decided = apply(world, *ask(world, policy, informed, key), policy.services().mapper)
+        return applying.after_stops(world, state, decided, planned=True)
 
     return when(due, decide, state)
 
@@ -206,6 +204,8 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     to_end = jnp.where(running, slots.pause_left + slots.remaining.high / rates.speed, jnp.inf)
     if world.physics.kill_at_limit and (limit := slots.facts.request.time_limit) is not None:
         to_limit = jnp.maximum((limit - account.run_time.high) - account.run_time.low, 0)
+        # This is read once the job has ended. One whose work ends just at its limit has finished.
+        account = account.replace(killed=to_limit + INSTANT + _ROUNDING * limit < to_end)
         to_end = jnp.where(running, jnp.minimum(to_end, to_limit), to_end)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
     soonest = least(to_end)

@@ -66,6 +66,8 @@ class Observation(PyTreeNode):
     servers: Servers | None
     stages: Stages | None
     models: tuple[str, ...] = struct.field(pytree_node=False)  # the names for `request.model`
+    # How long this workload's jobs are, as a power of two. It is 1 for jobs of about an hour.
+    time_scale: Float[Array, ""] | float = 1.0
 
     @property
     def num_slots(self) -> int:
@@ -101,7 +103,7 @@ class Services(PyTreeNode):
     mapper: str = struct.field(pytree_node=False, default="heavy_edge")
     resizes: bool = struct.field(pytree_node=False, default=False)  # may give less than requested
     max_nodes: int | None = struct.field(pytree_node=False, default=None)
-    preempts: bool = True  # if not, quotas leave more of the choice of jobs to the policy
+    preempts: bool = True  # if not, quotas stop a running job only for one that was promised GPUs
 
 
 class Policy(PyTreeNode):
@@ -118,13 +120,6 @@ class Policy(PyTreeNode):
         array of the old memory into the new. It drops only slots that hold no job.
         """
         return ()
-
-    def order(self, memory: Any, observation: Observation) -> Float[Array, " slots"]:
-        """The order in which jobs take up their tenant's quota: lowest first, and then by arrival.
-
-        It is asked only in a scenario with quotas. By default, the running jobs come first.
-        """
-        return jnp.where(observation.gpus > 0, 0.0, 1.0)
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray

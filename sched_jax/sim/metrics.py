@@ -33,6 +33,8 @@ class Outcome:
 def jct_so_far(jobs: Jobs, state: State) -> Float[Array, ""]:
     """The mean JCT on the device, in which a job that has not ended counts with its age."""
     jct = jnp.where(state.accounts.starts > 0, state.end.since(jobs.submit), 0)
+    if state.accounts.killed is not None:
+        jct += state.accounts.killed * jobs.duration
     ages = jnp.where(state.slots.present, state.now.since(state.slots.facts.submit), 0)
     return (jct.sum() + ages.sum()) / len(jct)
 
@@ -87,6 +89,9 @@ def _metrics(
         return total(values) / (jct.shape[-1] - 2 * left_out)
 
     duration = floats(jobs.duration)
+    # A job that was killed has all its work still before it, and has earned nothing.
+    was_cut: Any = xp.zeros(jct.shape, bool) if accounts.killed is None else accounts.killed
+    jct = jct if accounts.killed is None else jct + was_cut * duration
     median, p95, p99 = xp.percentile(jct[kept], xp.array([50, 95, 99]), axis=-1)
     fair_time = duration * xp.maximum(1, floats(request.gpus) * present / num_gpus)
     lateness = xp.minimum(4 * (jct / floats(request.target) - 1), 700)
@@ -102,15 +107,13 @@ def _metrics(
         "fragmentation": stranded / (num_gpus * makespan),
         "restarts": mean(floats(accounts.starts) - 1),
         "finish_time_fairness": (jct / fair_time)[kept].max(axis=-1),
-        "utility": mean(floats(request.priority) / (1 + xp.exp(lateness))),
+        "utility": mean(~was_cut * floats(request.priority) / (1 + xp.exp(lateness))),
         "cross_node_bytes": total(accounts.node_bytes),
         "cross_rack_bytes": total(accounts.rack_bytes),
         "decisions": floats(state.decisions),
     }
-    was_cut: Any = False
     if request.time_limit is not None:
         held, limit = floats(accounts.run_time.high), floats(request.time_limit)
-        was_cut = world.physics.kill_at_limit & (held >= limit * (1 - _ROUNDING))
         found["over_limit"] = mean(was_cut | (held > limit * (1 + _ROUNDING) + INSTANT))
     if request.deadline is not None:
         deadline = floats(request.deadline)
@@ -175,6 +178,8 @@ def measure(jobs: Jobs, state: State, world: World, trim: float) -> Outcome:
     for name in ("time_limit", "deadline"):
         if (values := getattr(jobs.request, name)) is not None:
             columns[name] = np.where(np.isinf(values), np.nan, values).astype(np.float64)
+    if accounts.killed is not None:
+        columns["killed"] = np.asarray(accounts.killed)
     if jobs.request.tenant is not None:
         columns |= {"tenant": np.asarray(jobs.request.tenant), "wait": times[1].clip(min=0)}
     return Outcome(_metrics(np, jobs, state, times, world, trim), columns)

@@ -45,8 +45,6 @@ _FAULTS = {
     Fault.SERVER_COUNT: "gave job number {job} servers without workers, the reverse, or too many",
     Fault.NODE_FULL: "used more CPUs or memory than a node has",
     Fault.STAGE_COUNT: "gave a stage of job number {job} the wrong number of GPUs",
-    Fault.QUOTA: "gave job number {job} more GPUs than its tenant's quota allows; a policy that "
-    "resizes jobs must say so, with Services(resizes=True)",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 _FAULTS_OF_PARTS = {

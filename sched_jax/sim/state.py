@@ -15,7 +15,7 @@ from ..ops.split import Split
 from ..workload.curves import Curve
 from ..workload.jobs import Request
 from .effects import Effect, Interference, Rounds, Shifting
-from .interface import Observation, Policy
+from .interface import Decision, Observation, Services
 from .knowledge import Knowledge
 from .physics import Physics
 
@@ -42,7 +42,8 @@ class World(PyTreeNode):
     stand_in: "StandIn | None" = None  # gives the speeds in place of the network and the effects
     own_effects: Mapping[str, Effect] = struct.field(default_factory=dict)  # the user's
     production: Mapping[str, Effect] = struct.field(default_factory=dict)  # failures and energy
-    quotas: "Admission | None" = None
+    quotas: "Arbiter | None" = None
+    time_scale: float = 1.0  # as policies are shown it
     num_tenants: int = struct.field(pytree_node=False, default=0)
 
     @property
@@ -86,7 +87,6 @@ class Fault(enum.IntEnum):
     # These two are the faults of a user's effect or step-time model, not of the policy.
     EVENT_TIME = 11
     SPEED = 12
-    QUOTA = 13
 
 
 class Rates(PyTreeNode):
@@ -109,6 +109,7 @@ class Account(PyTreeNode):
     gpu_time: Float[Array, "*jobs"]
     node_bytes: Float[Array, "*jobs"]
     rack_bytes: Float[Array, "*jobs"]
+    killed: Bool[Array, "*jobs"] | None = None  # at its time limit; None where no job can be
 
 
 class Facts(PyTreeNode):
@@ -151,16 +152,14 @@ class StandIn(Protocol):
     def rates(self, world: World, state: "State") -> Rates: ...
 
 
-class Admission(Protocol):
-    """Chooses the jobs that a policy is shown, and their greatest sizes. It is a pytree."""
+class Arbiter(Protocol):
+    """Stands between the engine and a policy, which it may ask several times. It is a pytree."""
 
     def init(self, observation: Observation) -> Any: ...
 
-    def admit(
-        self, before: Any, policy: Policy, memory: Any, observation: Observation
-    ) -> tuple[Any, Observation]: ...
-
-    def is_due_again(self, admitted: Any, gpus: Int[Array, " slots"]) -> Bool[Array, ""]: ...
+    def decide(
+        self, ask: Any, services: Services, memory: Any, before: Any, seen: Observation
+    ) -> tuple[Any, Any, Decision]: ...
 
 
 class EffectState(PyTreeNode):
@@ -195,11 +194,11 @@ class State(PyTreeNode):
     # Each is None unless an effect needs it.
     available: Bool[Array, "nodes bays"] | None = None
     may_decide: Bool[Array, ""] | None = None
-    admitted: Any = None  # the memory of the world's quotas
+    rationing: Any = None  # the memory of the world's quotas
 
     def outcome(self) -> "State":
         """Drops the large parts that no metric reads."""
-        return self.replace(slots=None, rates=None, memory=None, beliefs=None, admitted=None)
+        return self.replace(slots=None, rates=None, memory=None, beliefs=None, rationing=None)
 
 
 def usable_cluster(world: World, state: State) -> Cluster:
@@ -208,15 +207,11 @@ def usable_cluster(world: World, state: State) -> Cluster:
     if state.available is None:
         return cluster
     is_up = state.available.any(axis=1)
-    return cluster.replace(
-        has_gpu=cluster.has_gpu & state.available,
-        cpus=cluster.cpus * is_up,
-        memory_gb=cluster.memory_gb * is_up,
-        # With this mask, the cluster counts its GPUs rather than reading an array's length.
-        is_real=jnp.ones_like(is_up) if cluster.is_real is None else cluster.is_real,
-    )
+    cluster = cluster.with_gpus(cluster.has_gpu & state.available)
+    return cluster.replace(cpus=cluster.cpus * is_up, memory_gb=cluster.memory_gb * is_up)
 
 
-def empty_account(shape: tuple[int, ...]) -> Account:
-    zero = jnp.zeros(shape, jnp.float32)
-    return Account(Split.of(zero), Split.of(zero), jnp.zeros(shape, jnp.int32), zero, zero, zero)
+def empty_account(world: World, shape: tuple[int, ...]) -> Account:
+    zero, none = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+    killed = none > 0 if world.physics.kill_at_limit else None
+    return Account(Split.of(zero), Split.of(zero), none, zero, zero, zero, killed)

@@ -21,6 +21,7 @@ from ..workload.pacing import exact, with_durations
 from ..workload.replay import Replay
 from ..workload.sources import Source, table_of
 from ..workload.spec import LOAD_RANGE, WorkloadSpec
+from .derivatives import undifferentiable
 from .interface import Policy
 from .state import World
 
@@ -47,20 +48,23 @@ def setting_keys(world: World, source: Source) -> list[str]:
         *(f"workload.{name}" for law, name in _LAWS.items() if law in laws),
         *(f"estimator.{name}" for name in _ESTIMATOR if hasattr(world.knowledge, name)),
     ]
-    return [key for key in keys if not _why_fixed(key, source)]
+    return [key for key in keys if not _why_fixed(key, world, source)]
 
 
-def _why_fixed(key: str, source: Source) -> str | None:
+def _why_fixed(key: str, world: World, source: Source) -> str | None:
     is_trace = isinstance(source, Replay)
     if key == "load" and isinstance(source, Replay) and not source.has_span:
         return "all jobs of the trace arrive at once"
+    is_replayed = is_trace and not (world.physics.network or world.is_elastic)
+    if is_replayed and key in ("physics.contention", *BANDWIDTHS):
+        return "the jobs take their recorded durations; give the scenario physics=full"
     if table_of(source).predicted is not None and key in (("load",) if is_trace else BANDWIDTHS):
         return "the predictor was fitted for one value of it; sweep it, or set knowledge=oracle"
     return None
 
 
-def _check_key(key: str, source: Source, keys: list[str]) -> None:
-    if reason := _why_fixed(key, source):
+def _check_key(key: str, world: World, source: Source, keys: list[str]) -> None:
+    if reason := _why_fixed(key, world, source):
         raise InputError(f"{key} cannot vary here, because {reason}")
     check_choice("setting to vary", key, keys)
 
@@ -90,8 +94,8 @@ def with_settings(
     if world.cluster.has_gpu.ndim > 2:
         raise InputError("with_settings takes one Sim; for a stack of them, use jax.vmap")
     values: dict[str, Split] = {}
-    for key, value in settings.items():
-        _check_key(key, source, setting_keys(world, source))
+    for key, value in undifferentiable(dict(settings)).items():
+        _check_key(key, world, source, setting_keys(world, source))
         if not isinstance(value, Split | jax.core.Tracer):
             value = exact(_check_value(key, value, world))
         values[key] = value if isinstance(value, Split) else Split.of(value)
@@ -156,7 +160,7 @@ def checked_ranges(
     knobs, ranges = [float_knobs(policy) for policy in policies.values()], {}
     keys = [*setting_keys(world, source), *dict.fromkeys(key for own in knobs for key in own)]
     for key, given in (vary or {}).items():
-        _check_key(key, source, keys)
+        _check_key(key, world, source, keys)
         if len(ends := as_tuple(given)) != 2:
             raise InputError(f"vary.{key} must be two numbers, [low, high], not {given!r}")
         if key.startswith(KNOB):

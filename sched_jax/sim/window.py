@@ -55,7 +55,7 @@ def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""
         gpus=jnp.int32(0),
         batch_size=facts.request.batch_size,
         pause_left=jnp.float32(0),
-        account=empty_account(()),
+        account=empty_account(world, ()),
     )
 
 

@@ -104,7 +104,7 @@ def test_the_shipped_power_is_that_of_zeus(shared):
 
 
 def test_what_is_off_adds_no_effect():
-    off = {"failures": {"rate": 0}, "energy": {"measure": False}, "tenants": {"borrow": False}}
+    off = {"failures": {"rate": 0}, "energy": {"measure": False}}
     world = sj.make_sim(sj.make_scenario(**off)).world
     assert not world.effects and world.quotas is None
 
@@ -136,11 +136,16 @@ def test_a_bad_record_is_named(tmp_path, content, message):
         ("energy.watts.h100=600", "unknown GPU type under energy.watts"),
         ("tenants.quotas=[8,8] tenants.shares=[1,1,1]", "lists 2 tenants, but there are 3"),
         ("tenants.quotas=[1,60] tenants.borrow=false", "or set tenants.borrow=true"),
+        ("tenants.borrow=false", "does nothing without tenants.quotas"),
+        ("failures.repair=60", "does nothing without failures.rate"),
+        ("workload.burst_size=4", "does nothing without workload.arrivals=bursty"),
+        ("workload.mean_duration=60", "does nothing without workload.sizes"),
+        ("physics.kill_at_limit=true", "does nothing without workload.limit_accuracy"),
         ("tenants.by=user", "names a column of a trace"),
         ("shift.at=10", "a shift needs"),
         ("shift.at=10 shift.interference=2", "none of these jobs interfere"),
         ("cluster.scale=0.001", "cluster.nodes times cluster.scale"),
-        ("physics.kill_at_limit=true bound=true", "no lower bound"),
+        ("physics.kill_at_limit=true workload.limit_accuracy=0.5 bound=true", "no lower bound"),
     ],
 )
 def test_bad_keys(command, tmp_path, arguments, message):

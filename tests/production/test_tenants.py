@@ -51,20 +51,75 @@ def test_a_policy_orders_the_jobs_within_a_quota():
     assert (ends(results, "fifo"), ends(results, "srtf")) == ([100, 110, 520], [110, 11, 520])
 
 
-def test_a_policy_cannot_start_a_job_that_it_was_not_shown():
+def test_a_decision_that_ignores_the_quotas_is_cut_to_them():
     class Sneaky(sj.Policy):
         def decide(self, memory, seen, key):
-            both = jnp.where(seen.now > 0, jnp.arange(2), jnp.array([0, -1]))
+            both = jnp.where(seen.now < 100, jnp.arange(2), jnp.array([-1, 1]))
+            both = jnp.where(seen.now > 0, both, jnp.array([0, -1]))
             return memory, sj.Decision(jnp.repeat(both[:, None], 4, axis=1))
 
-    with pytest.raises(sj.PolicyError, match="job number 1 more GPUs than its tenant's quota"):
-        run(BORROWING, {"it": Sneaky()}, tenants={"quotas": 4, "borrow": False})
+    results = run(BORROWING[:2], {"it": Sneaky()}, tenants={"quotas": 4, "borrow": False})
+    assert ends(results, "it") == [100, 200]
 
 
-def test_a_job_is_killed_at_its_limit_only_if_asked():
-    results = run(BORROWING, ["fifo"], physics={"kill_at_limit": True})
-    assert ends(results, "fifo") == [100, 91, 111]
-    assert results.replicas["deadline_misses"][0] == 0.5  # it ended in time, but unfinished
+@pytest.mark.parametrize("borrow", [True, False])
+@pytest.mark.parametrize("quota", [4, 8])
+def test_a_policy_keeps_its_own_order_under_a_quota(quota, borrow):
+    """With a quota of half the cluster, another tenant holds the other half."""
+    jobs = [(0, quota, 10_000, "a"), (10, quota, 100, "a"), *[(0, 4, 20_000, "b")] * (quota == 4)]
+    names = ["fifo", "srtf", "afs", "gavel", "themis", "tiresias", "gittins", "dars"]
+    policies = {name: sj.make_policy(name) for name in names}
+    policies["tiresias"] = sj.make_policy("tiresias", thresholds=[1000])
+    results = run(jobs, policies, COLUMNS[:4], tenants={"quotas": quota, "borrow": borrow})
+    own = results.jobs.query("tenant == 'a'").groupby("policy", observed=True)["end_time"]
+    soonest = own.min().round().to_dict()
+    assert soonest.pop("fifo") == 10_000 and soonest["srtf"] == soonest["afs"] == 110
+    assert max(soonest.values()) < 800, soonest
+    assert own.max().to_numpy() == pytest.approx(10_100)
+
+
+def test_a_borrower_gives_back_no_more_than_is_claimed():
+    jobs = [(0, 2, 100, "a")] * 3 + [(0, 2, 100, "c"), (10, 2, 20, "b")]
+    results = run(jobs, ["fifo", "slurm"], COLUMNS[:4], tenants={"quotas": {"a": 2, "b": 4}})
+    assert ends(results, "fifo") == ends(results, "slurm") == [100, 100, 120, 100, 30]
+
+
+def test_a_killed_job_scores_as_one_that_must_run_again():
+    jobs = [*BORROWING, (200, 1, 50, "a", 50, NONE)]
+    results = run(jobs, ["fifo"], physics={"kill_at_limit": True})
+    assert ends(results, "fifo") == [100, 91, 111, 250]
+    assert results.jobs["killed"].tolist() == [False, True, False, False]
+    row, jct = results.replicas.iloc[0], np.array([100, 90 + 100, 101, 50])
+    assert row["deadline_misses"] == 0.5  # it ended in time, but unfinished
+    assert row["mean_jct"] == pytest.approx(jct.mean()) and row["over_limit"] == 0.25
+    assert row["mean_slowdown"] == pytest.approx(np.mean(jct / [100, 100, 20, 50]))
+    lateness = 4 * (jct / [200, 200, 40, 100] - 1)
+    assert row["utility"] == pytest.approx(np.mean([1, 0, 1, 1] / (1 + np.exp(lateness))))
+
+
+def test_elasticflow_doubles_the_job_whose_gpu_time_grows_least():
+    """The first gains more speed, but has so much work left that it would waste more GPU time."""
+    sizes = {"num_gpus": 1, "min_gpus": 1, "max_gpus": 2}
+    jobs = [{"remaining": 10_000, "scaling": [1, 1.9]}, {"remaining": 100, "scaling": [1, 1.5]}]
+    scenario = sj.make_scenario(cluster={"nodes": 1, "gpus_per_node": 3})
+    seen = sj.make_observation([job | sizes for job in jobs], scenario)
+    assert sorted(sj.decide("elasticflow", seen).gpu_job.ravel()) == [0, 1, 1]
+
+
+def test_sia_charges_each_model_its_own_restart_and_a_young_job_none():
+    sizes = {"num_gpus": 1, "min_gpus": 1, "max_gpus": 2, "remaining": 1000}
+    jobs = [("imagenet", 750), ("cifar10", 270), ("imagenet", 200)]
+    seen = sj.make_observation([sizes | {"model": model, "age": age} for model, age in jobs])
+    assert sj.make_policy("sia")._penalty(seen) == pytest.approx([0.75, 0.9, 1], abs=1e-4)
+
+
+def test_qssf_matches_jobs_by_their_gpu_count():
+    columns = ["submit_time", "num_gpus", "duration", "user"]
+    jobs = [(0, 5, 1000, "u"), (1, 8, 10, "u"), (1005, 8, 500, "other")]
+    jobs += [(1100, 5, 1000, "u"), (1200, 8, 10, "u")]
+    policies = {"qssf": sj.make_policy("qssf", history_weight=1.0)}
+    sections = {"knowledge": "online", "estimator": {"predictor": None}}
+    assert ends(run(jobs, policies, columns, **sections), "qssf")[3:] == [2520, 1520]
 
 
 def test_elasticflow_grows_the_job_that_would_miss_its_deadline():

@@ -85,16 +85,16 @@ def _float32(placer: Greedy) -> Any:
 def allocator_of(name: str, scenario: Scenario | None, knobs: Mapping[str, Any]) -> Heuristic:
     """Makes a policy that normally has a learned placer, with the rule `pack` in its place."""
     start = default_knobs(name) | (_plain_knobs(scenario) if name == "meta" else {})
-    start |= scenario_knobs(name, scenario)
-    start.pop("placer", None)
     blank = META if name == "meta" else IN_ORDER
+    start |= scenario_knobs(name, scenario, blank)
+    start.pop("placer", None)
     return with_knobs(name, blank, {**start, **knobs}).replace(placer="pack")
 
 
 def _plain_knobs(scenario: Scenario | None) -> dict[str, Any]:
     """Gives the tuned knobs of the policy that `meta` is while it has no evidence."""
     is_rigid = scenario is not None and scenario.workload.sizes in _RIGID
-    tuned = scenario_knobs("fifo_skip" if is_rigid else "waterfill", scenario)
+    tuned = scenario_knobs("fifo_skip" if is_rigid else "waterfill", scenario, META)
     return {knob: tuned[knob] for knob in tuned if knob in ("placer", *knobs_of(META))}
 
 

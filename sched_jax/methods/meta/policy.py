@@ -12,7 +12,7 @@ from ...policies.base import knob
 from ...policies.priority import Priority, Rule
 from ...policies.queue import Queue
 from ...policies.waterfill import Waterfill
-from ...sim.interface import Decision, Observation, Policy
+from ...sim.interface import Decision, Observation
 from .belief import Belief
 from .believing import Believing
 from .measuring import Probe, Watch, choose_probe
@@ -48,11 +48,6 @@ class Meta(Waterfill):
         probe, belief = Probe.none(len(placer.prior.mean)), placer.belief
         news = (probe.sample, belief.has_evidence)
         return Memory(queue, news, belief, placer.model, probe, Watch.of(observation), jnp.int32(0))
-
-    def order(self, memory: object, observation: Observation) -> Array:
-        if observation.scaling.shape[1] > 1:
-            return super().order(memory, observation)
-        return Policy.order(self, memory, observation)
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
