@@ -57,6 +57,7 @@ BENCHMARKS = {
     "scaling": "parts=[scaling,cores] replicas=64 out={docs}",
     "fleet": "parts=[fleet]",
     "effects": "parts=[effects] replicas=16",
+    "interfaces": "parts=[interfaces]",
     "accelerator": "parts=[accelerator]",
 }
 
