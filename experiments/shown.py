@@ -30,6 +30,7 @@ def run(config: DictConfig, command: str, package: str | None) -> None:
 
 def _in_effect(values: dict[str, Any], command: str) -> dict[str, Any]:
     scenario = scenario_from(values)
+    values["scenario"].pop("is_named", None)
     used = describe(scenario, {}, {})
     del used["cluster"]["layout"]
     for key in used.keys() & SCENARIO_KEYS:

@@ -51,13 +51,16 @@ class _Acting(Policy):
     def services(self) -> Services:
         return self.runtime
 
+    def init(self, observation: Observation) -> Queue:
+        return Queue.empty(observation.num_slots)
+
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Any, Decision]:
         if isinstance(self.action, Decision):
             return memory, self.action
         present, priority = observation.present, self.action
-        queue = Queue.empty(len(present)).sorted(present, priority, observation.arrival_rank)
+        queue = memory.sorted(present, priority, observation.arrival_rank)
         wake_after = jnp.where(jnp.any(present & jnp.isnan(priority)), jnp.nan, jnp.inf)
         if observation.servers is not None:
             rank, wanted = len(present) - queue.positions(), observation.request.gpus
@@ -66,9 +69,9 @@ class _Acting(Policy):
                 return 0, 0, jnp.where(shares.workers < wanted, rank, 0.0)
 
             decision = hand_out(observation, pair_score, "topology")
-            return memory, decision.replace(wake_after=wake_after)
+            return queue, decision.replace(wake_after=wake_after)
         gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
-        return memory, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
+        return queue, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
 
 
 class Env(PyTreeNode):

@@ -39,8 +39,11 @@ class RandomFaults(Effect):
         has_gpus = seen.cluster.has_gpu.any(axis=1)
         # A key for each node keeps the faults the same when a batch pads the cluster.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(has_gpus)))
-        uptime = self.mean_uptime * jax.vmap(jax.random.exponential)(keys)
-        return _Nodes.of(jnp.zeros_like(has_gpus), Split.of(jnp.where(has_gpus, uptime, _NEVER)))
+        # As many nodes start out down as are in the long run.
+        luck, rest = jax.vmap(lambda key: jax.random.uniform(key, (2,), minval=2.0**-24))(keys).T
+        is_down = has_gpus & (luck * (self.mean_uptime + self.mean_repair) < self.mean_repair)
+        seconds = -jnp.log(rest) * jnp.where(is_down, self.mean_repair, self.mean_uptime)
+        return _Nodes.of(is_down, Split.of(jnp.where(has_gpus, seconds, _NEVER)))
 
     def next_event(self, memory: _Nodes, seen: Observation) -> tuple[Array, Array]:
         time = get_row(memory.changes, memory.first)

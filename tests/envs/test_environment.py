@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
+from sched_jax.scenario.presets import SCENARIOS
 
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 ROWS = [("a", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("d", 400, 2, 5)]
@@ -70,3 +71,49 @@ def test_with_its_services_a_policy_gets_the_result_that_compare_gives(trace_fil
         has_adapted |= np.any(seen.present & (seen.batch_size != seen.request.batch_size))
     expected = sj.compare(scenario, {"waterfill": policy}).replicas["mean_jct"][0]
     assert terminated and has_adapted and 3600 * hours == pytest.approx(expected, rel=1e-4)
+
+
+def returns(env, signs, keys):
+    """Plays whole episodes, by the true work left times each sign. Gives returns, ends and JCTs."""
+
+    def play(sign, key):
+        def step(carry):
+            episode, total = carry
+            after = env.step(episode, sign * episode.state.slots.remaining.high)
+            return after.episode, total + after.reward
+
+        start = (env.reset(key)[0], jnp.float32(0))
+        last, total = jax.lax.while_loop(lambda carry: ~carry[0].done, step, start)
+        return total, last.finished, last.state.end.since(last.jobs.submit).mean() / 3600
+
+    each = jax.vmap(env.by_replica(play), (None, 0))
+    return jax.jit(jax.vmap(each, (0, None)))(jnp.array(signs), keys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_shortest_first_earns_clearly_more_than_longest_first(scenario):
+    keys = jax.random.split(jax.random.key(0), 2)
+    # At its own load `interference` has next to no queue, so there is nothing to order.
+    env = sj.make_env(sj.make_scenario(scenario, load=0.8 if scenario == "interference" else None))
+    total, finished, hours = returns(env, [1.0, -1.0], keys)
+    assert finished.all() and total[1].mean() < 1.15 * total[0].mean()
+    np.testing.assert_allclose(-total, hours, rtol=1e-3)
+
+
+def test_cutting_an_episode_short_never_pays(trace_file):
+    """Longest first overflows the window. NaN is an infeasible action, at the very first step."""
+    rows = [("long", 0, 64, 100), *((i, 10 * i, 64, 5) for i in range(1, 6))]
+    scenario = sj.make_scenario(trace=trace_file(rows), resample=False)
+    signs, keys = [1.0, -1.0, np.nan], jax.random.split(jax.random.key(0), 1)
+    narrow, finished, _ = returns(sj.make_env(scenario, window=4), signs, keys)
+    assert finished.ravel().tolist() == [True, False, False]
+    assert -3600 * narrow[0, 0] == pytest.approx(25, rel=1e-4)
+    assert (-3600 * narrow[1:] > 6 * 125).all()  # no job can take longer than all the work
+
+
+def test_the_default_window_holds_a_long_queue(trace_file):
+    assert sj.make_env("llm").window == 800 and sj.make_sim("pollux").window == 160
+    at_once = [(i, 0 if i < 700 else 1000 * i, 64, 1) for i in range(5000)]
+    scenario = sj.make_scenario(trace=trace_file(at_once), resample=False)
+    assert sj.make_sim(scenario).window == 2816  # four times 700, in steps of 32
