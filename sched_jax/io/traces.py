@@ -12,7 +12,8 @@ from ..workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..workload.trace import Trace
 from . import cells
 from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_json, sacct_text
-from .formats.json_lists import is_json
+from .formats.json_lists import is_json, without_banner
+from .formats.leftovers import carry_over, window_start
 from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, OWNERS, TERMS, ReadSpec, Records
 from .frames import frame_table, with_index_as_columns
 from .parquet import is_parquet, read_parquet
@@ -53,7 +54,10 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
         records.notes.append(f"{fractions:,} jobs ask for part of a GPU, which is rounded up.")
     records.jobs = records.jobs.assign(num_gpus=gpus.clip(upper=1e9).astype(np.int64))
     if not records.jobs.empty:
-        _select(file, records, spec)
+        begins = window_start(records)
+        _select(file, records, spec, begins)
+        if spec.start is None:
+            carry_over(records, begins)
     if records.jobs.empty:
         counts = ", ".join(f"{count:,} with {reason}" for reason, count in records.skipped.items())
         raise InputError(f"{file}: no job is left to replay; its rows are {counts}")
@@ -121,7 +125,7 @@ def _by_content(
     path: Path, text: str, spec: ReadSpec, layouts: Mapping[str, Sequence[str]]
 ) -> Records | None:
     """Reads the formats that are not a plain table with a header, or gives None."""
-    if is_json(text):
+    if is_json(text := without_banner(text, "jobs|submission|submitted_time")):
         if sacct_json.is_sacct(text):
             return sacct.read(sacct_json.read_table(path, text), spec)
         return philly_log.read(path, text)
@@ -137,12 +141,14 @@ def _by_content(
 def _in_seconds(path: Path, records: Records, spec: ReadSpec) -> Records:
     if spec.time_unit not in (None, "s"):
         raise InputError(f"{path}: {records.format} is in seconds; leave read.time_unit out")
+    if spec.limit_unit is not None:
+        raise InputError(f"{path}: {records.format} has its own units; leave read.limit_unit out")
     return records
 
 
-def _select(path: Path, records: Records, spec: ReadSpec) -> None:
-    """Keeps the jobs that `spec` chooses. Its times count from the first usable job of all."""
-    first, every = records.jobs["submit_time"].min(), records.jobs
+def _select(path: Path, records: Records, spec: ReadSpec, first: float) -> None:
+    """Keeps the jobs that `spec` chooses. Its times count from `first`, when the log begins."""
+    every = records.jobs
     if spec.start is not None:
         start = _instant(path, "read.start", spec.start, first, records.has_dates)
         records.skip(records.jobs["submit_time"] < start, "a submission before read.start")

@@ -305,7 +305,7 @@ PUBLISHED = {
     "swf/NASA-iPSC-1993-3.1-cln.swf.gz": (18239, 18066, 474238015),
     "swf/hpc2n.swf": (3170, 3145, 503655194),
     "tiresias/60_job.csv": (60, 60, 26624),
-    "tiresias/chronus_trace_job_Philly_MIX1.csv.gz": (30940, 30756, 22279688),
+    "tiresias/chronus_trace_job_Philly_MIX1.csv.gz": (30940, 30756, 60 * 22279688),  # minutes
 }
 
 

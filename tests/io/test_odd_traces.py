@@ -1,36 +1,10 @@
 """Ordinary traces that are easily misread. Those of `sacct` are in test_sacct.py."""
 
-import json
-
 import pytest
 
 import sched_jax as sj
 from sched_jax.io.formats.records import ReadSpec
 from sched_jax.io.traces import read_trace
-from sched_jax.scenario.inspection import inspect
-
-
-def test_ordinary_traces_give_their_totals_or_an_allowed_refusal(shared):
-    read, refused = [], []
-    for path in sorted(shared.glob("inputs/*/expected.json")):
-        expected = json.loads(path.read_text("utf-8"))
-        keys = dict(word.split("=") for word in expected["arguments"] if "=" in word)
-        if "trace" not in keys:
-            continue
-        file = path.parent / keys.pop("trace")
-        columns = {key.removeprefix("read.columns."): name for key, name in keys.items()}
-        try:
-            facts = inspect(sj.make_scenario(trace=file, read={"columns": columns})).facts["trace"]
-        except sj.InputError as error:
-            cause = str(error).removeprefix(str(file))
-            assert any(word in cause for word in expected.get("error_mentions", ())), error
-            refused.append(path.parent.name)
-            continue
-        for key in expected.keys() & {"jobs", "gpu_seconds", "span_seconds"}:
-            assert facts[key] == expected[key], (path, key)
-        read.append(path)
-    assert len(read) >= 24 and refused == ["cut-elapsed", "day-numbers"]
-
 
 OWN = "job_id,submit_time,num_gpus,duration\n"
 SWF = "{} {} 0 {} {} -1 -1 {} -1 -1 {} 1 1 -1 1 -1 -1 -1".format
@@ -103,7 +77,7 @@ TABLES = {
     ),
     "Chronus's deadlines": (
         "job_id,num_gpu,submit_time,duration,expect_time_list\n0,2,0,1,5-9\n1,4,1,0.5,7\n",
-        {"time_unit": "min"},
+        {},
         0,
         "A soft deadline counts by its first time",
     ),
@@ -155,3 +129,31 @@ def test_times_in_another_unit_are_not_read_as_seconds(tmp_path, content, keys, 
     (tmp_path / "jobs").write_text(content, "utf-8")
     with pytest.raises(sj.InputError, match=f"line 2: .*{message}"):
         read_trace(tmp_path / "jobs", ReadSpec.of(keys))
+
+
+RENAMED = {"columns": {"num_gpus": "cards"}}
+
+
+@pytest.mark.parametrize(
+    ("header", "limits", "keys", "note"),
+    [
+        ("cards,time_limit", (120, 1440), RENAMED, "read as minutes"),
+        ("cards,time_limit", (2, 24), RENAMED, "read as hours"),
+        ("cards,time_limit", (7200, 86_400), RENAMED, ""),
+        ("cards,time_limit", ("02:00:00", "1-00:00:00"), RENAMED, ""),
+        ("gpu_num,time_limit", (120, 1440), {}, "read as minutes"),
+        ("num_gpus,time_limit", (120, 1440), {"limit_unit": "min"}, ""),
+        ("num_gpus,TimelimitRaw", (120, 1440), {"columns": {"time_limit": "TimelimitRaw"}}, ""),
+        ("num_gpus,wall_hours", (2, 24), {"columns": {"time_limit": "wall_hours"}}, ""),
+    ],
+)
+def test_limits_are_read_in_their_own_unit(trace_file, header, limits, keys, note):
+    rows = [("a", 0, 7230, 1, limits[0]), ("b", 9, 20, 1, limits[1]), ("c", 9, 20, 1, "")]
+    trace = read_trace(trace_file(rows, f"job_id,submit_time,duration,{header}"), ReadSpec.of(keys))
+    assert trace.jobs["time_limit"].dropna().tolist() == [7200, 86_400]
+    assert note in " ".join(trace.notes) and bool(note) == bool(trace.notes)
+
+
+def test_our_own_format_may_mean_its_jobs_to_overrun(trace_file):
+    trace = read_trace(trace_file([("a", 0, 1, 500, 100)], OWN.strip() + ",time_limit"))
+    assert trace.jobs["time_limit"].tolist() == [100] and "read.limit_unit=min" in trace.notes[0]

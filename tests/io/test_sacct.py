@@ -221,6 +221,45 @@ LOGS = {
         3,
         "",
     ),
+    "JSON below a banner": (
+        "[ann@head ~]$ sacct --json\n*** {no} entry ***\nsacct: warning: slow\n"
+        + json.dumps({"jobs": JSON_JOBS}, indent=1)
+        + "\nConnection to head closed.",
+        2,
+        "",
+    ),
+    "a list of JSON between a banner and a farewell": (
+        f"Welcome\r\n\r\n{json.dumps(JSON_JOBS, indent=1)}\r\nlogout\r\n",
+        2,
+        "",
+    ),
+    "JSON in the first field": (
+        bars(
+            "AdminComment JobID Submit Elapsed AllocTRES",
+            ('{"a":1}', 1, T0, "00:01:00", GPU(2)),
+            ('{"a":2}', 2, T1, "00:00:30", GPU(4)),
+        ),
+        0,
+        "",
+    ),
+    "ids saved as decimals": (
+        bars("JobID Submit Elapsed AllocTRES", (401.0, T0, 60, GPU(2)), (402.0, T1, 30, GPU(4))),
+        0,
+        "",
+    ),
+    "ids saved as decimals, beside their steps and a task": (
+        bars(
+            "JobID User Submit Elapsed AllocTRES",
+            ("401,0", "ann", T0, 60, GPU(2)),
+            ("401,0", "", T0, 50, GPU(2)),
+            ("401,1", "", T0, 10, GPU(2)),
+            ("402_1", "bo", T1, 30, GPU(4)),
+            ("399,0", "", T1, 10, GPU(2)),
+            delimiter=";",
+        ),
+        3,
+        "",
+    ),
     "JSON, a job a line": ("\n".join(map(json.dumps, JSON_JOBS)), 2, ""),
 }
 
@@ -276,6 +315,7 @@ REFUSED = {
         bars("JobID Submit Elapsed AllocTRES JobName", (*ROW, "a lost line break", *ROW, "x"))
     ),
     "not a job as sacct --json gives it": json.dumps({"jobs": [{"job_id": 1}]}),
+    "line 3: JSON, but not a job": 'Welcome\n\n{"jobs": [{"job_id": 1}]}',
     "broken JSON": json.dumps({"jobs": JSON_JOBS})[:-2],
 }
 

@@ -1,14 +1,18 @@
 """Traces that are a table with a header: one row a job, recognised by the columns."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..table import Table, normal
+from .leftovers import NOT_ENDED, skip_runaways
+from .limits import time_limits
 from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
 from .times import instants, lengths, run_times, since
 from .totals import without_totals
@@ -113,6 +117,9 @@ def read(table: Table, spec: ReadSpec) -> Records:
     used |= set(_CHRONUS) if _CHRONUS[0] in table.columns else set()
     ignored = tuple(column for column in table.columns if column not in used)
     notes = _doubts(table, names, ignored)
+    if _CHRONUS[0] in table.columns and spec.time_unit is None:
+        spec = dataclasses.replace(spec, time_unit="min")
+        notes.append("Times are read as minutes, in which Chronus counts.")
 
     amounts = [names[key] for key in ("num_gpus", "duration") if key in names]
     table, skipped = without_totals(table, names.get("job_id"), names["submit_time"], amounts)
@@ -130,7 +137,13 @@ def read(table: Table, spec: ReadSpec) -> Records:
     _apply_quirks(table, records, spec)
     if "start_time" in names and "duration" not in names:
         records.skip(records.jobs["duration"].isna(), "no start or end")
+    if table.layout == "mapped":
+        skip_runaways(records, _is_open(records.jobs))
     return records
+
+
+def _is_open(jobs: pd.DataFrame) -> pd.Series:
+    return jobs.get("state", pd.Series("", jobs.index)).str.upper().isin(NOT_ENDED)
 
 
 def _amounts(
@@ -171,8 +184,9 @@ def _terms(
     """Reads the time limits, the deadlines and the waits that the jobs really had."""
     unit, notes = SECONDS_IN[spec.time_unit or "s"], records.notes
     submit, deadline = records.jobs["submit_time"].to_numpy(), names.get("deadline", "")
+    ended = records.jobs["duration"].mask(_is_open(records.jobs)).to_numpy()
     columns = {
-        "time_limit": lengths(table, names.get("time_limit", ""), unit, notes),
+        "time_limit": time_limits(table, names.get("time_limit", ""), ended, spec, notes),
         "real_wait": since(
             table, names.get("start_time", "start_time"), submit, spec.time_unit, notes
         ),
@@ -213,8 +227,6 @@ def _apply_quirks(table: Table, records: Records, spec: ReadSpec) -> None:
         milli = table.numbers("gpu_milli", optional=True)
         if shared := ((records.jobs["num_gpus"] > 0) & (milli < 1000)).sum():
             records.notes.append(f"{shared:,} pods ask for part of a GPU, and get a whole one.")
-    if "expect_time_list" in table.columns and spec.time_unit is None:
-        records.notes.append("Chronus counts in minutes: read.time_unit=min makes them so.")
     if table.layout == "helios_slice" and spec.time_unit not in (None, "s"):
         raise InputError(f"{table.path}: this format has its own units; leave read.time_unit out")
     if table.layout == "acme" and not table.columns.keys() >= set(_ENDS):

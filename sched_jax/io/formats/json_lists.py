@@ -1,6 +1,7 @@
 """Reads a long JSON list an object at a time, so that errors can name the line."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +10,32 @@ from typing import Any
 from ...errors import InputError
 
 _NEXT_OBJECT = re.compile(r"[\[,\s]*\{")
+_FIRST_OBJECT = re.compile(r'(?<=[\r\n])[ \t]*(?:\[\s*)?\{\s*"')
+_LONGEST_BANNER = 2**16
+_NO_VALUE = 2**32 - 2  # Slurm's NO_VAL; INFINITE is the next number
 _LIST_END = re.compile(r"\s*\]")
 
 
 def is_json(text: str) -> bool:
     return bool(_NEXT_OBJECT.match(text, 0, 4096))
+
+
+def without_banner(text: str, keys: str) -> str:
+    """Blanks the lines above JSON that has one of `keys`, such as a login banner or warnings.
+
+    `keys` is a pattern. It keeps a table with some JSON in its cells from being taken for JSON.
+    """
+    found = None if is_json(text) else _FIRST_OBJECT.search(text, 0, _LONGEST_BANNER)
+    if found and re.compile(rf'"(?:{keys})"\s*:').search(text, found.start(), 2**20):
+        return "\n" * text.count("\n", 0, found.start()) + text[found.start() :]
+    return text
+
+
+def slurm_number(value: Any) -> float:
+    """Reads a plain number, or the `{"set": true, "number": 7}` of newer Slurm releases."""
+    if isinstance(value, dict):
+        value = value["number"] if value["set"] and not value.get("infinite") else None
+    return math.nan if value is None or not 0 <= float(value) < _NO_VALUE else float(value)
 
 
 def objects(path: Path, text: str, key: str | None = None) -> Iterator[tuple[int, Any]]:
@@ -37,8 +59,9 @@ def objects(path: Path, text: str, key: str | None = None) -> Iterator[tuple[int
             except (RecursionError, ValueError) as error:
                 raise InputError(f"{path}, line {line}: broken JSON") from error
             yield line, entry
-        closing = "]" if opened[0].endswith("[") else ""
-        if not (_LIST_END.match(text, at) if key else text[at:].strip() == closing):
+        closing = r"\s*\]" if opened[0].endswith("[") else ""
+        # Plain words may follow, such as ssh's "Connection closed".
+        if not (_LIST_END if key else re.compile(closing + r'[^"{}]*\Z')).match(text, at):
             line += text.count("\n", counted, at)
             raise InputError(
                 f"{path}, line {line}: broken JSON (the list of jobs does not end here)"

@@ -33,6 +33,7 @@ class ReadSpec:
     columns: Mapping[str, str] = field(default_factory=dict)  # the file's name for each of ours
     encoding: str | None = None  # of the text; by default it is detected
     time_unit: str | None = None  # of plain numbers; by default seconds, if they look so
+    limit_unit: str | None = None  # of time limits; by default the unit that the run times fit
     throughputs: str | None = None  # Gavel's table, for its traces
     start: str | float | None = None  # a date, or seconds from the first submission
     end: str | float | None = None
@@ -54,8 +55,9 @@ class ReadSpec:
             raise InputError("write a priority as read.qos.NAME=PRIORITY")
         for name, priority in given.qos.items():
             check_number(f"read.qos.{name}", priority, 0)
-        if given.time_unit is not None:
-            check_choice("read.time_unit", given.time_unit, SECONDS_IN)
+        for key in ("time_unit", "limit_unit"):
+            if getattr(given, key) is not None:
+                check_choice(f"read.{key}", getattr(given, key), SECONDS_IN)
         if given.max_gpus is not None:
             check_count("read.max_gpus", given.max_gpus, 1, 10**9)
 

@@ -9,14 +9,14 @@ from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS
 from ..table import Table
 from .gres import gpus_of
+from .leftovers import NOT_ENDED, skip_runaways
 from .records import ReadSpec, Records
 from .sacct_fields import COMMAND, ELAPSED, EMPTY_FOR_STEPS, IDS, LABELS
+from .sacct_repeats import join_components, join_pieces, name_attempts, skip_copies
 from .times import instants, lengths, run_times, since
 from .totals import without_totals
 
 _WHOLE = "must be whole, not cut short (sacct -P cuts no cell)"
-_NOT_ENDED = ("", "RUNNING", "SUSPENDED", "COMPLETING")
-_RUN_AGAIN = ("REQUEUED", "RESIZING", "PREEMPTED", "NODE_FAIL")
 _LONG_STATES = {"OUT_OF_ME": "OUT_OF_MEMORY", "COMPLETIN": "COMPLETING"}  # cut at sacct's width
 
 
@@ -33,25 +33,29 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
 
     jobs = pd.DataFrame({"line": table.lines, "job_id": table.text(id_field)})
     jobs = jobs.assign(**_labels(table, notes), num_gpus=gpus_of(table, notes))
-    jobs["submit_time"] = _dates(table, submit_field, spec)
+    eligible = _dates(table, "eligible", spec) if "eligible" in table.columns else np.nan
+    jobs = jobs.assign(submit_time=_dates(table, submit_field, spec), eligible=eligible)
+    jobs["submit_time"] = jobs["submit_time"].fillna(jobs["eligible"])
     jobs["duration"] = _durations(table, jobs, spec, notes)
-    is_repeat = _listed_again(table, jobs)
-    if "eligible" in table.columns:
-        jobs["submit_time"] = _eligible(table, jobs, spec, notes)
     jobs["time_limit"] = _time_limits(table, notes)
+    jobs["start"] = _starts(table, jobs, spec, notes)
     submit = jobs["submit_time"].to_numpy()
-    jobs["real_wait"] = since(table, "start", submit, spec.time_unit, notes)
-    jobs["deadline"] = since(table, "deadline", submit, spec.time_unit, notes)
+    jobs["deadline"] = submit + since(table, "deadline", submit, spec.time_unit, notes)
+    jobs = jobs.assign(cluster=table.text("cluster"), has_end=~table.is_missing("end"))
 
     has_dates = table.has_dates(submit_field)
     records = Records("sacct", jobs, skipped, notes, (), has_dates, table.row_name)
-    records.skip(is_repeat, "a job that is listed again")
+    skip_copies(records)
     if table.columns.keys().isdisjoint(ELAPSED):
         records.skip(records.jobs["duration"].isna(), "no start or end")
     # Slurm keeps times without a sign, so a negative one may come out as a century.
     records.skip_odd(records.jobs["duration"] > MAX_SECONDS, "an impossible run time")
-    _name_attempts(records)
-    _join_components(records)
+    join_pieces(records)
+    state, has_end = records.jobs["state"], records.jobs["has_end"]
+    skip_runaways(records, state.isin(NOT_ENDED) | ((state == "") & ~has_end))
+    _set_arrivals(records)
+    name_attempts(records)
+    join_components(records)
     return records
 
 
@@ -67,7 +71,15 @@ def _with_whole_ids(table: Table, field: str) -> Table:
     table.reject(~ids.str.match(r"\d"), field, "must start with a number")
     if "jobidraw" in table.columns:
         ids = ids.mask(_is_cut(table, field), table.text("jobidraw"))
-    return table.with_text(field, ids)
+    return table.with_text(field, _without_decimals(table, ids))
+
+
+def _without_decimals(table: Table, ids: pd.Series) -> pd.Series:
+    """Restores ids that were saved as numbers. `401.0` is a step only if it looks like one."""
+    whole = ids.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+    if owners := [table.text(key) != "" for key in ("user", "partition") if key in table.columns]:
+        return ids.mask(np.any(owners, axis=0) & ~whole.isin(ids), whole)
+    return ids.mask(~whole.isin(ids), whole)
 
 
 def _steps(table: Table, field: str) -> np.ndarray:
@@ -143,7 +155,7 @@ def _end_less_start(
     table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str]
 ) -> np.ndarray:
     start, end = (_dates(table, field, spec) for field in ("start", "end"))
-    is_running = np.isnan(end) & ~np.isnan(start) & jobs["state"].isin(_NOT_ENDED).to_numpy()
+    is_running = np.isnan(end) & ~np.isnan(start) & jobs["state"].isin(["", *NOT_ENDED]).to_numpy()
     if count := int(is_running.sum()):
         end = np.where(is_running, np.nanmax([jobs["submit_time"], start, end]), end)
         notes.append(f"{count:,} jobs were still running, and last until the file's latest time.")
@@ -158,60 +170,25 @@ def _end_less_start(
     return seconds
 
 
-def _eligible(table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str]) -> np.ndarray:
-    """Gives the arrivals: a job that is held, or depends on another, arrives once eligible."""
-    eligible, submit = _dates(table, "eligible", spec), jobs["submit_time"].to_numpy()
-    is_later = eligible > submit
+def _starts(table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str]) -> np.ndarray:
+    """Gives the real starts, from `End` if the file has no `Start`, or NaN."""
+    submit = jobs["submit_time"].to_numpy()
+    if "start" in table.columns:
+        return np.asarray(submit + since(table, "start", submit, spec.time_unit, notes))
+    end = submit + since(table, "end", submit, spec.time_unit, notes)
+    return np.asarray(end - jobs["duration"])
+
+
+def _set_arrivals(records: Records) -> None:
+    """Makes a job that was held, or depended on another, arrive once it is eligible."""
+    jobs = records.jobs
+    is_later = jobs["eligible"] > jobs["submit_time"]
     if count := int((is_later & (jobs["num_gpus"] > 0) & (jobs["duration"] > 0)).sum()):
-        notes.append(f"{count:,} jobs arrive at Eligible, which is later than their Submit.")
-    return np.where(is_later | np.isnan(submit), eligible, submit)
-
-
-def _listed_again(table: Table, jobs: pd.DataFrame) -> np.ndarray:
-    """Finds the records that a later one repeats, as when dumps that overlap are joined."""
-    is_repeat = np.zeros(len(jobs), bool)
-    rows = jobs["job_id"].duplicated(keep=False).to_numpy() & ~jobs["job_id"].str.endswith("+")
-    if rows.any():
-        others = {field: table.text(field)[rows] for field in ("start", "cluster")}
-        some, key = jobs[rows].assign(**others), ["job_id", "submit_time", *others]
-        is_copy = some.duplicated([*key, "state", "duration"], keep="last")
-        is_outdated = some.duplicated(key, keep="last") & ~some["state"].isin(_RUN_AGAIN)
-        is_repeat[rows] = is_copy | is_outdated
-    return is_repeat
-
-
-def _name_attempts(records: Records) -> None:
-    """Names the attempts of a requeued job, each of which is a job here: 7, 7#2 and so on."""
-    ids = records.jobs["job_id"]
-    is_cut, is_later = ids.str.endswith("+"), ids.duplicated()
-    if is_later.any():
-        attempt = ids[is_later].groupby(ids[is_later]).cumcount() + 2
-        records.jobs = records.jobs.assign(
-            job_id=ids.mask(is_later, ids + "#" + attempt.astype(str))
-        )
-    if is_cut.any():
         records.notes.append(
-            f"{is_cut.sum():,} job ids are cut short, so each of their rows is a job, even if it "
-            "repeats another or is part of a heterogeneous job. sacct -P cuts none."
+            f"{count:,} jobs arrive at Eligible, which is later than their Submit."
         )
-    if not (is_later & ~is_cut).any():
-        records.notes.append(
-            "No job has a second attempt. Unless sacct ran with -D, it left out the earlier "
-            "attempts of requeued jobs."
-        )
-
-
-def _join_components(records: Records) -> None:
-    """Makes one job of the components of a heterogeneous job, such as 7+0 and 7+1."""
-    is_component = records.jobs["job_id"].str.match(r"\d+\+\d+(#|$)")
-    if not is_component.any():
-        return
-    jobs = records.jobs.copy()
-    whole = jobs["job_id"][is_component].str.replace(r"\+\d+", "", regex=True)
-    groups = jobs[is_component].groupby(whole)
-    for key, how in {"num_gpus": "sum", "duration": "max", "submit_time": "max"}.items():
-        jobs.loc[is_component, key] = groups[key].transform(how)
-    jobs.loc[is_component, "job_id"] = whole
-    records.jobs = jobs
-    is_further = whole.duplicated().reindex(jobs.index, fill_value=False)
-    records.skip(is_further, "a further component of a heterogeneous job")
+    arrival = jobs["submit_time"].mask(is_later, jobs["eligible"])
+    wait, deadline = (jobs[key] - arrival for key in ("start", "deadline"))
+    records.jobs = jobs.assign(
+        submit_time=arrival, real_wait=wait.where(wait >= 0), deadline=deadline.where(deadline >= 0)
+    )

@@ -13,12 +13,11 @@ from ...errors import InputError
 from ...workload.jobs import MAX_JOBS
 from ..frames import frame_table
 from ..table import Table
-from .json_lists import objects
+from .json_lists import objects, slurm_number
 
 _TEXT = {"jobname": "name", "user": "user", "partition": "partition", "cluster": "cluster"}
 _TEXT |= {"account": "account", "qos": "qos"}
 _DATES = {"submit": "submission", "eligible": "eligible", "start": "start"}
-_NO_VALUE = 2**32 - 2  # Slurm's NO_VAL; INFINITE is the next number
 _JOBS = re.compile(r'"jobs"\s*:\s*\[')
 _SUBMISSION = re.compile(r'"submission"\s*:')
 
@@ -28,17 +27,10 @@ def is_sacct(text: str) -> bool:
     return bool(_JOBS.search(text, 0, 2**20) or _SUBMISSION.search(text, 0, 2**20))
 
 
-def _number(value: Any) -> float:
-    """Reads a plain number, or the `{"set": true, "number": 7}` of newer releases."""
-    if isinstance(value, dict):
-        value = value["number"] if value["set"] and not value.get("infinite") else None
-    return np.nan if value is None or not 0 <= float(value) < _NO_VALUE else float(value)
-
-
 def _job_id(job: Any) -> str:
     for kind, mark, key in (("het", "+", "job_offset"), ("array", "_", "task_id")):
         group = job.get(kind) or {}
-        whole, part = _number(group.get("job_id")), _number(group.get(key))
+        whole, part = slurm_number(group.get("job_id")), slurm_number(group.get(key))
         if whole > 0 and part >= 0:
             return f"{whole:.0f}{mark}{part:.0f}"
     return str(job["job_id"]).removesuffix(".0")
@@ -47,7 +39,8 @@ def _job_id(job: Any) -> str:
 def _resources(allocated: Any) -> str:
     """Spells the resources that bear on GPUs as AllocTRES does."""
     return ",".join(
-        f"{each['type']}/{each.get('name') or ''}".rstrip("/") + f"={_number(each['count']):.0f}"
+        f"{each['type']}/{each.get('name') or ''}".rstrip("/")
+        + f"={slurm_number(each['count']):.0f}"
         for each in allocated or ()
         if each["type"] in ("gres", "node")
     )
@@ -61,9 +54,9 @@ def _row(path: Path, line: int, job: Any) -> dict[str, Any]:
             "jobid": _job_id(job),
             "state": str(state[0] if isinstance(state, list) else state),
             "alloctres": _resources(job["tres"]["allocated"]),
-            "elapsedraw": _number(time["elapsed"]),
-            "timelimitraw": _number(time.get("limit")),
-            **{field: _number(time.get(key)) or np.nan for field, key in _DATES.items()},
+            "elapsedraw": slurm_number(time["elapsed"]),
+            "timelimitraw": slurm_number(time.get("limit")),
+            **{field: slurm_number(time.get(key)) or np.nan for field, key in _DATES.items()},
             **{field: str(job.get(key) or "") for field, key in _TEXT.items()},
         }
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
