@@ -1,14 +1,23 @@
-"""Each node's place in the network, as read from a cluster's files."""
+"""Each node's place in the network and in Slurm's partitions, as read from a cluster's files."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+
+
+class PartitionTimes(NamedTuple):
+    """A partition's `MaxTime` and `DefaultTime` in seconds, with NaN for one that is not set."""
+
+    max_time: float
+    default_time: float
 
 
 class Layout:
-    """The switches above each node, and the bandwidths measured between nodes.
+    """The switches above each node, the bandwidths measured between nodes, and the partitions.
 
     The first row of `switches` numbers each node's rack, and each further row the next level up.
     """
@@ -18,11 +27,26 @@ class Layout:
         switches: Int[np.ndarray, "levels nodes"] | None,
         measured_gbps: Float[np.ndarray, "nodes nodes"] | None,
         notes: Sequence[str],
-        slurm_knobs: Mapping[str, object] | None = None,  # that `slurm.conf` sets
+        slurm_knobs: Mapping[str, object],  # that `slurm.conf` sets
+        partitions: Mapping[str, Bool[np.ndarray, " nodes"]],
+        partition_times: Mapping[str, PartitionTimes],  # the default partition's also under ''
     ) -> None:
-        self.slurm_knobs = dict(slurm_knobs or {})
         self.switches, self.measured_gbps, self.notes = switches, measured_gbps, tuple(notes)
+        self.slurm_knobs = dict(slurm_knobs)
+        self.partitions, self.partition_times = dict(partitions), dict(partition_times)
+
+    def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "Layout":
+        """Gives the layout of copies of these nodes, each in its node's rack and partitions."""
+        assert self.measured_gbps is None
+        copies = copy.copy(self)
+        copies.partitions = {name: has_node[nodes] for name, has_node in self.partitions.items()}
+        if self.switches is not None:
+            levels = [np.unique(level[nodes], return_inverse=True)[1] for level in self.switches]
+            copies.switches = np.array(levels, np.int32)
+        return copies
 
     def __str__(self) -> str:
-        arrays = (array for array in (self.switches, self.measured_gbps) if array is not None)
-        return f"sha256:{hashlib.sha256(b''.join(a.tobytes() for a in arrays)).hexdigest()[:16]}"
+        arrays = (self.switches, self.measured_gbps, *self.partitions.values())
+        content = b"".join(array.tobytes() for array in arrays if array is not None)
+        content += ",".join(self.partitions).encode()
+        return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"

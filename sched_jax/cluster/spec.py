@@ -1,6 +1,7 @@
 """A cluster as a user describes it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Int
 from ..errors import InputError, as_tuple, check_count, check_number
 from .cluster import Cluster, Topology
 from .layout import Layout
+from .scaling import Scaled, scaled
 
 BYTES_PER_GIGABIT = 1e9 / 8
 MAX_NODES = 131_072
@@ -47,24 +49,14 @@ class ClusterSpec:
     nic_gbps: float | Sequence[float] = 4.5
     # A rack's uplink. A list adds the levels above; those it omits carry all the links below them.
     uplink_gbps: float | Sequence[float] = 9
-    scale: float = 1.0  # so many times the nodes, of the same kinds
+    scale: float = 1.0  # so many times the GPUs of each type and partition
     file: str | Sequence[str] | None = None
     layout: Layout | None = None  # from the files, or from `cluster.bandwidth_gbps`
 
     def build(self) -> Cluster:
-        nodes = check_count("cluster.nodes", self.nodes, 1, MAX_NODES)
-        if check_number("cluster.scale", self.scale, 1e-3, 1e3) != 1:
-            return self._scaled().build()
-        sizes = self._by_node("gpus_per_node")
-        gpus = np.array(
-            [check_count("cluster.gpus_per_node", size, 0, MAX_GPUS_PER_NODE) for size in sizes]
-        )
-        if not 1 <= nodes * gpus.max() <= MAX_GPUS:
-            raise InputError(
-                f"cluster.nodes times cluster.gpus_per_node must be between 1 and {MAX_GPUS:,}, "
-                f"not {nodes * gpus.max():,}"
-            )
-        type_names = [str(name).lower() for name in self._by_node("gpu_type")]
+        if (spec := self.at_scale()) is not self:
+            return spec.build()
+        gpus, type_names = self._gpus(), self._type_names()
         gpu_types = tuple(dict.fromkeys(type_names))
         gpu_type = np.array([gpu_types.index(name) for name in type_names], np.int32)
         switches = self._switches()
@@ -86,21 +78,47 @@ class ClusterSpec:
             largest_pool=int(np.bincount(gpu_type, gpus).max()),
         )
 
-    def _scaled(self) -> "ClusterSpec":
-        """Repeats or drops nodes evenly. Where a file gives the racks, a copy joins its node's."""
-        nodes = check_count(
-            "cluster.nodes times cluster.scale", round(self.nodes * self.scale), 1, MAX_NODES
-        )
-        source, layout = np.arange(nodes) * self.nodes // nodes, self.layout
-        if layout is not None and layout.measured_gbps is not None:
-            raise InputError("cluster.scale cannot change a cluster whose bandwidths were measured")
-        if layout is not None and layout.switches is not None:
-            levels = [np.unique(level[source], return_inverse=True)[1] for level in layout.switches]
-            layout = Layout(np.array(levels, np.int32), None, layout.notes)
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed in reading the files, and what `scale` changes."""
+        notes = [] if self.layout is None else list(self.layout.notes)
+        return notes if self.scale == 1 else [*notes, self._copies().note]
+
+    def at_scale(self) -> "ClusterSpec":
+        """Gives the same cluster with `scale` applied to its nodes and to its layout."""
+        check_count("cluster.nodes", self.nodes, 1, MAX_NODES)
+        if check_number("cluster.scale", self.scale, 1e-3, 1e3) == 1:
+            return self
+        source, gpus, _ = self._copies()
         by_node: dict[str, Any] = {
             key: np.array(self._by_node(key), object)[source].tolist() for key in _BY_NODE
         }
-        return dataclasses.replace(self, **by_node, nodes=nodes, layout=layout, scale=1.0)
+        by_node["gpus_per_node"] = gpus.tolist()
+        layout = None if self.layout is None else self.layout.of_nodes(source)
+        return dataclasses.replace(self, **by_node, nodes=len(source), layout=layout, scale=1.0)
+
+    def _copies(self) -> Scaled:
+        nodes = math.floor(self.nodes * self.scale + 0.5)
+        check_count("cluster.nodes times cluster.scale", nodes, 1, MAX_NODES)
+        if self.layout is not None and self.layout.measured_gbps is not None:
+            raise InputError("cluster.scale cannot change a cluster whose bandwidths were measured")
+        partitions = {} if self.layout is None else self.layout.partitions
+        return scaled(self._gpus(), self._type_names(), partitions, self.scale)
+
+    def _gpus(self) -> Int[np.ndarray, " nodes"]:
+        sizes = self._by_node("gpus_per_node")
+        gpus = np.array(
+            [check_count("cluster.gpus_per_node", size, 0, MAX_GPUS_PER_NODE) for size in sizes]
+        )
+        if not 1 <= self.nodes * gpus.max() <= MAX_GPUS:
+            raise InputError(
+                f"cluster.nodes times cluster.gpus_per_node must be between 1 and {MAX_GPUS:,}, "
+                f"not {self.nodes * gpus.max():,}"
+            )
+        return gpus
+
+    def _type_names(self) -> list[str]:
+        return [str(name).lower() for name in self._by_node("gpu_type")]
 
     def _switches(self) -> Int[np.ndarray, "levels nodes"]:
         per_rack = check_count("cluster.nodes_per_rack", self.nodes_per_rack, 1, MAX_NODES)

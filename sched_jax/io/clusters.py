@@ -11,12 +11,22 @@ import pandas as pd
 from ..cluster.layout import Layout
 from ..errors import InputError, as_tuple
 from .text import read_text
-from .topologies import matrices, nvidia_smi, sinfo, slurm_nodes, slurm_topology, tables, yaml_files
+from .topologies import (
+    matrices,
+    nvidia_smi,
+    sinfo,
+    slurm_json,
+    slurm_nodes,
+    slurm_topology,
+    tables,
+    yaml_files,
+)
 from .topologies.description import MAX_BYTES, Description
 
 _PASTED = re.compile(r"(?m)\x1b\[[\d;]*m|^```\w*")  # a terminal's colours, and Markdown's fences
 # A test of a file's text, and the reader for it. The first that passes is used.
 _READERS = (
+    (slurm_json.is_slurm_json, slurm_json.read_slurm_json),
     (slurm_topology.is_topology_conf, slurm_topology.read_topology_conf),
     (slurm_nodes.has_node_names, slurm_nodes.read_nodes),
     (nvidia_smi.is_nvidia_smi, nvidia_smi.read_nvidia_smi),
@@ -67,15 +77,34 @@ def cluster_keys(
             nodes["gpus_per_node"] = nodes["gpus_per_node"].astype(int)
         keys |= {key: tuple(nodes[key].tolist()) for key in nodes} | {"nodes": len(nodes)}
     for file in [file for file in files if file.measured_gbps is not None][-1:]:
-        measured = _measured(file, nodes)
+        measured = _measured(file, nodes, _unused(files))
         if keys.setdefault("nodes", len(measured)) != len(measured):
             raise InputError(f"{file.path}: has {len(measured):,} rows for {keys['nodes']} nodes")
         keys = _under_matrix(measured, switches is None) | keys
-    return keys | {"layout": Layout(switches, measured, notes, knobs)}
+    times = {name: own for file in files for name, own in file.partition_times.items()}
+    partitions = {} if nodes is None else _partitions(files, nodes, notes)
+    return keys | {"layout": Layout(switches, measured, notes, knobs, partitions, times)}
+
+
+def _partitions(
+    files: Sequence[Description], nodes: pd.DataFrame, notes: list[str]
+) -> dict[str, np.ndarray]:
+    """Marks the nodes of each partition."""
+    listed = {name: own for file in files for name, own in file.partitions.items()}
+    partitions = {name: np.asarray(nodes.index.isin(own)) for name, own in listed.items()}
+    has_gpus = np.asarray(nodes.get("gpus_per_node", np.ones(len(nodes)))) > 0
+    if any(own[has_gpus].any() and not own[has_gpus].all() for own in partitions.values()):
+        notes.append("The partitions have different GPU nodes, but here a job may run on any node.")
+    return partitions
+
+
+def _unused(files: Sequence[Description]) -> list[str]:
+    return [name for file in files for name in file.unused_nodes]
 
 
 def _joined(files: Sequence[Description], notes: list[str]) -> pd.DataFrame | None:
-    named = [(file.path, file.nodes) for file in files if file.nodes is not None]
+    unused = _unused(files)
+    named = [(f.path, f.nodes.drop(unused, errors="ignore")) for f in files if f.nodes is not None]
     if not named:
         return None
     # A site's list of nodes has login and CPU nodes, which its other files often leave out.
@@ -133,13 +162,15 @@ def _with_profiles(
     return kinds.fillna(kinds.dropna().iloc[0] if has_gpus.any() else default)
 
 
-def _measured(file: Description, nodes: pd.DataFrame | None) -> np.ndarray:
+def _measured(file: Description, nodes: pd.DataFrame | None, unused: list[str]) -> np.ndarray:
     matrix = file.measured_gbps
     assert matrix is not None
     if nodes is not None:
         if isinstance(matrix.index, pd.RangeIndex):
             raise InputError(f"{file.path}: must name its nodes, to be joined with another file")
-        _check_same_nodes("the other files", nodes.index, file.path, matrix.index)
+        _check_same_nodes(
+            "the other files", nodes.index, file.path, matrix.index.difference(unused)
+        )
         matrix = matrix.loc[nodes.index, nodes.index]
     return np.asarray(matrix, np.float64)
 

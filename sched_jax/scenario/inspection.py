@@ -10,11 +10,11 @@ import pandas as pd
 
 from ..cluster.cluster import Cluster
 from ..cluster.spec import BYTES_PER_GIGABIT
-from ..errors import InputError
+from ..errors import InputError, as_tuple
 from ..runtime.compiler import Compiler
 from ..sim import programs
 from .building import build
-from .presets import Scenario
+from .presets import SCENARIOS, Scenario
 
 FORMAT_VERSION = 1
 _MOST_NODES_DRAWN = 1024
@@ -40,7 +40,7 @@ class Inspection:
         types = ", ".join(f"{count:,} {kind}" for kind, count in cluster["gpus_by_type"].items())
         hours = trace["span_seconds"] / 3600
         encoding = f" ({trace['encoding']})" if trace.get("encoding") else ""
-        lines = [
+        of_trace = [
             f"Trace: {trace['format']}{encoding}, {trace['jobs']:,} jobs over {hours:,.1f} h, "
             f"{seconds}at most {trace['max_gpus']:,} GPUs a job",
             *(
@@ -48,11 +48,13 @@ class Inspection:
                 for key in ("state", "vc")
                 if (counts := trace.get(key))
             ),
-            f"Cluster: {cluster['nodes']:,} nodes in {cluster['racks']:,} racks, "
-            f"{cluster['gpus']:,} GPUs ({types})",
-            f"Offered load: {load}",
-            *self.facts["notes"],
         ]
+        of_cluster = (
+            f"Cluster: {cluster['nodes']:,} nodes in {cluster['racks']:,} racks, "
+            f"{cluster['gpus']:,} GPUs ({types})"
+        )
+        lines = [*of_trace, of_cluster, f"Offered load: {load}"] if trace["jobs"] else [of_cluster]
+        lines += self.facts["notes"]
         return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
@@ -67,14 +69,18 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         everything = dataclasses.replace(scenario.workload, history=0 if trace else None)
         workload = build(dataclasses.replace(scenario, workload=everything, knowledge="oracle"))[1]
     except InputError as error:
-        if trace is None:
+        if trace is not None:
+            jobs = trace.jobs
+            notes = [*trace.remarks, *scenario.cluster.notes, f"It cannot run as it is: {error}"]
+        elif _lacks_only_speeds(scenario):
+            jobs = pd.DataFrame(columns=_COLUMNS, dtype=float)
+            notes = [
+                *scenario.cluster.notes,
+                f"The jobs of scenario={scenario.name} have no measured speed on some of these "
+                "GPUs, so none is described. The jobs of a trace with durations run on any type.",
+            ]
+        else:
             raise
-        jobs, layout = trace.jobs, scenario.cluster.layout
-        notes = [
-            *trace.remarks,
-            *(layout.notes if layout else ()),
-            f"It cannot run as it is: {error}",
-        ]
     else:
         drawn = (
             Compiler().call(programs.draw, workload.source, np.uint32(seed), np.zeros(1, np.int32))
@@ -92,7 +98,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         if jobs["duration"].notna().all()
         else None
     )
-    span = float(jobs["submit_time"].max())
+    span = float(jobs["submit_time"].to_numpy().max(initial=0))
     facts = {
         "format_version": FORMAT_VERSION,
         "trace": {
@@ -101,7 +107,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
             "jobs": len(jobs),
             "gpu_seconds": gpu_seconds,
             "skipped": {} if trace is None else trace.skipped,
-            "max_gpus": int(jobs["num_gpus"].max()),
+            "max_gpus": int(jobs["num_gpus"].to_numpy().max(initial=0)),
             "span_seconds": span,
             "offered_load": gpu_seconds / span / cluster.num_gpus if gpu_seconds and span else None,
             "load_in_span": None if math.isnan(load_in_span) else load_in_span,
@@ -111,6 +117,17 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         "notes": notes,
     }
     return Inspection(facts, jobs[_COLUMNS], _bandwidths(cluster))
+
+
+def _lacks_only_speeds(scenario: Scenario) -> bool:
+    """Tells whether the scenario would run if its GPUs were of the preset's type."""
+    usual = str(as_tuple(SCENARIOS[scenario.preset].cluster.gpu_type)[0])
+    cluster = dataclasses.replace(scenario.cluster, gpu_type=usual)
+    try:
+        build(dataclasses.replace(scenario, cluster=cluster))
+    except InputError:
+        return False
+    return True
 
 
 def _cluster_facts(cluster: Cluster) -> dict[str, Any]:

@@ -1,12 +1,17 @@
 """The jobs of a trace as they were read, before they are fitted to a cluster."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ..cluster.layout import PartitionTimes
 from ..errors import InputError
+
+_GRACE = 300.0  # seconds for which Slurm may let a job run past its limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +35,22 @@ class Trace:
         counts = ", ".join(f"{count:,} with {reason}" for reason, count in self.skipped.items())
         lists = {"Skipped rows": counts, "Ignored columns": ", ".join(self.ignored_columns)}
         return [*(f"{title}: {items}." for title, items in lists.items() if items), *self.notes]
+
+    def with_partition_limits(self, times: Mapping[str, PartitionTimes]) -> "Trace":
+        """Gives each job without a time limit that of its partition, unless it ran for longer."""
+        jobs = self.jobs
+        partition = jobs.get("vc", pd.Series("", jobs.index))
+        limits = given = jobs.get("time_limit", pd.Series(np.nan, jobs.index))
+        # Slurm records a DefaultTime as the job's own limit, so Partition_Limit is the MaxTime.
+        for key in ("max_time",) if self.format == "sacct" else ("default_time", "max_time"):
+            limit = partition.map({name: getattr(own, key) for name, own in times.items()})
+            limits = limits.fillna(limit.astype(float).mask(jobs["duration"] > limit + _GRACE))
+        if not (count := limits.count() - given.count()):
+            return self
+        note = f"{count:,} jobs have no time limit of their own, and get their partition's."
+        return dataclasses.replace(
+            self, jobs=jobs.assign(time_limit=limits), notes=(*self.notes, note)
+        )
 
     def reject(self, bad: np.ndarray, reason: str) -> None:
         """Raises an error that names the first bad job. `reason` may use its columns in braces."""

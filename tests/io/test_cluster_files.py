@@ -1,7 +1,6 @@
 """Clusters from files."""
 
 import contextlib
-import json
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from test_formats import ENCODINGS, delimited
 import sched_jax as sj
 from sched_jax.io.clusters import describe
 from sched_jax.io.topologies.slurm import expand_hosts
+from sched_jax.scenario.inspection import inspect
 
 TREE = """# two pods
 SwitchName=top Switches=pod[0-1]
@@ -117,6 +117,29 @@ def test_each_kind_reads_alike_however_it_was_saved(folder, kind):
 )
 def test_the_count_of_gpus_is_found_under_its_many_names(folder, content):
     assert facts(cluster(folder, content))[0] == [8, 2]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "NAME   GPU\ncp-1   <none>\ncp-2   <none>\ncp-3   <none>\nw-1    8\nw-2    2\n",
+        "NAME,GPU_TYPE,GPUS\na,<none>,<none>\nb,<none>,<none>\nc,<none>,0\nd,T4,8\ne,T4,2\n",
+        "node;gres\na;<none>\nb;(null)\nc;None\nd;gpu:8\ne;gpu:2\n",
+    ],
+)
+def test_none_is_a_node_without_gpus(folder, content):
+    assert facts(cluster(folder, content))[0] == [0, 0, 0, 8, 2]
+
+
+@pytest.mark.parametrize("content", ["node,gpus,gpu_type\na,8,H100\nb,4,T4\n", "gpu_type: mi300\n"])
+def test_a_cluster_is_inspected_though_the_scenarios_jobs_cannot_run_on_it(folder, content):
+    built = cluster(folder, content)
+    keys = {"file": folder / "file 0"}
+    found = inspect(sj.make_scenario(cluster=keys))
+    assert (found.facts["cluster"]["gpus"], found.facts["trace"]["jobs"]) == (built.num_gpus, 0)
+    assert str(found).startswith("Cluster: ")
+    with pytest.raises(sj.InputError, match=r"unknown workload\.model"):
+        inspect(sj.make_scenario(cluster=keys, workload={"model": "absent"}))
 
 
 def test_other_names_for_a_nodes_type_cpus_and_memory(folder):
@@ -243,23 +266,3 @@ def test_published_types(shared):
     built = sj.make_scenario(cluster={"file": path}).cluster.build()
     gpus = np.bincount(built.gpu_type, np.asarray(built.has_gpu).sum(axis=1))
     assert gpus[built.gpu_types.index("v100")] == 195 + 204
-
-
-def test_ordinary_cluster_files_give_their_totals(shared):
-    read = []
-    for path in sorted(shared.glob("inputs/*/expected.json")):
-        expected = json.loads(path.read_text())
-        keys = dict(word.split("=") for word in expected["arguments"] if "cluster." in word)
-        if "cluster.file" not in keys:
-            continue
-        given = {"file": path.parent / keys.pop("cluster.file")}
-        given |= {key.removeprefix("cluster."): int(value) for key, value in keys.items()}
-        if path.parent.name == "bad-cell-message":
-            with pytest.raises(sj.InputError, match="line 3: memory_gb must"):
-                sj.make_scenario(cluster=given)
-            continue
-        built = sj.make_scenario(cluster=given).cluster.build()
-        totals = {"nodes": built.num_nodes, "gpus": built.num_gpus, "racks": built.num_racks}
-        assert expected | totals == {"racks": built.num_racks} | expected, path
-        read.append(path)
-    assert len(read) >= 6

@@ -1,5 +1,7 @@
 """Clusters from Slurm's own files and commands."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -38,10 +40,12 @@ NodeName=g[1,3] Feature="ib, nvlink"\\
     Gres=gpu:nvidia_a100-sxm4-80gb:8,shard:64,gpumem:no_consume:80G
 #NodeName=g2 Gres=gpu:a100:8
 NodeName=DEFAULT Procs=32 RealMemory=262144
-NodeName=v1 Gres=mps:1600,gpu:v100:16 State=DRAIN Reason="bad fan"
+NodeName=v1 Gres=mps:1600,gpu:v100:16 State=DRAIN Reason="bad fan, CPUTot=31"
 NodeName=login
 NodeName=soon[1-4] Gres=gpu:h100:8 State=FUTURE
 PartitionName=gpu Nodes=g[1,3],v1 Default=YES
+PartitionName=cpu Nodes=login
+# As scontrol has it: NodeName=g1 Arch=x86_64 CPUTot=64 CfgTRES=cpu=64
 """,
     "scontrol show node": "".join(
         f"NodeName={name} Arch=x86_64 CoresPerSocket=16\n   CPUAlloc=4 CPUTot={cpus}\n"
@@ -81,6 +85,33 @@ empty                         0 0     0        (null)
     "v1,gpu:v100:16,32,262144\nlogin,(null),32,262144\n",
 }
 NODES["scontrol -o show node"] = NODES["scontrol show node"].replace("\n   ", " ")
+GROUPS = [(["g1", "g3"], 64, "gpu:a100:8(S:0-1)"), (["v1"], 32, "gpu:v100:16"), (["login"], 32, "")]
+NODES["sinfo --json"] = "Welcome to the lab\n" + json.dumps(
+    {
+        "sinfo": [
+            {
+                "node": {"state": ["IDLE"]},
+                "nodes": {"total": len(names), "nodes": names},
+                "cpus": {"total": cpus * len(names), "minimum": cpus},
+                "memory": {"minimum": 8192 * cpus},
+                "gres": {"total": gres, "used": "gpu:0"},
+                "partition": {"name": name, "maximums": {"time": {"set": True, "number": 90}}},
+            }
+            for name in ("short", "long")
+            for names, cpus, gres in GROUPS
+        ]
+    },
+    indent=2,
+)
+NODES["scontrol show nodes --json"] = json.dumps(
+    {
+        "nodes": [
+            {"name": name, "cpus": cpus, "real_memory": 8192 * cpus, "gres": gres, "state": "idle"}
+            for names, cpus, gres in GROUPS
+            for name in names
+        ]
+    }
+)
 
 
 @pytest.mark.parametrize("kind", NODES)
@@ -117,6 +148,92 @@ def test_included_files_are_found_beside_a_copy(read, tmp_path):
     (tmp_path / "empty.conf").write_text("")
     content = "NodeName=DEFAULT Gres=gpu:2\nInclude /slurm/etc/nodes.conf\ninclude empty.conf\n"
     assert gpus(read(content + "NodeName=a Gres=gpu:4")[0]) == [2, 2, 4]
+
+
+@pytest.mark.parametrize("name", ["Lab", "lab"])
+def test_an_include_may_use_the_clusters_name(read, tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / f"nodes-{name}.conf").write_text("NodeName=b[1-2] Gres=gpu:2\n")
+    (tmp_path / "name.conf").write_text('clustername = "Lab"\n')
+    content = "Include name.conf\nInclude %c/nodes-%c.conf\nPartitionName=p Nodes=ALL\n"
+    assert gpus(read(content)[0]) == [2, 2]
+
+
+SITE = "NodeName=a Gres=gpu:1 Features=ib,new\nNodeName=b Gres=gpu:2\nNodeName=c Gres=gpu:4\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SITE + "PartitionName=x Nodes=a\nPartitionName=y Nodes=c\n#PartitionName=z Nodes=b",
+        SITE + 'PartitionName=DEFAULT Nodes=a,c\nPartitionName=x\nPartitionName=y Nodes=""',
+        "NodeSet=fast Feature=new Nodes=c\n" + SITE + "partitionname=x nodes=fast",
+        "NodeName=a CPUTot=4\n Gres=gpu:1\n Partitions=x,y\nNodeName=b CPUTot=4\n Gres=gpu:2\n"
+        "NodeName=c CPUTot=4\n Gres=gpu:4\n Partitions=y\n",
+        '{"errors": [], "nodes": [{"name": "a", "gres": "gpu:1", "partitions": ["x"]},'
+        '{"name": "b", "gres": "gpu:2", "partitions": []},'
+        '{"name": "c", "gres": "gpu:4", "partitions": ["x"]}]}',
+    ],
+)
+def test_nodes_in_no_partition_are_left_out_of_every_file(read, content):
+    built, notes = read(content)
+    assert gpus(built) == [1, 4] and "left out: 1, such as b, with 2 GPUs" in notes
+    matrix = ",a,b,c\na,9,1,2\nb,1,9,3\nc,2,3,9\n"
+    assert gpus(read("SwitchName=s Nodes=a,b,c", content, matrix)[0]) == [1, 4]
+
+
+PARTITIONS = """PartitionName=DEFAULT Nodes=ALL MaxTime=1-0
+PartitionName=main Default=YES DefaultTime=59:30
+PartitionName=debug MaxTime=30
+PartitionName=long MaxTime=INFINITE
+"""
+
+
+def limits(tmp_path, cluster, jobs):
+    (tmp_path / "cluster").write_text(cluster)
+    (tmp_path / "jobs").write_text(jobs)
+    scenario = sj.make_scenario(trace=tmp_path / "jobs", cluster={"file": tmp_path / "cluster"})
+    return scenario.trace.jobs["time_limit"].fillna(0).tolist()
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        SITE + PARTITIONS,
+        "PARTITION TIMELIMIT NODELIST GRES\nmain* 1-00:00:00 a gpu:1\ndebug 30:00 a gpu:1\n"
+        "long infinite a gpu:1\n",
+    ],
+)
+def test_partition_limit_is_the_partitions_max_time(tmp_path, cluster):
+    rows = [("main", 60, "Partition_Limit"), ("debug", 1830, "Partition_Limit")]
+    rows += [("debug", 60, "00:05:00"), ("debug", 9000, "UNLIMITED"), ("long", 60, "UNLIMITED")]
+    log = "Partition|ElapsedRaw|Timelimit|JobID|Submit|AllocTRES\n" + "".join(
+        "|".join(map(str, row)) + f"|{number}|2025-01-01T09:00:00|gres/gpu=1\n"
+        for number, row in enumerate(rows)
+    )
+    assert limits(tmp_path, cluster, log) == [86_400, 1800, 300, 0, 0]
+
+
+def test_a_job_that_names_no_limit_gets_its_partitions_default(tmp_path):
+    jobs = "job_id,submit_time,num_gpus,duration,vc\na,0,1,60,\nb,0,1,9000,main\nc,0,1,60,debug\n"
+    assert limits(tmp_path, SITE + PARTITIONS, jobs) == [3600, 86_400, 1800]
+    assert limits(tmp_path, NODES["sinfo --json"], jobs.replace("debug", "long")) == [0, 0, 5400]
+
+
+def test_every_scheduling_key_that_is_left_out_is_named(read):
+    modelled = SITE + PARTITIONS + "SchedulerType=sched/backfill\nSelectType=select/cons_tres\n"
+    modelled += "PriorityWeightAge=10\nPreemptMode=OFF\nSlurmdPort=6818\nPriorityWeightAssoc=0\n"
+    modelled += "PartitionName=open State=UP AllowGroups=ALL MaxNodes=UNLIMITED PriorityTier=1\n"
+    assert "leaves out" not in read(modelled)[1] and "any node" not in read(modelled)[1]
+    others = "SchedulerParameters=bf_window=60,bf_interval=30,defer\nPriorityFlags=MAX_TRES\n"
+    others += "AccountingStorageEnforce=all\nPriorityMaxAge=soon\nNodeName=d Weight=5\n"
+    others += "PartitionName=low Nodes=a PriorityTier=0 OverSubscribe=EXCLUSIVE MaxNodes=2\n"
+    notes = read(modelled + others)[1]
+    assert (
+        "file0: bf_interval, defer, PriorityFlags, AccountingStorageEnforce, PriorityMaxAge, "
+        "Weight, PriorityTier, OverSubscribe, MaxNodes."
+    ) in notes
+    assert "a job may run on any node" in notes
 
 
 def test_plain_sinfo_names_the_nodes_for_gpus_given_elsewhere(read):
@@ -233,7 +350,13 @@ def test_fabrics_that_slurm_keeps_apart_are_noted(read):
         ("NODELIST|GRES\na|gpu:4\nTotal|", "line 3: must name nodes, not a sum"),
         ("NODELIST|GRES\na|gpu:4\nb|**gpu:4**", "line 3: expected GRES such as"),
         ('NodeName=a Gres=gpu:4\nNodeName="b Gres=gpu:4"', "line 2: expected only Key=Value"),
-        ('{"meta": {},\n "nodes": [{"name": "a"}]}', "without --json"),
+        ('{"meta": {},\n "nodes": [{"name": "a"}]}', "line 2: JSON, but not a node .* no 'gres'"),
+        ('{"sinfo": [{"gres": {"total": ""}, "nodes": {"nodes": "a"}}]}', "not a list of names"),
+        ("meta: {}\nnodes: [{name: a}]", "with --json, not --yaml"),
+        ("NodeName=a Gres=gpu:4\nInclude %c.conf", "line 2: %c stands for the ClusterName"),
+        ("NodeName=a Gres=gpu:4\nPartitionName=p Nodes=b", "none of its nodes is in a partition"),
+        ("NodeName=a Gres=gpu:4\nPartitonName=p Nodes=a", "line 2: .* with PartitionName="),
+        ("NodeName=a Gres=gpu:4\nPartitionName=p Nodes=a MaxTime=2d", "line 2: maxtime must be"),
         ("BlockName=a Nodes=n1\nBlockSizes=4,6", "line 2: block sizes must be"),
         ("- {topology: a, flat: true}", "names no nodes in a tree or in blocks"),
         ("- {topology: a, tree: {switches: [{switch: s, node: n}]}}", "did you mean 'nodes'"),

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from ...cluster.layout import PartitionTimes
+
 MAX_BYTES = 64 * 2**20  # of one file
 
 
@@ -23,3 +25,6 @@ class Description:
     # Why the scenario's GPUs a node would be wrong here; an error unless something else gives them.
     lacks_gpus: str | None = None
     slurm_knobs: dict[str, Any] = field(default_factory=dict)
+    partitions: dict[str, list[str]] = field(default_factory=dict)  # the nodes of each
+    partition_times: dict[str, PartitionTimes] = field(default_factory=dict)
+    unused_nodes: set[str] = field(default_factory=set)  # left out of the other files too

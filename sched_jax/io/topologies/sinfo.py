@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...cluster.layout import PartitionTimes
 from ...errors import InputError
 from ..cells import TOTAL
 from ..table import HEADER_WITHIN_LINES, normal
 from ..text import lines_of
 from .description import Description
 from .node_columns import describes_node
-from .slurm import expand_hosts, gpus_in_gres, gres_items
+from .slurm import expand_hosts, gpus_in_gres, gres_items, seconds_in
 from .slurm_nodes import Entry, Node, count_in, described_nodes
 
 _COMMAND = "sinfo -N -o '%N|%c|%m|%G'"
@@ -86,6 +87,8 @@ def read_sinfo(path: Path, text: str) -> Description:
         raise InputError(f"{path}: holds jobs; give it as trace=")
     doubts: dict[str, str] = {}
     described = described_nodes(path, "sinfo", _entries(path, text, header, doubts))
+    if {"PARTITION", "TIMELIMIT"} <= {*header.names}:
+        described.partition_times = _partition_times(path, text, header)
     described.notes += doubts.values()
     if "GRES" not in header.names:
         described.lacks_gpus = f"has no column GRES, which {_COMMAND} prints"
@@ -118,6 +121,16 @@ def _rows(
             )
         keys = [key for key in (header.host, "GRES") if key in row]
         yield where, row, [key for key in keys if _fills_column(row[key], key, line, header)]
+
+
+def _partition_times(path: Path, text: str, header: _Header) -> dict[str, PartitionTimes]:
+    times = {}
+    for _, row, _ in _rows(path, text, header):
+        name, seconds = row["PARTITION"], seconds_in(row["TIMELIMIT"])
+        times[name.rstrip("*")] = own = PartitionTimes(seconds or math.nan, math.nan)
+        if name.endswith("*"):  # sinfo's mark on the default partition
+            times[""] = own
+    return times
 
 
 def _starting(row: dict[str, str], name: str) -> str:
@@ -154,7 +167,8 @@ def _entries(path: Path, text: str, header: _Header, doubts: dict[str, str]) -> 
                 doubts[key] = f"{key} marked + is the least of several nodes'; use {_COMMAND}."
             numbers.append(count_in(cell.rstrip("+"), key, where) if key in row else math.nan)
         gpus = gpus_in_gres(row["GRES"], where) if "GRES" in row else None
-        yield where, names, Node(gpus, numbers[0], numbers[1], row.get("STATE", ""))
+        partitions = (row["PARTITION"].rstrip("*"),) if "PARTITION" in row else ()
+        yield where, names, Node(gpus, numbers[0], numbers[1], row.get("STATE", ""), partitions)
 
 
 def _is_cut(gres: str, fills_column: bool) -> bool:

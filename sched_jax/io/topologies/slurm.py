@@ -1,11 +1,11 @@
-"""The syntax that Slurm's files share: host ranges, Key=Value statements and GRES."""
+"""The syntax that Slurm's files share: host ranges, Key=Value statements, times and GRES."""
 
 import itertools
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...cluster.spec import MAX_GPUS_PER_NODE, MAX_NODES
@@ -15,6 +15,8 @@ from .description import MAX_BYTES
 
 MAX_MENTIONS = 16 * MAX_NODES  # of nodes and switches, in a whole file
 _MAX_INCLUDED = 64
+
+Statement = tuple[str, list[str]]  # the file and line, and the words
 
 
 def expand_hosts(hosts: str, where: str) -> list[str]:
@@ -45,15 +47,16 @@ def _range(item: str, where: str) -> tuple[range, int]:
     return range(int(ends[0]), int(ends[-1]) + 1), len(ends[0])
 
 
-def statements(path: Path, text: str) -> Iterator[tuple[str, list[str]]]:
+def statements(path: Path, text: str) -> Iterator[Statement]:
     """Yields the file and line of each statement in one of Slurm's `.conf` files, and its words.
 
     Comments are dropped, continued lines are joined, and `Include` is followed.
     """
-    return _statements(path, text, {path.resolve()})
+    return _statements(path, text, {path.resolve()}, [])
 
 
-def _statements(path: Path, text: str, seen: set[Path]) -> Iterator[tuple[str, list[str]]]:
+def _statements(path: Path, text: str, seen: set[Path], clusters: list[str]) -> Iterator[Statement]:
+    """`seen` gathers the files so far, and `clusters` the values of ClusterName."""
     pending, start = "", 1
     for number, line in enumerate(lines_of(text + "\n\n"), 1):
         start = start if pending else number
@@ -65,17 +68,31 @@ def _statements(path: Path, text: str, seen: set[Path]) -> Iterator[tuple[str, l
         words, where = re.findall(r'(?:"[^"]*"|\S)+', tight), f"{path}, line {start}"
         pending = ""
         if len(words) == 2 and words[0].lower() == "include":
-            included = _included(path, Path(words[1].strip('"')), where, seen)
+            names = _spellings(words[1].strip('"'), clusters, where)
+            included = _included(path, names, where, seen)
             if included.stat().st_size > 2:  # sites keep empty files, which `read_text` refuses
-                yield from _statements(included, read_text(included, MAX_BYTES), seen)
+                yield from _statements(included, read_text(included, MAX_BYTES), seen, clusters)
         elif words:
+            clusters += re.findall(r'(?i)(?:^| )clustername="?([^" ]+)', tight)
             yield where, words
 
 
-def _included(path: Path, name: Path, where: str, seen: set[Path]) -> Path:
+def _spellings(name: str, clusters: Sequence[str], where: str) -> list[Path]:
+    """Puts the cluster's name for `%c`: as it is written, and in lower case as Slurm keeps it."""
+    if "%c" not in name:
+        return [Path(name)]
+    if not clusters:
+        raise InputError(
+            f"{where}: %c stands for the ClusterName, which no line above gives; write the name"
+        )
+    return [Path(name.replace("%c", cluster)) for cluster in (clusters[-1], clusters[-1].lower())]
+
+
+def _included(path: Path, names: Sequence[Path], where: str, seen: set[Path]) -> Path:
     """Finds an included file. One that was copied from a cluster lies beside the copy."""
-    beside, named = path.parent / name.name, path.parent / name
-    places = (beside, named) if name.is_absolute() else (named, beside)
+    name = names[0]
+    beside, named = [path.parent / n.name for n in names], [path.parent / n for n in names]
+    places = beside + named if name.is_absolute() else named + beside
     found = next(filter(os.path.isfile, places), None)
     if found is None:
         raise InputError(
@@ -95,6 +112,16 @@ def pairs_of(words: Iterable[str], where: str) -> dict[str, str]:
     if is_glued or not all(sign for _, sign, _ in split):
         raise InputError(f"{where}: expected only Key=Value, with no spaces inside a value")
     return {key.lower(): value.strip('"') for key, _, value in split}
+
+
+def seconds_in(text: str) -> float | None:
+    """Reads Slurm's minutes, minutes:seconds, hours:minutes:seconds or days-hours[:minutes...]."""
+    if not re.fullmatch(r"([0-9]{1,6}-)?[0-9]{1,9}(:[0-9]{1,9}){0,2}", text):
+        return None
+    days, _, clock = text.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86_400.0 * int(days or 0) + sum(p * unit for p, unit in zip(parts, units, strict=False))
 
 
 def gres_items(gres: str) -> list[list[str]]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,12 @@ from ...cluster.spec import MAX_NODES
 from ...errors import InputError
 from ..text import lines_of
 from .description import Description
-from .slurm import MAX_MENTIONS, expand_hosts, gpus_in_gres, pairs_of, statements
-from .slurm_priority import slurm_knobs
+from .slurm import MAX_MENTIONS, Statement, expand_hosts, gpus_in_gres, statements
+from .slurm_partitions import partition_nodes, partition_times, with_defaults
+from .slurm_settings import left_out, slurm_knobs
 
 _MIB_PER_GB = 1024
+_WITH_NODES = ("partitionname", "nodeset")
 _OUT_OF_SERVICE = re.compile(r"(?i)down|drain|drng|fail")
 
 
@@ -27,6 +29,7 @@ class Node(NamedTuple):
     cpus: float
     memory_mib: float
     state: str
+    partitions: tuple[str, ...] = ()
 
 
 Entry = tuple[str, list[str], Node]  # where it is, the names, and what each of them has
@@ -38,28 +41,45 @@ def has_node_names(text: str) -> bool:
 
 def read_nodes(path: Path, text: str) -> Description:
     """Reads the nodes of `slurm.conf`, or of `scontrol show node` with or without `-o`."""
-    if re.search(r"\s(CPUTot|CfgTRES|Arch)=", text):
+    # Admins paste what scontrol printed into the comments and reasons of slurm.conf.
+    if re.search(r"\s(CPUTot|CfgTRES|Arch)=", re.sub(r'#[^\r\n]*|="[^"\r\n]*"', "", text)):
         return described_nodes(path, "scontrol_nodes", _shown(path, text))
-    described = described_nodes(path, "slurm_conf", _configured(path, text))
-    described.slurm_knobs = slurm_knobs(path, text, described.notes)
+    lines = list(statements(path, text))
+    features: dict[str, list[str]] = {}
+    entries = list(_configured(lines, features))
+    described = described_nodes(path, "slurm_conf", entries, partition_nodes(lines, features))
+    described.partition_times, described.slurm_knobs = partition_times(lines), slurm_knobs(lines)
+    if unused := left_out(lines):
+        described.notes.append(
+            f"The policy slurm leaves out these of {path.name}: {', '.join(unused)}."
+        )
     return described
 
 
-def _configured(path: Path, text: str) -> Iterator[Entry]:
-    defaults: dict[str, str] = {}
-    for where, words in statements(path, text):
+def _configured(lines: Sequence[Statement], features: dict[str, list[str]]) -> Iterator[Entry]:
+    """Yields the nodes, and adds each one's features to `features`."""
+    for where, words in lines:
         keys = [word.partition("=")[0].lower() for word in words]
         if keys[0] != "nodename":
             if {"gres", "realmemory", "nodename"} & {*keys} and any("=" in w for w in words):
                 raise InputError(f"{where}: a line about nodes must begin with NodeName=")
-            continue
-        if {"name", "autodetect", "file"} & {*keys}:
+            if keys[0] not in _WITH_NODES and "nodes" in keys and any("=" in w for w in words):
+                raise InputError(f"{where}: a line with Nodes= must begin with PartitionName=")
+        elif {"name", "autodetect", "file"} & {*keys}:
             raise InputError(f"{where}: this is gres.conf; give slurm.conf, which counts the GPUs")
-        pairs = defaults | pairs_of(words, where)
-        if pairs["nodename"].lower() == "default":
-            defaults = pairs
-        else:
-            yield where, expand_hosts(pairs["nodename"], where), _node(pairs, where)
+    mentions = 0
+    for where, pairs in with_defaults(lines, "nodename"):
+        names = expand_hosts(pairs["nodename"], where)
+        features |= dict.fromkeys(names, pairs.get("features", pairs.get("feature", "")).split(","))
+        _check_size(len(features), mentions := mentions + len(names), where)
+        yield where, names, _node(pairs, where)
+
+
+def _check_size(nodes: int, mentions: int, where: str) -> None:
+    if nodes > MAX_NODES or mentions > MAX_MENTIONS:
+        raise InputError(
+            f"{where}: past the limit of {MAX_NODES:,} nodes, or {MAX_MENTIONS:,} names"
+        )
 
 
 def _shown(path: Path, text: str) -> Iterator[Entry]:
@@ -90,7 +110,8 @@ def _node(pairs: Mapping[str, str], where: str) -> Node:
     parts = [number(key) for key in (*factors, "corespersocket", "threadspercore") if key in pairs]
     cpus = totals[0] if totals else math.prod(parts or [math.nan])
     gpus = gpus_in_gres(pairs.get("gres", ""), where)
-    return Node(gpus, cpus, number("realmemory"), pairs.get("state", ""))
+    partitions = tuple(re.findall(r"[^,]+", pairs.get("partitions", "").replace("(null)", "")))
+    return Node(gpus, cpus, number("realmemory"), pairs.get("state", ""), partitions)
 
 
 def count_in(text: str, key: str, where: str) -> float:
@@ -99,22 +120,30 @@ def count_in(text: str, key: str, where: str) -> float:
     return float(text)
 
 
-def described_nodes(path: Path, kind: str, entries: Iterable[Entry]) -> Description:
-    """Gathers the nodes. One may be named again, as under each partition, with the same GPUs."""
+def described_nodes(
+    path: Path,
+    kind: str,
+    entries: Iterable[Entry],
+    partitions: Mapping[str, Sequence[str]] | None = None,
+) -> Description:
+    """Gathers the nodes. One may be named again, as under each partition, with the same GPUs.
+
+    `partitions` lists their nodes, for a file in which the nodes do not name their partitions.
+    """
     nodes: dict[str, Node] = {}
+    members = {partition: list(names) for partition, names in (partitions or {}).items()}
     mentions = 0
     for where, names, node in entries:
         for name in names:
             if nodes.setdefault(name, node).gpus != node.gpus:
                 raise InputError(f"{where}: the node {name!r} has other GPUs further up")
-        mentions += len(names)
-        if len(nodes) > MAX_NODES or mentions > MAX_MENTIONS:
-            raise InputError(
-                f"{where}: past the limit of {MAX_NODES:,} nodes, or {MAX_MENTIONS:,} names"
-            )
-    present = {name: node for name, node in nodes.items() if "fut" not in node.state.lower()}
+        for partition in node.partitions:
+            members.setdefault(partition, []).extend(names)
+        _check_size(len(nodes), mentions := mentions + len(names), where)
+    notes: list[str] = []
+    present = _in_use(path, nodes, members, notes)
     if not present:
-        raise InputError(f"{path}: names no nodes" + " (NodeName=)" * (kind != "sinfo"))
+        raise InputError(f"{path}: names no nodes" + " (NodeName=)" * (kind == "slurm_conf"))
     table = pd.DataFrame(
         {
             "cpus_per_node": [node.cpus or math.nan for node in present.values()],
@@ -126,13 +155,39 @@ def described_nodes(path: Path, kind: str, entries: Iterable[Entry]) -> Descript
         },
         list(present),
     ).dropna(axis=1, how="all")
-    described = Description(path, kind, nodes=table)
+    described = Description(path, kind, nodes=table, partitions=members)
+    described.unused_nodes = nodes.keys() - present.keys()
     add_gpus(described, [node.gpus or Counter() for node in present.values()])
-    if future := len(nodes) - len(present):
-        described.notes.append(f"Nodes in the state FUTURE are left out: {future:,}.")
+    described.notes += notes
     if idle := sum(bool(_OUT_OF_SERVICE.search(node.state)) for node in present.values()):
         described.notes.append(f"Nodes that are down or drained count as working: {idle:,}.")
     return described
+
+
+def _in_use(
+    path: Path, nodes: Mapping[str, Node], partitions: Mapping[str, list[str]], notes: list[str]
+) -> dict[str, Node]:
+    """Keeps the nodes on which Slurm can run jobs. A file without partitions keeps them all."""
+    present = {name: node for name, node in nodes.items() if "fut" not in node.state.lower()}
+    if future := len(nodes) - len(present):
+        notes.append(f"Nodes in the state FUTURE are left out: {future:,}.")
+    if not (partitions and present):
+        return present
+    named = {name for names in partitions.values() for name in names}
+    if unknown := sorted(named - nodes.keys()):
+        notes.append(
+            f"Nodes that a partition names but no NodeName defines are left out: "
+            f"{len(unknown):,}, such as {unknown[0][:80]}."
+        )
+    if named.isdisjoint(present):
+        raise InputError(f"{path}: none of its nodes is in a partition, so no job could run")
+    if outside := [name for name in present if name not in named]:
+        gpus = sum((present[name].gpus or Counter()).total() for name in outside)
+        notes.append(
+            f"Nodes in no partition run nothing, and are left out: {len(outside):,}, such as "
+            f"{outside[0]}, with {gpus:,} GPUs."
+        )
+    return {name: node for name, node in present.items() if name in named}
 
 
 def add_gpus(described: Description, gpus: list[Counter[str]]) -> None:

@@ -25,6 +25,7 @@ _HEADERLESS = {
     ("machine", "gpu_type", "cap_cpu", "cap_mem", "cap_gpu"): r"[0-9a-f]{24},[^,]*(,\d+){3}",
     ("machine", "gpus", "single_gpu_mem"): r"m\d+,\d+,\d+ ?GB",
 }
+_NONE = r"(?i)<none>|<no value>|<nil>|\(null\)|none"  # as kubectl and sinfo print it
 _ADVICE = (
     "A cluster's file is a topology.conf or topology.yaml, slurm.conf, the output of scontrol, "
     "sinfo or nvidia-smi, a table of nodes, a square of bandwidths, or YAML"
@@ -153,13 +154,17 @@ def _add_gpus(described: Description, table: Table) -> list[str]:
     nodes = described.nodes
     assert nodes is not None
     candidates = [name for name in table.columns if names.is_gpu_count(name)]
+    has_none = {name: table.text(name).str.fullmatch(_NONE) for name in table.columns}
+    for column, is_none in has_none.items():
+        table = table.with_text(column, table.text(column).mask(is_none, ""))
     # A column that is called just GPU often holds the type.
     worded = [name for name in candidates if _is_worded(table.text(name))]
     counts = [name for name in candidates if name not in worded] or worded
     counts = [name for name in counts if "total" not in name] or counts
     counts = ["gpus"] if "gpus" in counts else counts
     for column in counts:
-        gpus = table.numbers(column, whole=True, high=MAX_GPUS_PER_NODE)
+        counted = table.with_text(column, table.text(column).mask(has_none[column], "0"))
+        gpus = counted.numbers(column, whole=True, high=MAX_GPUS_PER_NODE)
         reason = f"must equal {counts[0]}, since either could count the GPUs (keep one of them)"
         table.reject(gpus != np.asarray(nodes.get("gpus_per_node", gpus)), column, reason)
         nodes["gpus_per_node"] = gpus

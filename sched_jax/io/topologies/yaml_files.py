@@ -43,7 +43,7 @@ def read_yaml(path: Path, text: str) -> Description:
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected keys such as nodes and gpus_per_node")
     if "meta" in content or "errors" in content:
-        raise InputError(f"{path}: give the output of sinfo or scontrol without --json or --yaml")
+        raise InputError(f"{path}: give the output of sinfo or scontrol with --json, not --yaml")
     rows = content.pop("nodes") if isinstance(content.get("nodes"), list) else None
     described = Description(path, "") if rows is None else nodes_of(_as_table(path, rows), "name")
     for key, value in content.items():
