@@ -151,6 +151,9 @@ def make_scenario(
     if (layout := scenario.cluster.layout) is not None and layout.slurm_knobs:
         conventions = {**scenario.conventions, "slurm": layout.slurm_knobs}
         scenario = dataclasses.replace(scenario, conventions=conventions)
+    if layout is not None and scenario.trace is not None:
+        limited = scenario.trace.with_partition_limits(layout.partition_times)
+        scenario = dataclasses.replace(scenario, trace=limited)
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
         scenario = dataclasses.replace(
@@ -278,8 +281,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = generated(
             spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
         )
-    if scenario.cluster.layout is not None:
-        workload.notes.extend(scenario.cluster.layout.notes)
+    workload.notes.extend(scenario.cluster.notes)
     world = World(
         cluster,
         job_model_of(workload.profiles),

@@ -104,7 +104,7 @@ def test_slurm_conf_sets_the_knobs_and_can_be_scaled(tmp_path):
     policy = sj.make_policy("slurm", scenario)
     assert (policy.weight_age, policy.weight_qos, policy.bf_window) == (1000, 5000, 172_800)
     assert (policy.max_age, policy.decay_half_life) == (36 * 3600, 1800)
-    assert any("priorityweightpartition" in note for note in scenario.cluster.layout.notes)
+    assert any("PriorityWeightPartition" in note for note in scenario.cluster.layout.notes)
     cluster = scenario.cluster.build()
     assert (cluster.num_gpus, cluster.gpu_types) == (20, ("v100",))
 
