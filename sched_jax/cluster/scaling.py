@@ -54,7 +54,7 @@ def scaled(
             f"cluster.scale={scale:g} is too near 1 to add or remove any of {gpus.sum():,} GPUs"
         )
     listed = [f"{name} {old:,} to {new:,}" for name, (old, new) in counts.items()]
-    listed[_MOST_POOLS_NOTED:] = ["..."] * (len(listed) > _MOST_POOLS_NOTED)
+    listed[_MOST_POOLS_NOTED:] = ["and others"] * (len(listed) > _MOST_POOLS_NOTED)
     note = f"cluster.scale={scale:g} changes the GPUs: {', '.join(listed)}."
     if smaller := int((sizes < gpus[source]).sum()):
         note += f" Nodes that are only partly filled, since whole ones would not fit: {smaller:,}."

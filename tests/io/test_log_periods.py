@@ -53,6 +53,12 @@ def test_an_earlier_job_dilutes_neither_the_load_nor_a_load_that_is_asked_for():
     assert submit[-1] - submit[1] == pytest.approx(167 * HOUR, rel=0.01)
 
 
+def test_an_earlier_job_is_found_without_its_start():
+    frame = log([(1, "COMPLETED", -21 * DAY, HOUR, 60, 5), *WEEK]).drop(columns="Start")
+    jobs = read_trace(frame).jobs
+    assert (jobs["submit_time"].max(), jobs["duration"][0]) == (167 * HOUR, 60)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_week_cut_from_a_busy_year_has_the_load_of_that_week(seed):
     random = np.random.default_rng(seed)

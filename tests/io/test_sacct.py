@@ -243,7 +243,11 @@ LOGS = {
         "",
     ),
     "ids saved as decimals": (
-        bars("JobID Submit Elapsed AllocTRES", (401.0, T0, 60, GPU(2)), (402.0, T1, 30, GPU(4))),
+        bars(
+            "JobID User Submit Elapsed AllocTRES",
+            (401.0, "", T0, 60, GPU(2)),
+            (402.0, "", T1, 30, GPU(4)),
+        ),
         0,
         "",
     ),

@@ -9,6 +9,7 @@ NOT_ENDED = ("RUNNING", "SUSPENDED", "COMPLETING")
 _HOUR, _DAY = 3600.0, 86_400.0
 _LONGEST_UNLIMITED = 90 * _DAY
 _SHORTEST_LEAD = 6 * _HOUR  # a shorter lull is part of an ordinary day
+_FEW = 0.02
 _CHANCE_ARRIVALS = 5  # that a period may lack by chance
 
 
@@ -31,8 +32,11 @@ def window_start(records: Records) -> float:
     jobs = records.jobs
     if not (records.format == "sacct" or (records.format == "mapped" and records.has_dates)):
         return float(jobs["submit_time"].min())  # a workload or a published log is whole
-    first_end = float((_starts(jobs) + jobs["duration"]).min())
     arrivals = np.unique(jobs["submit_time"])  # the tasks of an array arrive as one
+    ends = _starts(jobs) + jobs["duration"]
+    # A job whose start is not known may have waited for weeks, but only a few can have.
+    after_a_few = arrivals[int(_FEW * len(arrivals))]
+    first_end = float(ends.mask(jobs["real_wait"].isna(), ends.clip(lower=after_a_few)).min())
     start = float(arrivals[0])
     while (later := _end_of_lead(arrivals[arrivals >= start], first_end)) is not None:
         start = later
@@ -59,6 +63,7 @@ def carry_over(records: Records, start: float) -> None:
         return
     jobs = records.jobs.sort_values("submit_time", kind="stable")
     submit, started = jobs["submit_time"], _starts(jobs)
+    started = started.mask(started + jobs["duration"] < start, start)  # so it must have waited
     # Those that were running come a second before those that waited, to get their GPUs back.
     arrival = np.maximum(submit, start - (started < start))
     done, moved = (arrival - started).clip(lower=0), arrival - submit

@@ -52,7 +52,8 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
     records.skip_odd(records.jobs["duration"] > MAX_SECONDS, "an impossible run time")
     join_pieces(records)
     state, has_end = records.jobs["state"], records.jobs["has_end"]
-    skip_runaways(records, state.isin(NOT_ENDED) | ((state == "") & ~has_end))
+    may_be_open = (state == "") & ~has_end & records.jobs["time_limit"].notna()
+    skip_runaways(records, state.isin(NOT_ENDED) | may_be_open)
     _set_arrivals(records)
     name_attempts(records)
     join_components(records)
@@ -77,9 +78,11 @@ def _with_whole_ids(table: Table, field: str) -> Table:
 def _without_decimals(table: Table, ids: pd.Series) -> pd.Series:
     """Restores ids that were saved as numbers. `401.0` is a step only if it looks like one."""
     whole = ids.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
-    if owners := [table.text(key) != "" for key in ("user", "partition") if key in table.columns]:
-        return ids.mask(np.any(owners, axis=0) & ~whole.isin(ids), whole)
-    return ids.mask(~whole.isin(ids), whole)
+    if whole.equals(ids):
+        return ids
+    is_job = ~whole.isin(ids) & ~whole.isin(ids.str.extract(r"^(\d+)\.[a-z]")[0])
+    has_owner = (table.text("user") != "") | (table.text("partition") != "")
+    return ids.mask(is_job & has_owner if has_owner.any() else is_job, whole)
 
 
 def _steps(table: Table, field: str) -> np.ndarray:

@@ -127,6 +127,8 @@ def _partition_times(path: Path, text: str, header: _Header) -> dict[str, Partit
     times = {}
     for _, row, _ in _rows(path, text, header):
         name, seconds = row["PARTITION"], seconds_in(row["TIMELIMIT"])
+        if not name:
+            continue
         times[name.rstrip("*")] = own = PartitionTimes(seconds or math.nan, math.nan)
         if name.endswith("*"):  # sinfo's mark on the default partition
             times[""] = own
