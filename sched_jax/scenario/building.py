@@ -162,6 +162,9 @@ def make_scenario(
     if (layout := scenario.cluster.layout) is not None and layout.slurm_knobs:
         conventions = {**scenario.conventions, "slurm": layout.slurm_knobs}
         scenario = dataclasses.replace(scenario, conventions=conventions)
+    if layout is not None and scenario.trace is not None:
+        limited = scenario.trace.with_partition_limits(layout.partition_times)
+        scenario = dataclasses.replace(scenario, trace=limited)
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
         scenario = dataclasses.replace(
@@ -308,8 +311,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = generated(
             spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
         )
-    if scenario.cluster.layout is not None:
-        workload.notes.extend(scenario.cluster.layout.notes)
+    workload.notes.extend(scenario.cluster.notes)
     if _has_durations(scenario):
         workload.notes.append(_physics_note(scenario.physics))
     world = World(
@@ -323,7 +325,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload.models,
         _excess(workload, cluster, scenario.physics.slowdowns),
         own_effects=dict(scenario.effects),
-        production=scenario.failures.effects(cluster.num_nodes, workload.notes)
+        production=scenario.failures.effects(scenario.cluster, workload.notes)
         | scenario.energy.effects(workload.models, cluster.gpu_types, workload.notes),
         time_scale=scenario.scale.time,
     )

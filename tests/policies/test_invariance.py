@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", [1, 2, 3])]
-JOBS, NODES = 48, ["n10", "n11", "n12", "n13"]
+JOBS, NODES = 48, 4
 LEARNED = ["dars", "meta", "harmony", "least_interference"]
 
 
@@ -32,8 +33,8 @@ def trace(seed):
     return pd.DataFrame(columns).reset_index(names="job_id")
 
 
-def jcts(jobs, names=tuple(POLICIES), *, pause=8, window=None, nodes=NODES, **sections):
-    sections = {"tenants": {"by": "tenant"}, "cluster": {"nodes": len(nodes)}} | sections
+def jcts(jobs, names=tuple(POLICIES), *, pause=8, window=None, **sections):
+    sections = {"tenants": {"by": "tenant"}, "cluster": {"nodes": NODES}} | sections
     scenario = sj.make_scenario(
         "pollux",
         trace=jobs,
@@ -58,7 +59,7 @@ def differing(found, expected, rtol=0.0):
 
 @pytest.mark.parametrize("borrow", [True, False])
 def test_a_quota_that_cannot_bind(seed, borrow):
-    tenants = {"quotas": 4 * len(NODES), "borrow": borrow}
+    tenants = {"quotas": 4 * NODES, "borrow": borrow}
     assert not differing(jcts(trace(seed), tenants=tenants), plain(seed), 1e-5)
 
 
@@ -80,6 +81,27 @@ def test_other_names_for_users_and_tenants(seed):
     assert not differing(after, before)
     assert len(differing(before, plain(seed))) > 30
     assert before.mean().round().nunique() >= plain(seed).mean().round().nunique() - 4
+
+
+def test_other_names_for_nodes(seed, tmp_path):
+    """Names reach the engine only through its arrays, so equal arrays give equal runs."""
+    random = np.random.default_rng(seed)
+    sizes, down = random.choice([2, 4, 8], 8), random.integers(0, 8, 20)
+    start = random.uniform(0, 1e4, 20)
+
+    def arrays(names, with_names):
+        pd.DataFrame({"node": names, "gpus": sizes}).to_csv(tmp_path / "nodes.csv", index=False)
+        faults = pd.DataFrame({"node": names[down], "start": start, "end": start + 600})
+        faults.to_csv(tmp_path / "faults.csv", index=False)
+        cluster = {"file": tmp_path / "nodes.csv"} if with_names else {"nodes": 8}
+        failures = {"file": tmp_path / "faults.csv"}
+        sim = sj.make_sim(sj.make_scenario(trace=trace(seed), cluster=cluster, failures=failures))
+        return jax.tree.map(np.asarray, jax.tree.leaves(sim))
+
+    names = np.array([f"node{number}" for number in range(8)])
+    for with_names in (True, False):
+        renamed = arrays(random.permutation(names), with_names)
+        np.testing.assert_equal(renamed, arrays(names, with_names))
 
 
 def test_times_that_are_64_times_as_long(seed):

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -81,12 +82,43 @@ def test_the_infinitehbd_record_has_its_published_totals(shared):
     record = read_faults(path)
     assert (len(record), record["node"].nunique()) == (584, 231)
     assert (record["end"] - record["start"]).mean() / DAY == pytest.approx(5.54, abs=0.01)
-    scenario = sj.make_scenario(failures={"file": path, "nodes": 400}, cluster={"nodes": 400})
+    scenario = sj.make_scenario(failures={"file": path}, cluster={"nodes": 400})
     effect = sj.make_sim(scenario).world.effects["failures.nodes"]
     assert len(set(np.asarray(effect.node[:-1]).tolist())) == 231
     down = np.zeros((len(effect.node), 400), int)
     down[np.arange(len(down)), effect.node] = effect.change
     assert (down.cumsum(axis=0) > 0).sum(axis=1).max() == 35
+
+
+@pytest.mark.parametrize("nodes", [16, 128, 1000])
+def test_the_infinitehbd_record_keeps_its_rate_on_any_cluster(shared, nodes):
+    failures = {"file": shared / "data/failures_infinitehbd/fault_trace.json"}
+    world, _ = build(sj.make_scenario(failures=failures, cluster={"nodes": nodes}))
+    effect = world.effects["failures.nodes"]
+    begins = effect.time.to_float64()[np.asarray(effect.change) > 0]
+    assert 1000 * len(begins) / (348 * nodes) == pytest.approx(4.2, rel=0.1)
+    assert np.unique(begins, return_counts=True)[1].max() <= 12  # as in the record itself
+
+
+def test_a_fault_hits_the_node_that_it_names(faults, tmp_path):
+    def hit(names, *record):
+        (tmp_path / "nodes.csv").write_text("\n".join(["node,gpus", *(f"{n},4" for n in names)]))
+        cluster, failures = {"file": tmp_path / "nodes.csv"}, {"file": faults(*record)}
+        effect = build(sj.make_scenario(cluster=cluster, failures=failures))[0].effects
+        return effect["failures.nodes"].node[:-1].tolist()
+
+    record = [("GPU-C.example.org", 1, 2), ("gpu-a", 3, 4), ("login", 5, 6)]
+    assert hit(["gpu-b", "gpu-a", "gpu-d", "gpu-c"], *record) == [3, 3, 1, 1]
+    assert hit(["7", "9", "2", "1"], (1, 1, 2), (9, 3, 4)) == [3, 3, 1, 1]
+    with pytest.raises(sj.InputError, match="such as 'gpu-c', are not this cluster's"):
+        hit(["a", "b"], *record)
+
+
+def test_random_faults_start_in_their_steady_state():
+    failures = {"rate": 1000, "repair": DAY / 4}
+    sim = sj.make_sim(sj.make_scenario(failures=failures, cluster={"nodes": 2000}), window=4)
+    state = jax.jit(sim.init)(sj.make_policy("fifo"), jax.random.key(0)).state
+    assert state.effects["failures.nodes"].memory.is_down.mean() == pytest.approx(0.2, abs=0.03)
 
 
 def test_energy_is_busy_time_and_idle_time_at_their_powers():
