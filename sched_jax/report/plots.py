@@ -42,21 +42,24 @@ def save(figure: "Figure", pdf: Path, caption: Sequence[str] = ()) -> bytes:
     """Writes the PDF at a paper's width. Gives the same picture as PNG, under a caption's lines."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.transforms import Bbox
 
     width, height = _fit_to_paper(figure)
-    png = io.BytesIO()
+    png, lines = io.BytesIO(), [x for text in caption for x in textwrap.wrap(text, int(15 * width))]
     # These are TrueType fonts. Publishers reject Matplotlib's default, Type 3.
     with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")
+        # `savefig` would lay it out for each file, and draw it once more to do so.
+        FigureCanvasAgg(figure).figure.set_dpi(150)
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(pdf, dpi=300)
-        if lines := [line for text in caption for line in textwrap.wrap(text, int(15 * width))]:
-            figure.set_size_inches(width, height + 0.14 * len(lines))
-            figure.suptitle("\n".join(lines), fontsize=8)
-        else:
-            figure.set_layout_engine(None)  # it is laid out by now
-        figure.set_dpi(150)
-        # `savefig` would draw it twice.
-        FigureCanvasAgg(figure).print_png(png, pil_kwargs={"compress_level": 3})
+        figure.text(0.5, 1, "\n".join(lines), fontsize=8, ha="center", va="bottom")
+        page = Bbox.from_bounds(0, 0, width, height + 0.14 * len(lines) + 0.04 * bool(lines))
+        figure.savefig(
+            png, format="png", dpi=150, bbox_inches=page, pil_kwargs={"compress_level": 3}
+        )
     return png.getvalue()
 
 

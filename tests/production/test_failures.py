@@ -96,7 +96,7 @@ def test_the_infinitehbd_record_keeps_its_rate_on_any_cluster(shared, nodes):
     world, _ = build(sj.make_scenario(failures=failures, cluster={"nodes": nodes}))
     effect = world.effects["failures.nodes"]
     begins = effect.time.to_float64()[np.asarray(effect.change) > 0]
-    assert 1000 * len(begins) / (348 * nodes) == pytest.approx(4.2, rel=0.1)
+    assert len(begins) == pytest.approx(4.2 * 348 * nodes / 1000, rel=0.03, abs=3)
     assert np.unique(begins, return_counts=True)[1].max() <= 12  # as in the record itself
 
 
