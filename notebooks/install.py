@@ -27,5 +27,8 @@ if importlib.util.find_spec("sched_jax") is None:
     if done.returncode:
         raise SystemExit(f"Could not install from {SOURCE}:\n{done.stderr}")
     importlib.invalidate_caches()
+    # Colab starts with a chardet that is too old to keep, and it would hide the new one.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "chardet"]:
+        del sys.modules[name]
 
 SMALL = "SCHED_JAX_SMALL" in os.environ  # the tests run every notebook at small sizes

@@ -29,7 +29,7 @@ def test_each_installs_alike_and_is_saved_with_small_outputs(path):
     check_outputs(notebook, path.stem)
 
 
-def test_on_colab_it_installs_an_uploaded_wheel_and_keeps_the_loaded_numpy(monkeypatch):
+def test_on_colab_it_installs_a_wheel_keeps_the_loaded_numpy_and_renews_chardet(monkeypatch):
     commands = []
 
     def run(command, **_):
@@ -43,7 +43,10 @@ def test_on_colab_it_installs_an_uploaded_wheel_and_keeps_the_loaded_numpy(monke
     files = SimpleNamespace(upload=lambda: {"it.whl": b""})
     for name in ("google.colab", "google.colab.files"):
         monkeypatch.setitem(sys.modules, name, files)
+    for name in ("chardet", "chardet.enums"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__="5.2.0"))
     exec(INSTALL, {})
+    assert importlib.import_module("chardet").detect(b"a", max_bytes=2)["encoding"]
     (command,) = commands
     assert f"numpy=={np.__version__}" in command and command[5].endswith("/it.whl")
 
