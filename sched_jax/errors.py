@@ -3,20 +3,38 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+# Control characters, and those of Unicode that break a line or reverse its direction.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
-class InputError(ValueError):
+
+def printable(line: str) -> str:
+    """Writes each control character as its escape, so that no user's text can drive a terminal."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], line)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+class _Message(Exception):
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
+
+class InputError(_Message, ValueError):
     """A file, key or value that cannot be used. The message names it."""
 
 
-class PolicyError(RuntimeError):
+class PolicyError(_Message, RuntimeError):
     """A policy made an infeasible decision, or left jobs waiting for ever."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Message, RuntimeError):
     """Training reached NaN."""
 
 

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from ..errors import printable
+
 
 @contextmanager
 def progress_bars(
@@ -21,5 +23,5 @@ def progress_bars(
     hidden = not (shown and can_draw)
     columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=hidden) as bars:
-        tasks = {name: bars.add_task(name, total=total) for name in labels}
+        tasks = {name: bars.add_task(printable(name), total=total) for name in labels}
         yield lambda name, count: bars.advance(tasks[name], count)

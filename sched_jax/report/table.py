@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..errors import printable
 from .stats import BOUND, GAP, summarise
 
 
@@ -53,9 +54,9 @@ def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Columns of plain text; nothing in them is read as markup, wrapped or cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, title in enumerate(header):
-        table.add_column(Text(title), justify="right" if position else "left")
+        table.add_column(Text(printable(title)), justify="right" if position else "left")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     stream = io.StringIO()
     Console(file=stream, width=10_000, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
@@ -136,4 +137,5 @@ def render(
     elif config["trace"] and not config["resample"]:
         footer = "Every replica is the same trace, so the intervals say nothing about other jobs."
     timing = f"Compiled in {run['compile_seconds']:.1f} s, ran in {run['run_seconds']:.1f} s."
-    return "\n\n".join([title_of(run), *tables, *more, "\n".join([*notes, footer, timing])])
+    ending = "\n".join(map(printable, [*notes, footer, timing]))
+    return "\n\n".join([printable(title_of(run)), *tables, *more, ending])

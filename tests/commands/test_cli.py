@@ -9,6 +9,7 @@ from unittest import mock
 import pandas as pd
 import pytest
 
+import sched_jax as sj
 from sched_jax import cli
 from sched_jax.papers import ranking
 from sched_jax.scenario.presets import SCENARIOS
@@ -218,3 +219,18 @@ def test_ctrl_c_ends_a_call_that_python_cannot_interrupt(tmp_path):
         finally:
             stuck.kill()
     assert stuck.returncode == 130 and not list(tmp_path.iterdir())
+
+
+def test_control_characters_in_names_do_not_reach_the_terminal(command, trace_file, tmp_path):
+    tenant, model = "red\x1b[31m\x9b", "title\x1b]0;x\x07"
+    rows = [("a", 0, 1, 5, tenant, model), ("b", 1, 2, 5, "Zoë", model)]
+    path = trace_file(rows, "job_id,submit_time,num_gpus,duration,tenant,model")
+    path.rename(tmp_path / "jobs\x1b[2J.csv")
+    keys = ["trace=jobs\x1b[2J.csv", "tenants.by=tenant"]
+    status, out, err = command("simulate", *keys, "physics=ideal", "report=false", "out=r")
+    assert status == 0 and r"red\x1b[31m\x9b" in out and "Zoë" in out, err
+    with pytest.raises(sj.InputError) as refused:
+        sj.make_scenario(trace=tmp_path / "absent\x1b[2J.csv")
+    shown = [out, err, str(sj.load_results(tmp_path / "r")), str(refused.value)]
+    shown += [*command("report", "runs=r")[1:], *command("inspect", *keys, "out=\x1b[2J")[1:]]
+    assert "".join(shown).replace("\n", "").isprintable()
