@@ -5,6 +5,7 @@ same calls of `gathered`, and of the functions built on it, in the same order.
 """
 
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 MAX_HOSTS = 4096
 _KEYS = ("coordinator", "count", "rank")
 _BYTES_AT_A_TIME = 2**26  # from all processes together
+_ONE_INTERFACE = re.compile(r"localhost|[\d.]+|\[.*\]")  # not the name of a host
 
 
 def join(hosts: object) -> None:
@@ -46,7 +48,8 @@ def join(hosts: object) -> None:
         address,
         count,
         check_count("hosts.rank", hosts["rank"], 0, count - 1),
-        coordinator_bind_address=address,  # the default is every interface
+        # A host may resolve its own name to loopback, as Debian does, where no other reaches it.
+        coordinator_bind_address=address if _ONE_INTERFACE.fullmatch(name) else f"[::]:{port}",
         cluster_detection_method="deactivate",
     )
 

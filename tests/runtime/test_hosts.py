@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +56,12 @@ def train(folder):
 def as_a_host(rank, address):
     from pathlib import Path
 
+    from jaxlib import _jax
+
     from sched_jax import cli
 
+    # Gloo would listen on the address of this machine's name.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     joining = [f"hosts.coordinator={address}", "hosts.count=2", f"hosts.rank={rank}"]
     sys.argv = ["sched-jax", "simulate", "policy=srtf", *KEYS, *joining, f"out=run{rank}"]
     cli.main()
@@ -130,6 +135,17 @@ def test_two_devices_share_a_batch(tmp_path):
     np.testing.assert_allclose(ends, expected["end_time"], rtol=1e-5)
     played = episodes().play(plans_of(stacked(Weighted(np.ones(2)), 3), np.arange(3)))
     np.testing.assert_allclose(np.load(tmp_path / "jct.npy"), played.mean_jct, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("first", "[::]"), ("1.lab", "[::]"), *((x, x) for x in ("localhost", "127.0.0.1", "[::1]"))],
+)
+def test_a_coordinator_listens_on_every_interface_only_if_given_by_name(name, bound, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **keys: asked.update(keys))
+    hosts.join({"coordinator": f"{name}:7000", "count": 2, "rank": 0})
+    assert asked["coordinator_bind_address"] == f"{bound}:7000"
 
 
 def test_only_some_replicas_keep_their_jobs():
