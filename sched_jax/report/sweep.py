@@ -8,12 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from ..runtime.digests import PREFIX
+from ..errors import printable
+from ..runtime.digests import PREFIX, value_digest
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
 _NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics", "bound")
 _KNOB = "policy."
 _DRAWN = " (drawn)"  # marks a column of `vary` if the sweep has one of the same name
+_MOST_NUMBERS = 8  # of a knob that a label spells out
 
 
 def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -24,6 +26,27 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = json.dumps(value) if isinstance(value, list) else value
     return flat
+
+
+def _is_bulky(value: object) -> bool:
+    """Says whether a knob holds a matrix or a long vector, as a network's weights do."""
+    if isinstance(value, Mapping):
+        return any(map(_is_bulky, value.values()))
+    if isinstance(value, list):
+        return len(value) > _MOST_NUMBERS or any(isinstance(x, list | Mapping) for x in value)
+    return isinstance(value, str) and value.startswith("array(")
+
+
+def _brief(knobs: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces a policy's weights by one digest."""
+
+    def are_weights(knob: str, value: object) -> bool:
+        return _is_bulky(value) or (knob == "params" and isinstance(value, list | Mapping))
+
+    return {
+        knob: value_digest(json.dumps(value, sort_keys=True)) if are_weights(knob, value) else value
+        for knob, value in knobs.items()
+    }
 
 
 def _telling(
@@ -65,8 +88,8 @@ def _mixed_code(runs: Iterable[Mapping[str, Any]]) -> str | None:
         for key, digest in files.items():
             if seen.setdefault(key, digest) != digest:
                 return (
-                    f"These runs were made with different versions of {key[0]}; run the sweep "
-                    "again, or remove its older runs."
+                    f"These runs were made with different versions of {printable(str(key[0]))}; "
+                    "run the sweep again, or remove its older runs."
                 )
     return None
 
@@ -96,7 +119,7 @@ class Sweep:
             settings = _flat({k: v for k, v in config.items() if k not in _NOT_SETTINGS})
             for label, knobs in config["policies"].items():
                 labels = {"run": name, "policy": label, "seed": config["seed"]}
-                rows.append(labels | settings | _flat(knobs, _KNOB))
+                rows.append(labels | settings | _flat(_brief(knobs), _KNOB))
         about = pd.DataFrame(rows)
         named = [key for key in about.columns[3:] if not _is_digest(about[key])]
         # A digest becomes a column only where nothing readable tells the runs apart. Older runs

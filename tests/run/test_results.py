@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import shutil
 
 import numpy as np
@@ -163,3 +164,17 @@ def test_our_json_is_utf8(tmp_path):
     (tmp_path / "run.json").write_bytes('{"notes": ["Zoë"]}'.encode("cp1252"))
     with pytest.raises(sj.InputError, match="not UTF-8"):
         sj.load_results(tmp_path)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_label_holds_no_weights(named):
+    stored, runs = sj.load_results(STORED), {}
+    for number in (1, 2):
+        weights = {"dense": {"kernel": [[number / 7] * 4] * 4, "bias": [number / 7] * 4}}
+        knobs = {"params": [number / 7] * 2, "critic": weights, "steps": [1, 2]}
+        knobs |= {"checkpoint": f"stage{number}"} if named else {}
+        config = stored.run["config"] | {"policies": {"fifo": knobs}}
+        runs[str(number)] = stored.run | {"config": config}, stored.replicas
+    (rows,) = Sweep.of(runs).by_setting().values()
+    labels, pattern = set(rows["policy"]), r"checkpoint=stage\d" if named else r"params=sha256:\w+"
+    assert len(labels) == 2 and all(re.fullmatch(f"fifo {pattern}", label) for label in labels)
