@@ -21,7 +21,7 @@ replicas: null
 resample: null
 seed: 0
 trim: 0.0
-out: results/${oc.env:SCHED_JAX_SWEEP_FOLDER,${now:%Y-%m-%d_%H-%M-%S}}
+out: results/${oc.env:SCHED_JAX_DEFAULT_FOLDER,${now:%Y-%m-%d_%H-%M-%S_%f}}
 overwrite: false
 report: true
 

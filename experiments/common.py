@@ -15,11 +15,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
-from sched_jax.errors import check_choice, check_flag
-from sched_jax.io.folders import check_new
+from sched_jax.errors import check_choice, check_flag, printable, printable_lines
+from sched_jax.io.folders import check_new, claimed
 from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 from sched_jax.run.results import check_out
+from sched_jax.run.run_file import RUN_FILE
 from sched_jax.runtime import hosts
 from sched_jax.runtime.compiler import reusing_traces
 from sched_jax.scenario.conf_files import flattened, merged
@@ -37,6 +38,7 @@ _OPTIONS = tuple(inspect.signature(Comparison).parameters)[2:]
 RUN_KEYS = keys_of("run")
 
 shared_traces = ExitStack()  # of the runs of a sweep; the command closes it
+claims = ExitStack()  # on the files of one run; the command closes it after each
 
 
 def policy_from(
@@ -87,7 +89,9 @@ def check_knobs(key: str, knobs: Any, labels: tuple[str, ...]) -> None:
 
 
 def new_file(out: object, name: str, overwrite: bool) -> Path:
+    """Claims a file in the run's folder, and refuses one that exists."""
     path = out_folder(out) / name
+    claims.enter_context(claimed(path))
     check_new(path, overwrite=overwrite)
     return path
 
@@ -100,7 +104,10 @@ def run_and_save(values: dict[str, Any], configs: Mapping[str, Mapping[str, Any]
     report = check_flag("report", values["report"])
     config, command = comparison.config, _command()
     paths = {label: source.path for label, source in sources.items()}
-    if HydraConfig.get().mode == RunMode.MULTIRUN and not overwrite:
+    is_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+    # A search may launch the same run twice at once. The second waits, and then skips it.
+    hosts.by_first(lambda: claims.enter_context(claimed(out / RUN_FILE, wait=is_sweep)))
+    if is_sweep and not overwrite:
         earlier = hosts.by_first(lambda: earlier_run(out, command, config, paths, report=report))
         if earlier.replicas is not None:
             show(f"Skipped {out}, which is finished")
@@ -154,14 +161,14 @@ def _command() -> str:
 
 def warn(text: str | None) -> None:
     if text and hosts.is_first():
-        print(f"sched-jax: warning: {text}", file=sys.stderr)
+        print(f"sched-jax: warning: {printable(text)}", file=sys.stderr)
 
 
 def show(text: str) -> None:
     """Prints even where the terminal's encoding lacks some of the characters."""
     if not hosts.is_first():
         return
-    encoding = sys.stdout.encoding or "utf-8"
+    text, encoding = printable_lines(text), sys.stdout.encoding or "utf-8"
     if not encoding.lower().startswith("utf"):
         text = text.replace("±", "+-").replace("─", "-")
     print(text.encode(encoding, "replace").decode(encoding), flush=True)

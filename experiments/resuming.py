@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from sched_jax.io.folders import check_writable, clear_abandoned
+from sched_jax.io.folders import clear_abandoned
 from sched_jax.io.versioned import DamagedError
 from sched_jax.report.page import PAGE
 from sched_jax.run.results import check_out, read_replicas
@@ -31,9 +31,8 @@ def earlier_run(
 
     `sources` has the source file of each of the user's own parts, by key.
     """
-    check_writable(out)
     clear_abandoned(out)
-    if not out.is_dir() or not any(out.iterdir()):
+    if not any(out.glob("[!.]*")):
         return Earlier()
     if not (out / RUN_FILE).exists():
         return Earlier(why_stale=f"{RUN_FILE} is missing")

@@ -6,7 +6,9 @@ import hashlib
 import importlib
 import os
 import re
+import secrets
 import sys
+import time
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from . import interrupts
-from .errors import InputError, PolicyError, TrainingError, check_choice
+from .errors import InputError, PolicyError, TrainingError, check_choice, printable
 
 COMMANDS = {
     "compare": "run several policies on the same replicas",
@@ -52,7 +54,7 @@ _TEXT_ENDINGS = (
 )
 _TEXT_LISTS = ("cluster.file", "read.fields", "read.vc", "read.state", "policies")
 _NOT_SETTINGS = ("hydra", "hosts", "overwrite=")
-_SWEEP_FOLDER = "SCHED_JAX_SWEEP_FOLDER"  # conf/run.yaml reads it
+_DEFAULT_FOLDER = "SCHED_JAX_DEFAULT_FOLDER"  # conf/run.yaml reads it
 _GPU_MEMORY_VARIABLES = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
@@ -103,7 +105,7 @@ def main() -> None:
             if command in ("figures", "bench") or HydraConfig.get().mode == RunMode.MULTIRUN:
                 _share_gpu_memory()
             # Caught here too, before Hydra adds its own report or goes on with a sweep.
-            with _errors_as_messages(command):
+            with _errors_as_messages(command), _commands("common").claims:
                 return run(config)
 
         # Hydra 1.3 has a help text that is no string, which argparse refuses from Python 3.14 on.
@@ -153,7 +155,7 @@ def _errors_as_messages(command: str) -> Iterator[None]:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"sched-jax: error: {message}", file=sys.stderr)
+    print(f"sched-jax: error: {printable(message)}", file=sys.stderr)
     sys.exit(1)
 
 
@@ -169,13 +171,17 @@ def _for_hydra(command: str, arguments: list[str]) -> list[str]:
             continue
         value = _as_text(key, value, is_sweep and key != "out")
         overrides.append(f"{_for_hydra_key(key, value)}={value}")
-    os.environ.pop(_SWEEP_FOLDER, None)
+    os.environ[_DEFAULT_FOLDER] = _default_folder(command, overrides, is_sweep)
+    return flags + overrides
+
+
+def _default_folder(command: str, overrides: list[str], is_sweep: bool) -> str:
+    """Names a new folder, except that the same sweep must find what it has finished."""
     if is_sweep and command in ("compare", "simulate"):
-        # The default of `out`, so that the same sweep finds what it has finished.
         own = sorted(o for o in overrides if not o.lstrip("+").startswith(_NOT_SETTINGS))
         digest = hashlib.sha256(repr([command, own]).encode(errors="replace")).hexdigest()
-        os.environ[_SWEEP_FOLDER] = f"sweep-{digest[:8]}"
-    return flags + overrides
+        return f"sweep-{digest[:8]}"
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(4)}"
 
 
 def _for_hydra_key(key: str, value: object) -> str:

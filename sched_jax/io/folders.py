@@ -1,4 +1,4 @@
-"""Writes a set of files whole or not at all."""
+"""Writes a set of files whole or not at all, and by one process at a time."""
 
 import hashlib
 import os
@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock, Timeout
 
 from ..errors import InputError
 
@@ -21,6 +22,7 @@ _SCRATCH = re.compile(r"\.partial-(?:(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write, where the owner cannot be asked
 
 _unfinished: set[Path] = set()  # this process's scratch folders
+_claims: dict[Path, Path] = {}  # its lock files, each with the last folder that was there before
 _changing = threading.Lock()
 
 
@@ -43,6 +45,46 @@ def check_new(path: Path, *, overwrite: bool) -> None:
 
 
 @contextmanager
+def claimed(path: Path, *, wait: bool = False) -> Iterator[None]:
+    """Reserves the writing of a file, and of those that go with it, for this thread.
+
+    Another's claim is an error, unless `wait` is set. A claim ends with its process, however that
+    ends. The folders that were made for it are removed if they stay empty.
+    """
+    check_writable(path.parent)
+    lock_file = path.parent.resolve() / f".{path.name}.lock"
+    if (lock := FileLock(lock_file, is_singleton=True)).is_locked:  # by a caller
+        yield
+        return
+    existing = _nearest_existing(lock_file.parent)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise InputError(
+            f"another run is working on {path}; wait for it to end, or choose another out"
+        ) from None
+    except OSError as error:
+        raise _unwritable(path.parent, error) from error
+    try:
+        _claims[lock_file] = existing
+        yield
+    finally:
+        _remove_claim(lock_file, _claims.pop(lock_file))
+        lock.release()
+
+
+def _remove_claim(lock_file: Path, existing: Path) -> None:
+    with suppress(OSError):  # a folder that is not empty stays
+        lock_file.unlink()
+        for folder in lock_file.parents[: lock_file.parents.index(existing)]:
+            folder.rmdir()
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"out={folder}: cannot write ({error.strerror or error})")
+
+
+@contextmanager
 def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
     """Yields a scratch folder whose files move into `folder` if the block succeeds.
 
@@ -61,7 +103,7 @@ def staged(folder: Path, *, marker: str | None = None) -> Iterator[Path]:
         with ThreadPoolExecutor(1) as thread:  # where no KeyboardInterrupt can stop it halfway
             thread.submit(_move, scratch, folder, marker).result()
     except OSError as error:
-        raise InputError(f"out={folder}: cannot write ({error.strerror or error})") from error
+        raise _unwritable(folder, error) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         _unfinished.discard(scratch)
@@ -84,6 +126,8 @@ def discard_unfinished() -> None:
     _changing.acquire()
     for scratch in tuple(_unfinished):
         shutil.rmtree(scratch, ignore_errors=True)
+    for claim in reversed(tuple(_claims.items())):
+        _remove_claim(*claim)
 
 
 def clear_abandoned(folder: Path) -> None:

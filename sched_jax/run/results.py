@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import InputError, check_choice
-from ..io.folders import check_writable, staged
+from ..io.folders import check_writable, claimed, staged
 from ..io.versioned import DamagedError, damaged
 from ..report import breakdowns, replay, stats, table
 from ..report.page import OWN_FILES, Report
@@ -105,8 +105,12 @@ class Results:
         """
         if not hosts.is_first():
             return
-        folder, config = Path(out).expanduser(), self.run["config"]
-        check_out(folder, config, overwrite=overwrite)
+        folder = Path(out).expanduser()
+        with claimed(folder / RUN_FILE):
+            self._write(folder, overwrite=overwrite, report=report)
+
+    def _write(self, folder: Path, *, overwrite: bool, report: bool) -> None:
+        check_out(folder, self.run["config"], overwrite=overwrite)
         is_rerun = False
         if not overwrite and (folder / RUN_FILE).exists():
             with suppress(DamagedError):  # the same run's damaged files are simply replaced
@@ -123,7 +127,7 @@ class Results:
                 Report({folder.name: (self.run, self.replicas)}, lambda _: self).write(scratch)
             write_run(scratch, self.run)
             # What the replaced results had, and these lack, must not pass for theirs.
-            for old in folder.iterdir() if folder.is_dir() else ():
+            for old in folder.iterdir():
                 if _is_optional(old.name) and not is_rerun and not (scratch / old.name).exists():
                     old.unlink()
 

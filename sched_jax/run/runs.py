@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError
-from ..io.folders import staged
+from ..io.folders import claimed, staged
 from ..report.page import OWN_FILES, PAGE, Report
 from ..report.sweep import Sweep
 from .results import load_results, read_replicas
@@ -36,9 +36,15 @@ def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
 def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
     """Reports on the runs in `folder`. A report elsewhere is replaced only with `overwrite`."""
+    _check_folder(folder)  # before the claim makes it
+    with claimed(out / RUN_FILE):
+        return _write_report(folder, out, overwrite)
+
+
+def _write_report(folder: Path, out: Path, overwrite: bool) -> Report:
     runs = _read_all(folder)
     is_own = out.resolve() == folder.resolve() and (len(runs) == 1 or "." not in runs)
-    taken = out.is_dir() and [p for p in out.iterdir() if OWN_FILES.fullmatch(p.name)]
+    taken = [p for p in out.iterdir() if OWN_FILES.fullmatch(p.name)]
     if taken and not (is_own or overwrite):
         raise InputError(f"{taken[0]} exists; choose another out, or set overwrite=true")
     report = Report(runs, lambda name: load_results(folder / name))
@@ -50,9 +56,13 @@ def write_report(folder: Path, out: Path, *, overwrite: bool) -> Report:
     return report
 
 
-def _read_all(folder: Path) -> dict[str, tuple[dict[str, Any], pd.DataFrame]]:
+def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
+
+
+def _read_all(folder: Path) -> dict[str, tuple[dict[str, Any], pd.DataFrame]]:
+    _check_folder(folder)
     found = []
     for parent, folders, files in os.walk(folder):
         # Hidden folders hold a launcher's logs, or what a killed run left half done.

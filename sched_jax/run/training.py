@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 
-from ..errors import InputError, check_choice, check_flag
+from ..errors import InputError, check_choice, check_flag, printable
+from ..io.folders import claimed
 from ..learn.actor import Actor
 from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params
 from ..learn.goals import Goals
@@ -73,6 +74,7 @@ def train(
     folder, knobs, keys = Path(out).expanduser(), dict(knobs or {}), _keys(recipe)
     start = as_path(knobs.pop("checkpoint", None))
     with ExitStack() as stack, jax.enable_x64(False), reusing_traces():
+        hosts.by_first(lambda: stack.enter_context(claimed(folder / CHECKPOINT_FILE)))
         listeners = [callback] if callback else []
         if check_flag("tensorboard", tensorboard):
             listeners.append(stack.enter_context(tensorboard_writer(folder / "tensorboard")))
@@ -92,8 +94,8 @@ def train(
         if isinstance(name, Policy):
             return _train_own(name, args)
         pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")(args)
-    trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
-    return hosts.by_first(lambda: make_policy(name, scenario, **trained))
+        trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
+        return hosts.by_first(lambda: make_policy(name, scenario, **trained))
 
 
 def _keys(recipe: object) -> Mapping[str, Any]:
@@ -157,7 +159,7 @@ def make_trainer(
 
 def log(line: str) -> None:
     if hosts.is_first():
-        print(line, file=sys.stderr)
+        print(printable(line), file=sys.stderr)
 
 
 def adapt(
