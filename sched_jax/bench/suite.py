@@ -1,6 +1,7 @@
 """The benchmark: its keys, and its parts in order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
-from ..io.folders import check_new, staged
+from ..io.folders import check_new, claimed, staged
 from ..registry import POLICIES
 from ..report.scaling import plot_scaling
 from ..report.table import grid
@@ -51,6 +52,10 @@ class Benchmark:
 
     def run(self) -> Iterator[str]:
         """Checks the keys, and then yields each part's text as it is measured."""
+        with nullcontext() if self.out is None else claimed(self._plot):
+            yield from self._measured()
+
+    def _measured(self) -> Iterator[str]:
         replicas, batch = self._replicas(_REPLICAS), self._replicas(accelerator.REPLICAS)
         parts, cases, policies = self._parts(), self._cases(), self._policies(list(POLICIES))
         on_device = self._policies(_DEVICE_POLICIES)

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import jax
 import pandas as pd
 
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag
-from ..io.folders import check_new, check_writable, staged
+from ..io.folders import check_new, check_writable, claimed, staged
 from ..io.versioned import DamagedError, read_versioned, write_file
 from ..report import plots
 from ..runtime.digests import file_digest, value_digest
@@ -46,7 +46,14 @@ class Gallery:
 
     def draw(self) -> Iterator[str]:
         """Checks all the keys, and then yields a line for each figure."""
-        setup, names, tables = self._setup(), self._names(), {}
+        setup, names = self._setup(), self._names()
+        with ExitStack() as claims:
+            for name in [*names, *["training"] * (self.budget == "full")]:
+                claims.enter_context(claimed(self.out / name))
+            yield from self._drawn(setup, names)
+
+    def _drawn(self, setup: Setup, names: list[str]) -> Iterator[str]:
+        tables = {}
         configs = {name: self._config(name, setup) for name in names}
         stored = {name: self._stored(name, config) for name, config in configs.items()}
         missing = []
