@@ -121,15 +121,20 @@ def advantages(
     """Gives advantages of unit variance in each group of episodes, and the refitted critics."""
     steps, group, units = rollouts.steps, recipe.group, jnp.float32([1, 1, _BYTES_UNIT])
     is_step = jnp.isfinite(jnp.roll(steps.time, -1, axis=1)).at[:, -1].set(False)
+    ended, jobs = rollouts.totals, rollouts.totals.jobs
+    sent = costly_bytes(ended.cross_rack_bytes, ended.cross_node_bytes)
+
+    def excess_over(values: Array, costs: Array, horizon: float, bootstrap: float) -> Array:
+        in_episodes = jax.vmap(partial(excess_costs, horizon=horizon, bootstrap=bootstrap))
+        return in_episodes(steps.time, costs, values)
 
     def learn(
         fit: Fit, terms: Array, costs: Array, horizon: float, bootstrap: float, memory: float
     ) -> tuple[Array, Fit]:
         values = _times(terms, fit.coefficients())
-        values = jnp.where((~is_step & rollouts.totals.finished[:, None])[..., None], 0, values)
-        in_episodes = jax.vmap(partial(excess_costs, horizon=horizon, bootstrap=bootstrap))
-        excess = in_episodes(steps.time, costs, values)
-        return excess, fit.updated(terms, values + excess, is_step, memory)
+        values = jnp.where((~is_step & ended.finished[:, None])[..., None], 0, values)
+        targets = values + excess_over(values, costs, horizon, bootstrap)
+        return values, fit.updated(terms, targets, is_step, memory)
 
     costs, far = steps.costs / units, critics.far
     if recipe.foresight:
@@ -137,16 +142,20 @@ def advantages(
         _, far = learn(far, terms, costs, recipe.foresight, math.inf, _PRICE_MEMORY)
         prices = jnp.maximum(far.coefficients()[:NUM_BACKLOG_FEATURES], 0)
         costs -= _times(steps.cleared, prices)
-    terms = _near_terms(steps, recipe.horizon)
-    excess, near = learn(
-        critics.near, terms, costs, recipe.horizon, recipe.bootstrap, _CRITIC_MEMORY
-    )
+    terms, times = _near_terms(steps, recipe.horizon), (recipe.horizon, recipe.bootstrap)
+    values, near = learn(critics.near, terms, costs, *times, _CRITIC_MEMORY)
+    # An episode that was cut short pays the most that going on could cost: each job that is left
+    # waits for ever and loses all its utility, and it sends as much as any episode did. The
+    # critics are not fitted to this, since a few such outliers would spoil them.
+    waits = jobs * (1 - ended.ended_share) * recipe.horizon
+    worst = jnp.stack([waits, rollouts.priority_left, jnp.full_like(sent, sent.max())], axis=1)
+    is_cut = ~is_step & ~ended.finished[:, None]
+    values = jnp.where(is_cut[..., None], jnp.maximum(values, worst[:, None] / units), values)
+    excess = excess_over(values, costs, *times)
 
     def by_group(array: Array) -> Array:
         return array.reshape(-1, group, *array.shape[1:])
 
-    ended, jobs = rollouts.totals, rollouts.totals.jobs
-    sent = costly_bytes(ended.cross_rack_bytes, ended.cross_node_bytes)
     sums = jnp.stack([jobs * ended.mean_jct, jobs * ended.utility, sent], axis=1) / units
     weights = by_group(goal.weights()) / (by_group(sums).mean(axis=1, keepdims=True) + 1e-3)
     mixed = (by_group(excess) * weights[:, :, None]).sum(axis=-1)

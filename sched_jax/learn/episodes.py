@@ -9,11 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ..errors import InputError
-from ..ops.lanes import while_any
+from ..ops.lanes import Flag, select, while_any
 from ..ops.pytree import PyTreeNode
 from ..ops.split import Split
 from ..runtime import hosts
@@ -25,6 +24,7 @@ from ..sim.interface import Policy
 from ..sim.metrics import jct_so_far
 from ..sim.state import Fault
 from ..workload.jobs import Jobs
+from .merging import record_loop
 
 
 class Totals(PyTreeNode):
@@ -35,6 +35,7 @@ class Totals(PyTreeNode):
     cross_node_bytes: Float[Array, "*batch"]
     cross_rack_bytes: Float[Array, "*batch"]
     finished: Bool[Array, "*batch"]
+    done: Bool[Array, "*batch"]  # finished, or cut short
     fault: Int[Array, "*batch"]
     jobs: Int[Array, "*batch"]
     ended_share: Float[Array, "*batch"]
@@ -56,6 +57,7 @@ class Plan(PyTreeNode):
 
 
 Program = Callable[[Sim, Plan, Episode], Any]  # plays one episode that has begun
+Recorded = tuple[Any, Bool[Array, "*steps"], Totals]
 
 
 def stacked(tree: Any, count: int) -> Any:
@@ -69,14 +71,6 @@ def stacked(tree: Any, count: int) -> Any:
 
 def new_replicas(key: PRNGKeyArray, count: int) -> np.ndarray:
     return np.asarray(jax.random.randint(key, (count,), 0, 2**30))
-
-
-def check_overflows(finished: Any, window: int) -> None:
-    if finished.mean() < 0.5:
-        raise InputError(
-            f"most episodes have more than train.window={window} jobs present "
-            "at once; raise it, lower the load or, if training has diverged, lower train.rate"
-        )
 
 
 def totals(episode: Episode) -> Totals:
@@ -94,6 +88,7 @@ def totals(episode: Episode) -> Totals:
         cross_node_bytes=sent(state.accounts.node_bytes, slots.account.node_bytes),
         cross_rack_bytes=sent(state.accounts.rack_bytes, slots.account.rack_bytes),
         finished=episode.finished,
+        done=episode.done,
         fault=state.fault,
         jobs=jnp.int32(len(jct)),
         ended_share=state.ended / len(jct),
@@ -131,13 +126,33 @@ def play(sim: Sim, plan: Plan, episode: Episode) -> Totals:
     return totals(while_any(lambda now: ~now.done, lambda now, _: step(now), episode))
 
 
-def _record(sim: Sim, plan: Plan, episode: Episode) -> Any:
-    def step(before: Episode, _: None) -> tuple[Episode, Any]:
-        after = _step_fn(sim, plan)(before)
-        decided = after.state.decisions > before.state.decisions
-        return after, (after.state.memory[1], decided, totals(after))
+def _any_note(note: Any) -> bool:
+    return True
 
-    return lax.scan(step, episode, length=2 * len(episode.jobs.duration) + 1)[1]
+
+@dataclass(frozen=True)
+class _Notes:
+    """Plays an episode for `Episodes.record`."""
+
+    is_useful: Callable[[Any], Flag]
+
+    def __call__(self, sim: Sim, plan: Plan, begun: Episode) -> Recorded:
+        def row(episode: Episode, decided: Flag) -> Recorded:
+            note = episode.state.memory[1]
+            return note, jnp.logical_and(decided, self.is_useful(note)), totals(episode)
+
+        def step(before: Episode, *_: Any) -> tuple[Episode, Recorded]:
+            after = _step_fn(sim, plan)(before)
+            return after, row(after, after.state.decisions > before.state.decisions)
+
+        def merge(first: Recorded, second: Recorded) -> Recorded:
+            return select(first[1], first[0], second[0]), first[1] | second[1], second[2]
+
+        like, length = jax.eval_shape(row, begun, False), 2 * len(begun.jobs.duration)
+        record = record_loop(
+            lambda now: ~now.done, step, begun, merge=merge, like=like, length=length
+        )
+        return record.closed_by(row(record.carry, False))
 
 
 def _run_each(
@@ -169,13 +184,14 @@ class Episodes:
         played: Totals = self.run(play, plans)
         return played
 
-    def record(self, plans: Plan) -> tuple[Any, Bool[Array, "episodes steps"], Totals]:
-        """Runs each episode, and gives what held after each of its steps.
+    def record(self, plans: Plan, is_useful: Callable[[Any], Flag] = _any_note) -> Recorded:
+        """Runs each episode to its end, and gives what held after each of its steps.
 
-        That is the second part of the policy's memory, whether the policy decided, and the totals.
-        There is a step for each arrival and each completion; other events cut the record short.
+        That is the policy's note, which is the second part of its memory; whether that note is new
+        and useful; and the totals. There is a row for each arrival and each completion, and one
+        for the end. If other events make steps share a row, it keeps their first useful note.
         """
-        recorded: tuple[Any, Array, Totals] = self.run(_record, plans)
+        recorded: Recorded = self.run(_Notes(is_useful), plans)
         return recorded
 
     def run(self, program: Program, plans: Plan) -> Any:

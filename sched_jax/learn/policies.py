@@ -31,11 +31,11 @@ from .recipe import Recipe
 from .run import Curve, Run, TrainArgs, must_resume, progress_line, training_and_validation
 from .task import TrainState
 from .trainer import Trainer, totals_of
+from .unfinished import validation_losses
 
 MAX_RECORDED_GB = 4
 # A resume file holds the parameters, their best values and Adam's moments, also of two critics.
 MAX_PARAMS = MAX_BYTES // 4 // 16
-_UNFINISHED_LOSS = 10.0  # of an episode in validation, in multiples of the teacher's mean
 
 
 def trainer_for(
@@ -216,8 +216,7 @@ def _validator(
         ours: Totals = simulator.run(play, plans.replace(policy=policies))
         _check_faults(ours)
         excess = (weights * (_costs(ours) - _costs(theirs))).sum(axis=1)
-        excess = np.where(ours.finished, excess, _UNFINISHED_LOSS * (2 - ours.ended_share))
-        row = {"loss": excess[theirs.finished].mean()}
+        row = {"loss": validation_losses(excess, ours)[theirs.finished].mean()}
         for metric, rows in where.items():
             rows = rows & ours.finished & theirs.finished
             if base := getattr(theirs, metric)[rows].sum():

@@ -9,17 +9,18 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from ..errors import PolicyError
-from ..ops.lanes import Flag, while_any
+from ..ops.lanes import Flag
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, set_row, update_rows
+from ..ops.rows import get_row, update_rows
 from ..sim.core import Episode, Sim
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.state import State
 from .actor import Actor, Choices, log_probabilities, of_chosen
 from .costs import backlog, critic_features, step_costs
 from .episodes import Plan, Totals, totals
+from .merging import record_loop
 
-STEPS_PER_JOB = 3  # an episode with more steps is cut short
+_ROWS_PER_JOB = 3  # in a longer episode, neighbouring steps are merged
 _LEAST_CHANCE = 0.03  # that a choice is kept
 
 
@@ -87,11 +88,15 @@ class Steps(PyTreeNode):
     cleared: Float[Array, "*steps backlog"]  # of it, in the step
     costs: Float[Array, "*steps 3"]
 
+    def merged(self, later: "Steps") -> "Steps":
+        return self.replace(cleared=self.cleared + later.cleared, costs=self.costs + later.costs)
+
 
 class Rollout(PyTreeNode):
     steps: Steps
     samples: tuple[Sample, ...]
     totals: Totals
+    priority_left: Float[Array, "*episodes"]  # the sum over the jobs that have not ended
 
 
 Reservoir = tuple[Sample, Int[Array, ""]]  # and the number of choices that were offered to it
@@ -134,9 +139,9 @@ class Recorder:
     rows: int  # in each sample, with its bin
 
     def __call__(self, sim: Sim, plan: Plan, begun: Episode) -> Rollout:
-        explorer, length = plan.policy, STEPS_PER_JOB * len(begun.jobs.duration)
+        explorer, length = plan.policy, _ROWS_PER_JOB * len(begun.jobs.duration)
         key = jax.random.fold_in(jax.random.key(plan.replica), explorer.stream)
-        Carry = tuple[Array, Episode, Steps, list[Reservoir]]
+        Carry = tuple[Episode, list[Reservoir]]
 
         def entry(before: Episode, after: State | None) -> Steps:
             features = critic_features(sim.world, before, explorer.horizon)
@@ -146,8 +151,8 @@ class Recorder:
             cleared = left - backlog(sim.world, before.state, after)
             return Steps(before.now, features, left, cleared, step_costs(before.state, after))
 
-        def advance(carry: Carry, active: Flag) -> Carry:
-            step, before, steps, reservoirs = carry
+        def advance(carry: Carry, step: Array, active: Flag) -> tuple[Carry, Steps]:
+            before, reservoirs = carry
             after = sim.step(explorer, before)
             row = entry(before, after.state)
             due = active & (after.state.decisions > before.state.decisions)
@@ -158,24 +163,33 @@ class Recorder:
                     zip(reservoirs, after.state.memory[2], strict=True)
                 )
             ]
-            return step + active, after, set_row(steps, step, row, where=active), reservoirs
+            return (after, reservoirs), row
 
         def blank(like: Any, rows: int) -> Any:
             return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), like)
 
         zero, nothing = jnp.int32(0), jnp.float32(0)
-        steps = blank(jax.eval_shape(entry, begun, None), length + 1)
         reservoirs = [
             (blank(Sample(get_row(kind, zero), zero, nothing, nothing), self.rows), zero)
             for kind in begun.state.memory[2]
         ]
-        start = (zero, begun, steps.replace(time=steps.time + jnp.inf), reservoirs)
-        step, ended, steps, reservoirs = while_any(
-            lambda carry: ~carry[1].done & (carry[0] < length), advance, start
+        record = record_loop(
+            lambda carry: ~carry[0].done,
+            advance,
+            (begun, reservoirs),
+            merge=Steps.merged,
+            like=jax.eval_shape(entry, begun, None),
+            length=length,
         )
-        is_used = jnp.arange(self.rows) < self.rows - 1
+        (ended, reservoirs), is_used = record.carry, jnp.arange(self.rows) < self.rows - 1
         samples = tuple(
-            sample.replace(weight=sample.weight * is_used * jnp.maximum(seen / (self.rows - 1), 1))
+            sample.replace(
+                step=sample.step // record.stride,
+                weight=sample.weight * is_used * jnp.maximum(seen / (self.rows - 1), 1),
+            )
             for sample, seen in reservoirs
         )
-        return Rollout(set_row(steps, step, entry(ended, None)), samples, totals(ended))
+        steps = record.closed_by(entry(ended, None))
+        time = jnp.where(jnp.arange(len(steps.time)) > record.used, jnp.inf, steps.time)
+        left = jnp.where(ended.state.accounts.starts > 0, 0, ended.jobs.request.priority).sum()
+        return Rollout(steps.replace(time=time), samples, totals(ended), left)

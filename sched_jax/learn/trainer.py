@@ -20,11 +20,11 @@ from .losses import cloning_loss, ppo_loss, soft_losses
 from .recipe import Recipe
 from .rollouts import Explorer, Recorder, Rollout, Sample
 from .task import TrainState, decayed
+from .unfinished import ranked_last
 
 _EPOCHS = 2
 _Q_RATE = 0.002
 _OWN_LOAD_SHARE = 0.5  # of the episodes
-_UNFINISHED_LOSS = 3.0
 _REPORTED = ("mean_jct", "utility", "finished")
 
 
@@ -118,7 +118,7 @@ class Trainer:
         recipe, goal = self.recipe, self._draw_batch(key)[1]
         rate = decayed(recipe.rate, done)
         if recipe.method == "evolve":
-            losses = _episode_losses(played, goal).reshape(-1, 2)
+            losses = ranked_last(_episode_losses(played, goal).reshape(-1, 2), played)
             return evolve.update(state, self._perturbed(state, key)[0], losses, rate)
         gains = jnp.zeros_like(played.steps.time)
         if recipe.method != "clone":
@@ -184,12 +184,7 @@ def totals_of(played: Totals | Rollout) -> Totals:
 
 
 def _episode_losses(totals: Totals, goal: Goal) -> Float[Array, " episodes"]:
-    """Gives each episode's loss, in which metrics count by their logarithms.
-
-    An episode that did not finish loses to any that did, and the more so the fewer jobs it ended.
-    """
+    """Gives each episode's loss, in which metrics count by their logarithms."""
     sent = costly_bytes(totals.cross_rack_bytes, totals.cross_node_bytes)
     metrics = jnp.stack([totals.mean_jct, 1 / (totals.utility + 1e-3), sent + 1], axis=-1)
-    loss = (goal.weights() * jnp.log(metrics + 1e-6)).sum(axis=-1)
-    worst = jnp.where(totals.finished, loss, -100).max()
-    return jnp.where(totals.finished, loss, worst + _UNFINISHED_LOSS * (2 - totals.ended_share))
+    return (goal.weights() * jnp.log(metrics + 1e-6)).sum(axis=-1)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...errors import InputError
-from ...learn.episodes import Episodes, Plan, check_overflows, new_replicas, stacked
+from ...learn.episodes import Episodes, Plan, new_replicas, stacked
+from ...learn.unfinished import check_overflows, ranked_last
 from ...nets.weights import Params
 from ...policies.base import Heuristic
 from ...sim.core import Sim
 from ...sim.knowledge import Knowledge
-from .exploring import Explorer
+from .exploring import Candidate, Explorer
 from .placers import Network
 from .samples import MEMBERS, SAMPLE_NODES, Samples
 from .slowdown import SlowdownModel
@@ -45,6 +46,10 @@ def _plan(policy: Any, demands: Sequence[Demand], seed: int, replicas: np.ndarra
     )
 
 
+def _is_taken(seen: Candidate) -> Bool[Array, ""]:
+    return seen.sample.taken
+
+
 class RealCluster:
     """The simulator with the true physics, which the learner sees only through `measure`."""
 
@@ -71,9 +76,9 @@ class RealCluster:
         return samples.replace(slowdown=samples.slowdown * errors)
 
     def _samples_of(self, plan: Plan) -> Samples:
-        seen, decided, _ = jax.tree.map(lambda array: array[0], self._episodes.record(plan))
-        usable = np.flatnonzero(seen.sample.taken & decided)
-        usable = usable[usable >= _WARM_UP * len(decided)]
+        seen, is_new, _ = jax.tree.map(lambda x: x[0], self._episodes.record(plan, _is_taken))
+        usable = np.flatnonzero(is_new)
+        usable = usable[usable >= _WARM_UP * len(is_new)]
         groups = (usable[at : at + _CHOICES] for at in range(0, len(usable), _CHOICES))
         chosen = np.array([group[seen.interest[group].argmax()] for group in groups], int)
         samples = jax.tree.map(lambda array: array[chosen], seen.sample)
@@ -112,7 +117,7 @@ class Imagined:
     def losses(
         self, params: Params, tasks: Int[np.ndarray, " tasks"], key: PRNGKeyArray
     ) -> Float[Array, "tasks groups arms"]:
-        """Gives each episode's log mean JCT, or 0 for a group in which one overflows the window."""
+        """Gives each episode's log mean JCT. One that overflows the window loses to its group."""
         shape = params["head"].shape[:3]
         task = np.repeat(tasks, shape[1] * shape[2])
         replicas = new_replicas(key, shape[0] * shape[1]).repeat(shape[2])
@@ -123,10 +128,9 @@ class Imagined:
         member = jax.tree.map(lambda array: array[np.arange(len(task)), replicas % MEMBERS], models)
         plan = _plan(policy, [self.demands[i] for i in task], self.seed, replicas)
         totals = self.episodes.play(plan.replace(stand_in=member))
-        whole = (totals.finished | totals.faulty).reshape(shape).all(axis=2, keepdims=True)
-        check_overflows(whole, self.episodes.sim.window)
-        losses = np.where(totals.faulty, np.nan, np.log(totals.mean_jct)).reshape(shape)
-        return jnp.asarray(np.where(whole, losses, 0), jnp.float32)
+        check_overflows(totals, self.episodes.sim.window)
+        losses = ranked_last(np.log(totals.mean_jct).reshape(shape), totals)
+        return jnp.where(totals.faulty.reshape(shape), jnp.nan, losses)
 
     def paired_losses(self, pairs: Params, key: PRNGKeyArray) -> Float[Array, "pairs 2"]:
         """Gives the losses of pairs of episodes, each pair in a task that is drawn at random."""

@@ -12,9 +12,10 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ...errors import TrainingError
-from ...learn.episodes import Episodes, check_overflows, new_replicas, stacked
+from ...learn.episodes import Episodes, Totals, new_replicas, stacked
 from ...learn.evolve import Evolution
 from ...learn.run import Curve, Run, TrainArgs, training_and_validation
+from ...learn.unfinished import check_overflows, ranked_last
 from ...nets.weights import Params
 from ...report.curves import write_curve
 from ...scenario.building import make_scenario
@@ -94,30 +95,27 @@ class Clusters:
     policies: Sequence[Meta]
     seed: int
 
-    def losses(
-        self, task: int, pairs: Params, replicas: np.ndarray
-    ) -> Float[np.ndarray, "pairs 2"]:
-        """Gives each episode's log mean JCT, or NaN if the window overflows."""
+    def _play(self, task: int, pairs: Params, replicas: np.ndarray) -> Totals:
         flat = jax.tree.map(lambda array: np.reshape(array, (-1, *array.shape[2:])), pairs)
         policy = stacked(self.policies[task], 2 * len(replicas))
         policy = policy.replace(placer=policy.placer.replace(params=flat))
-        totals = self.episodes[task].play(plan_of(policy, self.seed, replicas.repeat(2)))
-        return np.where(totals.finished, np.log(totals.mean_jct), np.nan).reshape(-1, 2)
+        return self.episodes[task].play(plan_of(policy, self.seed, replicas.repeat(2)))
 
     def in_tasks(self, chosen: np.ndarray, pairs: Params, key: PRNGKeyArray) -> np.ndarray:
-        """Shares some pairs out among tasks. A pair that did not finish gets losses of 0."""
+        """Shares some pairs out among tasks, and gives each episode's log mean JCT.
+
+        An episode that did not finish loses to the other of its pair.
+        """
         pairs, count = jax.device_get(pairs), len(pairs["head"])
         replicas, parts = new_replicas(key, count), np.array_split(np.arange(count), len(chosen))
-        losses = np.concatenate(
-            [
-                self.losses(task, jax.tree.map(lambda a, at=at: a[at], pairs), replicas[at])
-                for task, at in zip(chosen, parts, strict=True)
-                if len(at)
-            ]
-        )
-        is_whole = np.isfinite(losses).all(axis=1, keepdims=True)
-        check_overflows(is_whole, self.episodes[0].sim.window)
-        return np.where(is_whole, losses, 0)
+        played = [
+            self._play(task, jax.tree.map(lambda a, at=at: a[at], pairs), replicas[at])
+            for task, at in zip(chosen, parts, strict=True)
+            if len(at)
+        ]
+        totals = jax.tree.map(lambda *each: np.concatenate(each), *played)
+        check_overflows(totals, self.episodes[0].sim.window)
+        return np.asarray(ranked_last(np.log(totals.mean_jct).reshape(-1, 2), totals))
 
     def paired_losses(self, pairs: Params, key: PRNGKeyArray) -> Float[Array, "pairs 2"]:
         task_key, episode_key = jax.random.split(key)

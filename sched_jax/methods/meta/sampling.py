@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jaxtyping import Bool, PRNGKeyArray
 
 from ...errors import InputError
@@ -59,8 +60,7 @@ def take_samples(
                 "train.window are present; train on more jobs, or change the load"
             )
         plan = plan_of(policies, seed, new_replicas(jax.random.fold_in(key, run), sets))
-        (seen, evidence), decided, _ = episodes.record(plan)
-        is_new = seen.taken & decided
+        (seen, evidence), is_new, _ = episodes.record(plan, _is_taken)
         position = have[:, None] + np.cumsum(is_new, axis=1) - 1
         row, step = np.nonzero(is_new & (position < count))
         for old, new in zip(jax.tree.leaves(kept), jax.tree.leaves(seen), strict=True):
@@ -69,6 +69,10 @@ def take_samples(
         beliefs = jax.device_get(beliefs_given(prior, kept, has_evidence))
         policies, run = policies.replace(placer=policies.placer.replace(belief=beliefs)), run + 1
     return kept, beliefs
+
+
+def _is_taken(news: tuple[Samples, Array]) -> Bool[Array, ""]:
+    return news[0].taken
 
 
 def _blank(count: int, rows: int) -> Samples:

@@ -23,7 +23,7 @@ class Experience(PyTreeNode):
     present: Bool[Array, "*steps agents"]
     reward: Float[Array, "*steps"]
     goes_on: Bool[Array, "*steps"]  # the episode has another step
-    usable: Bool[Array, "*steps"]  # the action was taken, and is recorded whole
+    usable: Bool[Array, "*steps"]  # the action was taken
 
     def batch(self, key: PRNGKeyArray, size: int, *beside: Array) -> Any:
         """Draws usable steps at random, with the matching entries of the other arrays."""

@@ -18,7 +18,7 @@ from .policy import Dars, Memory
 from .projection import NUM_TERMS, Terms, encode
 from .view import Standing, View
 
-RECORDED_JOBS = 32  # gradients cost in proportion, so decisions with more jobs are not learnt from
+RECORDED_JOBS = 32  # the first in the queue at each decision, since gradients cost in proportion
 _BY_JOB = ("jobs", "held", "type_speed")
 _EXPLORATION = 0.2  # added to a diffusion sample, since a cloned one hardly varies
 

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ....learn.episodes import Episodes, Plan, Totals, check_overflows, new_replicas, stacked
+from ....learn.episodes import Episodes, Plan, Totals, new_replicas, stacked
 from ....learn.goals import Objective
+from ....learn.unfinished import check_overflows, ranked_last
 from ....nets.diffusion import DenoiseFn
 from ....nets.weights import Params, Weights
 from ....policies.waterfill import Waterfill
@@ -64,7 +65,6 @@ class Scheduling:
     ) -> None:
         self.episodes, self.dars, self.mix, self.seed = episodes, dars, mix, seed
         self.rule = rule
-        self.overflows = 0
         self._typical: Totals | None = None
 
     def demonstrate(self, count: int) -> Experience:
@@ -101,19 +101,16 @@ class Scheduling:
         totals = self.episodes.play(
             plans.replace(policy=plans.policy.replace(weights=Weights(params)))
         )
-        losses = np.where(totals.faulty, np.nan, self.losses(plans.policy, totals))
-        whole = (totals.finished | totals.faulty).reshape(count, 2).all(axis=1, keepdims=True)
-        self.count_overflows(whole)
-        losses = np.where(whole, losses.reshape(count, 2), 0)
+        check_overflows(totals, self.episodes.sim.window)
+        losses = np.asarray(
+            ranked_last(self.losses(plans.policy, totals).reshape(count, 2), totals)
+        )
+        losses = np.where(totals.faulty.reshape(count, 2), np.nan, losses)
         # Bytes vary far more than JCT does, and would drown it, so each kind of goal is rescaled.
         kinds = (2 * plans.policy.objective.index + (plans.policy.bandwidth_weight > 0))[::2]
         gaps = np.bincount(kinds, np.abs(losses[:, 0] - losses[:, 1]))[kinds]
         scale = gaps / np.bincount(kinds)[kinds]
         return jnp.asarray(losses / np.where(scale == 0, 1, scale)[:, None], jnp.float32)
-
-    def count_overflows(self, finished: Any) -> None:
-        self.overflows += int((~finished).sum())
-        check_overflows(finished, self.episodes.sim.window)
 
     def collect(self, params: Params, key: PRNGKeyArray, episodes: int) -> Experience:
         dars = self.dars.replace(weights=Weights(params))
@@ -124,7 +121,9 @@ class Scheduling:
     def _experience(self, goals: Any, record: Any, decided: Array, totals: Totals) -> Experience:
         view, sample = record
         by_step = jax.tree.map(np.transpose, totals)
-        costs = np.diff(self.losses(goals, by_step, additive=True).T, axis=1, prepend=0)
+        so_far = self.losses(goals, by_step, additive=True)
+        at_end = ranked_last(so_far[-1], jax.tree.map(lambda steps: steps[-1], by_step))
+        costs = np.diff(np.where(by_step.done, at_end, so_far).T, axis=1, prepend=0)
         count = view.members.count
         members = view.members.replace(count=np.minimum(count, RECORDED_JOBS), differentiable=True)
         experience = Experience(
@@ -132,8 +131,8 @@ class Scheduling:
             action=sample,
             present=np.arange(sample.shape[2]) < count[:, :, None],
             reward=jnp.asarray(-_REWARD_PER_LOSS * costs, jnp.float32),
-            goes_on=~totals.finished,
-            usable=decided & (count > 0) & (count <= RECORDED_JOBS),
+            goes_on=~totals.done,
+            usable=decided & (count > 0),
         )
         on_device: Experience = jax.device_put(experience)
         return on_device

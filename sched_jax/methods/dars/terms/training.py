@@ -16,6 +16,7 @@ from ....learn.evolve import Evolution
 from ....learn.recipe import load_range
 from ....learn.run import Curve, Run, TrainArgs, must_resume, progress_line, training_and_validation
 from ....learn.task import Trainer
+from ....learn.unfinished import check_overflows, validation_losses
 from ....nets.weights import Params, Weights
 from ....policies.base import knob, static_knob
 from ....policies.waterfill import Waterfill
@@ -139,8 +140,6 @@ def train_terms(args: TrainArgs) -> None:
     curve = run.train(dars.params, first, resume=resume, callback=args.callback)
     best = min(curve, key=lambda row: row["loss"])
     log(f"The best network is that at {best['episodes']:,} episodes")
-    if task.overflows:
-        log(f"{task.overflows:,} episodes or pairs overflowed train.window, and were left out")
 
 
 def _policies(args: TrainArgs, recipe: Recipe) -> tuple[Dars, Waterfill]:
@@ -172,6 +171,7 @@ def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, fl
     """
     goals, count = plans.policy, len(plans.replica)
     theirs = task.episodes.play(plans.replace(policy=stacked(task.rule, count)))
+    check_overflows(theirs, task.episodes.sim.window)
     for_utility, weighted = goals.objective.index == 1, goals.bandwidth_weight > 0
     where = {
         "mean_jct": ~for_utility & (~weighted | weighted.all()),
@@ -182,15 +182,13 @@ def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, fl
     def validate(params: Params) -> dict[str, float]:
         policies = goals.replace(weights=stacked(Weights(params), count))
         ours: Totals = task.episodes.play(plans.replace(policy=policies))
-        whole = (ours.finished | ours.faulty) & theirs.finished
-        task.count_overflows(whole)
-        excess = np.where(
-            ours.faulty, np.nan, task.losses(goals, ours) - task.losses(goals, theirs)
-        )
-        row = {"loss": excess[whole].mean()}
+        excess = validation_losses(task.losses(goals, ours) - task.losses(goals, theirs), ours)
+        row = {"loss": np.where(ours.faulty, np.nan, excess)[theirs.finished].mean()}
+        whole = ours.finished & theirs.finished
         for metric, rows in where.items():
             if base := getattr(theirs, metric)[rows & whole].sum():
                 row[metric] = getattr(ours, metric)[rows & whole].sum() / base - 1
+        row["finished"] = ours.finished[theirs.finished].mean()
         return {key: round(float(value), 5) for key, value in row.items()}
 
     return validate
