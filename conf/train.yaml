@@ -26,6 +26,7 @@ hydra:
 
       policy._target_=FILE.py:NAME, or policy=dars policy.space=allocation
                           trains anew, or from policy.checkpoint=FILE; validates on the replicas.
+                          seed=N sets the initial weights and the episodes.
                           The same command with the same out goes on after a kill
       train.method=       ppo, sac, actor_critic, clone or evolve
       train.KEY=          episodes batch group updates choices rate temperature horizon bootstrap

@@ -1,6 +1,7 @@
 """`sched-jax train`: trains a network or tunes knobs, and writes a checkpoint."""
 
 import json
+from functools import partial
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -12,9 +13,10 @@ from sched_jax.io.versioned import write_file
 from sched_jax.learn.checkpoints import CHECKPOINT_FILE
 from sched_jax.learn.goals import Objective
 from sched_jax.registry import POLICIES, names_where
+from sched_jax.report.progress import log
 from sched_jax.report.table import change, grid, with_interval
 from sched_jax.run.comparison import Comparison, runnable_policies
-from sched_jax.run.training import log, train
+from sched_jax.run.training import train
 from sched_jax.run.tuning import OBJECTIVES, tune
 from sched_jax.runtime import hosts
 from sched_jax.runtime.compiler import reusing_traces
@@ -51,7 +53,7 @@ def _train(values: dict[str, Any], scenario: Scenario) -> None:
     if values["trim"]:
         raise InputError("trim does not apply to training a network")
     if "_target_" in knobs:
-        policy: Any = policy_from("policy", knobs, scenario)
+        policy: Any = partial(policy_from, "policy", knobs, scenario)
         knobs = {}
         if objective is not None and isinstance(keys, dict):
             keys = {"utility_share": Objective.named(objective).index, **keys}

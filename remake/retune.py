@@ -5,8 +5,8 @@ from typing import Any
 
 from sched_jax import make_policy, make_scenario
 from sched_jax.io.versioned import write_file
+from sched_jax.report.progress import log
 from sched_jax.run.comparison import Comparison
-from sched_jax.run.training import log
 from sched_jax.run.tuning import OBJECTIVES, tune
 from sched_jax.scenario.knobs import TUNED, knobs_of
 

@@ -27,10 +27,13 @@ def _digest(header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
     return hashlib.sha256(json.dumps(header).encode() + content).hexdigest()
 
 
-def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tree: Any) -> None:
+def named_arrays(tree: Any) -> Arrays:
     # safetensors scrambles an array that is not contiguous.
-    arrays = {_name(at): np.array(leaf, order="C") for at, leaf in jax.tree.leaves_with_path(tree)}
-    header = {**header, "kind": kind}
+    return {_name(at): np.array(leaf, order="C") for at, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tree: Any) -> None:
+    header, arrays = {**header, "kind": kind}, named_arrays(tree)
     text = json.dumps({**header, "sha256": _digest(header, arrays)})
     write_bytes(path, safetensors.numpy.save(arrays, {"sched_jax": text}))
 

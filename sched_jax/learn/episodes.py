@@ -152,7 +152,8 @@ class _Notes:
         record = record_loop(
             lambda now: ~now.done, step, begun, merge=merge, like=like, length=length
         )
-        return record.closed_by(row(record.carry, False))
+        rows: Recorded = record.closed_by(row(record.carry, False))
+        return rows
 
 
 def _run_each(

@@ -17,6 +17,7 @@ from ..report.curves import write_curve
 from ..runtime import native
 from ..runtime.compiler import guarded_jit
 from ..runtime.devices import is_vectorised
+from ..runtime.digests import value_digest
 from ..scenario.matching import build_for
 from ..scenario.presets import Scenario
 from ..scenario.provenance import versions
@@ -28,7 +29,7 @@ from .checkpoints import CHECKPOINT_FILE, write_network_file
 from .episodes import Episodes, Plan, Totals, play, stacked
 from .goals import Goal, Goals, costly_bytes
 from .recipe import Recipe
-from .run import Curve, Run, TrainArgs, must_resume, progress_line, training_and_validation
+from .run import Curve, Run, TrainArgs, progress_line, training_and_validation
 from .task import TrainState
 from .trainer import Trainer, totals_of
 from .unfinished import validation_losses
@@ -130,10 +131,12 @@ def train_policy(
     goals: Goals,
     teacher: Policy,
     header: Mapping[str, Any],
+    drawn: Any = None,
 ) -> None:
     """Trains a policy into `args.folder`, or goes on with the run there.
 
     `header` goes into the checkpoint. It must have `knobs`, and `own_parts` if a user wrote any.
+    Training starts from the parameters `drawn` for its seed, or else from the policy's own.
     """
     folder, log = args.folder, args.log
     training_seed, validation_seed = training_and_validation(args.seed)
@@ -141,8 +144,12 @@ def train_policy(
     own: dict[str, Any] = {"train": dataclasses.asdict(recipe) | dataclasses.asdict(goals)}
     if header.get("own_parts"):
         own["policy_code"] = _digest_of_decisions(trainer)
+    if drawn is not None:
+        own["initial_weights"] = value_digest(drawn)
     config = args.config({args.name: policy, "teacher": teacher}, own)
-    resume = must_resume(folder, config, overwrite=args.overwrite)
+    if args.is_finished(config):
+        return
+    resume = args.must_resume(config)
     log(f"Going on with the run in {folder}" if resume else f"Running {recipe.teacher} to compare")
     simulator, iterations = Episodes(trainer.sim), -(-recipe.episodes // recipe.batch)
     plans, goal = dataclasses.replace(trainer, seed=validation_seed).draw(
@@ -157,16 +164,20 @@ def train_policy(
         write_curve(curve, folder, f"{recipe.teacher}'s")
         log(progress_line(curve[-1], iterations * recipe.batch, recipe.teacher))
 
-    driver, params = Driver(trainer, simulator), jax.tree.map(jnp.asarray, trainer.policy.params)
-    run = Run(driver, iterations, recipe.validations, args.seed, config, folder, validate, publish)
-    curve = run.train(params, lambda _: params, resume=resume, callback=args.callback)
-    best = min(curve, key=lambda row: row["loss"])
-    log(f"The best network is that at {best['episodes']:,} episodes")
-    if best["finished"] < 1:
-        log(
-            f"It finished {best['finished']:.0%} of the validation's episodes. In the others it "
-            f"stalled, or more than train.window={recipe.window} jobs were present"
-        )
+    driver = Driver(trainer, simulator)
+    params = jax.tree.map(jnp.asarray, trainer.policy.params if drawn is None else drawn)
+    run = Run(
+        driver,
+        iterations,
+        recipe.validations,
+        args.seed,
+        config,
+        folder,
+        validate,
+        publish,
+        log=log,
+    )
+    run.train(params, lambda _: params, resume=resume, callback=args.callback)
 
 
 def _digest_of_decisions(trainer: Trainer) -> str:

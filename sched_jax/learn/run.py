@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,18 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..errors import InputError, TrainingError, check_count
-from ..io.folders import check_new, check_writable
-from ..io.tensors import read_tensors, shaped_like, write_tensors
-from ..io.versioned import DamagedError
+from ..errors import TrainingError, check_count
+from ..io.tensors import Arrays, named_arrays, shaped_like, write_tensors
 from ..nets.weights import Params
+from ..report.progress import log
 from ..runtime import hosts
-from ..scenario.presets import Scenario, differing_setting
+from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
 from ..sim.interface import Policy
-from .checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
+from . import resuming
+from .resuming import RESUME_FILE, RESUME_VERSION, is_from_other_code, read_resume
 from .task import Trainer, TrainState
 
-RESUME_VERSION = 1
-RESUME_FILE = "resume.safetensors"
 _MAX_VALIDATION_REPLICAS = 16_384
 _SECONDS_BETWEEN_SAVES = 30
 
@@ -57,6 +54,21 @@ class TrainArgs:
         config = {**describe(self.scenario, policies, {}, **options), **own}
         return dict(json.loads(json.dumps(config)))
 
+    def is_finished(self, config: dict[str, Any]) -> bool:
+        """Says whether the folder holds this run's last checkpoint, so that nothing is to do."""
+        return self._ask(resuming.is_finished, config)
+
+    def must_resume(self, config: dict[str, Any]) -> bool:
+        """Says whether the folder holds this run's state. Refuses one that holds another run."""
+        return self._ask(resuming.must_resume, config)
+
+    def _ask(self, question: Callable[..., bool], config: dict[str, Any]) -> bool:
+        hosts.check_same(config | {"trace": None})
+        given = [f"train.{key}" for key in self.keys]
+        knobs = [*self.knobs, *["params"] * (self.checkpoint is not None)]
+        given += [f"policies.{self.name}.{knob}" for knob in knobs]
+        return hosts.by_first(lambda: not self.overwrite and question(self.folder, config, given))
+
 
 @dataclass(frozen=True)
 class Run:
@@ -75,6 +87,7 @@ class Run:
     validate: Callable[[Params], dict[str, float]]
     publish: Callable[[Params, Curve], None]  # gets the best parameters so far, by validation
     keep_last: bool = False  # in place of the best, where validations cannot be compared
+    log: Callable[[str], None] = lambda line: None
 
     def train(
         self,
@@ -87,20 +100,18 @@ class Run:
         """Trains, and gives the curve. `first` makes the initial parameters, shaped as `like`."""
         first_key, start_key, key = jax.random.split(jax.random.key(self.seed), 3)
         began = saved = time.perf_counter()
-        curve: Curve = []
         if resume:
-            header, arrays = hosts.by_first(lambda: read_resume(self.folder))
-            template = (self.trainer.start(like, start_key), like)
-            state, best = shaped_like(template, arrays, self.folder / RESUME_FILE)
-            done, curve = header["progress"]["iterations"], header["progress"]["curve"]
-            began -= header["progress"]["seconds"]
-            self.publish(best, curve)
+            state, best, progress = self._resumed(like, start_key)
+            self.publish(best, progress["curve"])
         else:
             best = first(first_key)
-            state, done = self.trainer.start(best, start_key), -1
+            state = self.trainer.start(best, start_key)
+            progress = {"iterations": -1, "curve": [], "seconds": 0.0, "best_row": None}
+        curve: Curve = progress["curve"]
+        began -= progress["seconds"]
         due = set(np.linspace(0, self.iterations, self.validations + 1).round().astype(int))
 
-        for iteration in range(done + 1, self.iterations + 1):
+        for iteration in range(progress["iterations"] + 1, self.iterations + 1):
             if iteration > 0:
                 share = (iteration - 1) / self.iterations
                 state = self.trainer.iterate(state, jax.random.fold_in(key, iteration), share)
@@ -113,16 +124,48 @@ class Run:
                     **self.validate(state.params),
                 }
                 self._check_finite(row["loss"], iteration)
-                if self.keep_last or all(row["loss"] < earlier["loss"] for earlier in curve):
-                    best = state.params
+                if self.keep_last or not curve or row["loss"] < progress["best_row"]["loss"]:
+                    best, progress["best_row"] = state.params, row
                 curve.append(row | {"seconds": round(time.perf_counter() - began, 1)})
             if iteration in due or time.perf_counter() > saved + _SECONDS_BETWEEN_SAVES:
                 saved = time.perf_counter()
-                self._save(state, best, iterations=iteration, curve=curve, seconds=saved - began)
+                self._save(
+                    state, best, **progress | {"iterations": iteration, "seconds": saved - began}
+                )
             if iteration in due:
                 self.publish(best, curve)
                 callback(dict(curve[-1]))
+        if not self.keep_last:
+            self._describe_best(progress["best_row"])
         return curve
+
+    def _resumed(
+        self, like: Params, key: PRNGKeyArray
+    ) -> tuple[TrainState, Params, dict[str, Any]]:
+        """Reads the state, the best parameters and the progress from the resume file."""
+        header, arrays = hosts.by_first(lambda: read_resume(self.folder))
+        fresh, path = (self.trainer.start(like, key), like), self.folder / RESUME_FILE
+        progress = header["progress"]
+        if not hosts.firsts(is_from_other_code(header)):
+            return *shaped_like(fresh, arrays, path), progress
+        state, best = shaped_like(fresh, _with_weights_of(arrays, named_arrays(fresh)), path)
+        log(
+            f"The run in {self.folder} was begun by another version of sched_jax. It goes on from "
+            f"its weights after {progress['iterations'] * self.trainer.episodes:,} episodes, and "
+            "may end with other weights than an unbroken run would"
+        )
+        # The other code's losses cannot be compared with those to come.
+        at_best = min(progress["curve"], key=lambda row: row["loss"])
+        row = None if self.keep_last else {"episodes": at_best["episodes"], **self.validate(best)}
+        return state, best, progress | {"best_row": row, "is_inherited": True}
+
+    def _describe_best(self, row: Mapping[str, float]) -> None:
+        self.log(f"The best network is that at {row['episodes']:,} episodes")
+        if row.get("finished", 1) < 1:
+            self.log(
+                f"It finished {row['finished']:.0%} of the validation's episodes. In the others it "
+                "stalled, or more jobs were present than train.window holds"
+            )
 
     def _save(self, state: TrainState, best: Params, **progress: Any) -> None:
         header: dict[str, Any] = {
@@ -143,6 +186,17 @@ class Run:
             )
 
 
+def _with_weights_of(stored: Arrays, fresh: Arrays) -> Arrays:
+    """Takes the stored weights, and of the optimiser and the critics whatever still fits."""
+
+    def is_kept(name: str) -> bool:
+        is_weight = name.startswith(("0/params", "1"))
+        return is_weight or (name in stored and stored[name].shape == fresh[name].shape)
+
+    chosen = {name: stored.get(name) if is_kept(name) else fresh[name] for name in fresh}
+    return {name: array for name, array in chosen.items() if array is not None}
+
+
 def progress_line(row: Mapping[str, float], total: int, teacher: str) -> str:
     metrics = sorted(row.keys() - {"episodes", "seconds", "loss", "finished"})
     changes = [f"{key} {row[key]:+.1%}" for key in metrics]
@@ -154,58 +208,11 @@ def progress_line(row: Mapping[str, float], total: int, teacher: str) -> str:
     )
 
 
+def checked_seed(seed: object) -> int:
+    return check_count("seed", seed, 0, 2**30 - 1)
+
+
 def training_and_validation(seed: object) -> tuple[int, int]:
     """Gives the seeds of training and of validation, both far above those of reports."""
-    seed = check_count("seed", seed, 0, 2**30 - 1)
+    seed = checked_seed(seed)
     return 2**31 + seed, 2**31 + 2**30 + seed
-
-
-def read_resume(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    return read_tensors(folder / RESUME_FILE, "resume", RESUME_VERSION, "config", "progress")
-
-
-def must_resume(folder: Path, config: dict[str, Any], *, overwrite: bool) -> bool:
-    """Says whether the folder holds this run. Refuses one that holds another, or is read-only."""
-    hosts.check_same(config | {"trace": None})
-    return hosts.by_first(lambda: _holds_this_run(folder, config, overwrite))
-
-
-def _holds_this_run(folder: Path, config: dict[str, Any], overwrite: bool) -> bool:
-    check_writable(folder)
-    if overwrite:
-        return False
-    if not (folder / RESUME_FILE).exists():
-        check_new(folder / CHECKPOINT_FILE, overwrite=False)
-        return False
-    try:
-        header = read_resume(folder)[0]
-    except DamagedError:
-        # The run starts again, unless that would replace the checkpoint of another.
-        if (folder / CHECKPOINT_FILE).exists():
-            with suppress(DamagedError):
-                kept = read_tensors(folder / CHECKPOINT_FILE, "weights", WEIGHTS_VERSION, "config")
-                _check_same_run(folder, kept[0], config)
-        return False
-    _check_same_run(folder, header, config)
-    return True
-
-
-def is_from_other_code(header: dict[str, Any]) -> bool:
-    """Tells whether this package has changed since it wrote a file. Older files do not say."""
-    now = versions()["sched_jax_digest"]
-    return bool(header.get("versions", {}).get("sched_jax_digest", now) != now)
-
-
-def _check_same_run(folder: Path, header: dict[str, Any], config: dict[str, Any]) -> None:
-    advice = "choose another out, or set overwrite=true"
-    key = differing_setting(header["config"], config)
-    if key and key.endswith("_digest"):
-        name = key.removesuffix("_digest")
-        raise InputError(f"{folder} holds a run whose {name} file had other content; {advice}")
-    if key:
-        raise InputError(
-            f"{folder} holds a run with other settings for {key}; repeat those to go on "
-            f"with it, {advice}"
-        )
-    if is_from_other_code(header):
-        raise InputError(f"{folder} holds a run from before sched_jax's code changed; {advice}")

@@ -11,13 +11,14 @@ import pandas as pd
 from ..errors import InputError
 from ..io.tensors import read_tensors
 from ..learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
-from ..learn.run import is_from_other_code, read_resume
+from ..learn.resuming import is_from_other_code, read_resume
 from ..methods.dars.checkpoints import network_for
 from ..methods.meta.checkpoints import shipped_file
 from ..methods.meta.policy import Meta
 from ..methods.meta.recipe import PRIORS
 from ..registry import POLICIES, make_policy
-from ..run.training import log, train
+from ..report.progress import log
+from ..run.training import train
 from ..runtime.digests import file_digest, value_digest
 from ..scenario.building import make_scenario
 from ..scenario.provenance import versions

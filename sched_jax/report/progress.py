@@ -1,6 +1,7 @@
-"""Progress bars, on standard error."""
+"""Progress bars and lines of a log, on standard error."""
 
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -9,6 +10,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ..errors import printable
+from ..runtime import hosts
+
+
+def log(line: str) -> None:
+    if hosts.is_first():
+        print(printable(line), file=sys.stderr)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -11,28 +10,31 @@ from typing import Any
 
 import jax
 
-from ..errors import InputError, check_choice, check_flag, printable
+from ..errors import InputError, check_choice, check_flag
 from ..io.folders import claimed
 from ..learn.actor import Actor
 from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params
 from ..learn.goals import Goals
 from ..learn.policies import train_policy, trainer_for
 from ..learn.recipe import Recipe
-from ..learn.run import TrainArgs, training_and_validation
+from ..learn.run import TrainArgs, checked_seed, training_and_validation
 from ..learn.tensorboard import tensorboard_writer
 from ..learn.trainer import Trainer
 from ..methods.meta.checkpoints import shipped_file
 from ..methods.meta.training import adapted_policy
 from ..registry import POLICIES, as_path, make_policy, names_where
+from ..report.progress import log
 from ..runtime import hosts
 from ..runtime.compiler import reusing_traces
 from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 
+_SEED_OFFSET = "jax_random_seed_offset"
+
 
 def train(
-    name: str | Policy,
+    name: str | Policy | Callable[[], Policy],
     scenario: Scenario | str,
     out: str | os.PathLike[str],
     *,
@@ -52,12 +54,15 @@ def train(
     Args:
         name: `dars`, `meta`, `harmony`, `least_interference`, or a policy of your own. That must
             have a field `params`. If it is an `Actor`, every method applies, and else `evolve`.
+            Give the function that makes it to start from new weights for each `seed`, or the
+            policy itself to go on from the weights that it has.
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         out: The folder for the checkpoint, the resume file and the learning curve.
         knobs: The command line's `policy.` keys. With `checkpoint`, training starts from that file.
         recipe: The command line's `train.` keys, such as `episodes` and `method`.
         replicas: The number of episodes in each validation.
-        seed: Sets the initial network and the episodes, which differ from those of `compare`.
+        seed: Sets the episodes, which differ from those of `compare`, and the initial weights,
+            unless those come from a checkpoint or from a policy that is given itself.
         overwrite: Whether to replace another run in `out`.
         progress: Whether to print a line on standard error after each validation.
         callback: A function that gets each new row of the learning curve, as a dict.
@@ -66,8 +71,12 @@ def train(
     Returns:
         The policy with the trained network.
     """
+    make = None
     if not isinstance(name, Policy):
-        check_choice("learned policy", name, names_where(lambda record: record.trainer))
+        if callable(name):
+            make, name = name, _made_by(name)
+        else:
+            check_choice("learned policy", name, names_where(lambda record: record.trainer))
     if not (callback is None or callable(callback)):
         raise InputError(f"callback must be a function, not {callback!r}")
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
@@ -92,7 +101,7 @@ def train(
             find_policy=partial(_teacher, scenario),
         )
         if isinstance(name, Policy):
-            return _train_own(name, args)
+            return _train_own(name, make, args)
         pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")(args)
         trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
         return hosts.by_first(lambda: make_policy(name, scenario, **trained))
@@ -116,14 +125,32 @@ def _own_recipe(policy: Policy, scenario: Scenario, keys: Mapping[str, Any]) -> 
     return Recipe.of({**defaults, **keys})
 
 
-def _train_own(policy: Policy, args: TrainArgs) -> Policy:
+def _made_by(make: Callable[[], object]) -> Policy:
+    if not isinstance(policy := make(), Policy):
+        raise InputError(f"train takes a function that gives a Policy, not {type(policy).__name__}")
+    return policy
+
+
+def _drawn_params(make: Callable[[], Policy], seed: object) -> Any:
+    """Gives the `params` of a new policy, with `seed` added to each seed of `jax.random.key`."""
+    before = jax.config.values[_SEED_OFFSET]
+    jax.config.update(_SEED_OFFSET, before + checked_seed(seed))
+    try:
+        return getattr(make(), "params", None)
+    finally:
+        jax.config.update(_SEED_OFFSET, before)
+
+
+def _train_own(policy: Policy, make: Callable[[], Policy] | None, args: TrainArgs) -> Policy:
     if args.knobs:
         raise InputError(f"set {', '.join(args.knobs)} on the policy itself, not under knobs")
     recipe = _own_recipe(policy, args.scenario, args.keys)
     start = policy if args.checkpoint is None else load_params(policy, args.checkpoint)
     goals = Goals(recipe.utility_share)
     header = {"knobs": {}, "own_parts": [type(policy).__name__]}
-    train_policy(args, start, recipe, goals, args.find_policy(recipe.teacher), header)
+    # Only the weights are drawn anew, since a checkpoint holds none of the policy's other fields.
+    drawn = _drawn_params(make, args.seed) if make and args.seed and not args.checkpoint else None
+    train_policy(args, start, recipe, goals, args.find_policy(recipe.teacher), header, drawn)
     trained = hosts.by_first(lambda: load_params(policy, args.folder).params)  # type: ignore[attr-defined]
     return policy.replace(params=trained)
 
@@ -155,11 +182,6 @@ def make_trainer(
     return trainer_for(
         policy, scenario, settings, Goals(settings.utility_share), teacher, seed, batching
     )
-
-
-def log(line: str) -> None:
-    if hosts.is_first():
-        print(printable(line), file=sys.stderr)
 
 
 def adapt(

@@ -18,8 +18,8 @@ from sched_jax.learn.advantages import excess_costs, less_the_others
 from sched_jax.learn.episodes import Episodes
 from sched_jax.learn.losses import ppo_loss, soft_losses
 from sched_jax.learn.policies import Driver
+from sched_jax.learn.resuming import read_resume
 from sched_jax.learn.rollouts import Sample, _offer
-from sched_jax.learn.run import read_resume
 from sched_jax.runtime.compiler import guarded_jit
 
 SOURCE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-network.md").read_text(), re.S)[1]
@@ -134,6 +134,19 @@ def test_a_step_over_many_seeds_lowers_for_accelerators():
     step = jax.vmap(lambda key: trainer.step(trainer.init(actor.params, key), key))
     module = lowered(step, jax.random.split(jax.random.key(0)))
     check_for_accelerators(re.sub(r".*(lu_pivots|getrf|LuDecomposition).*", "", module))
+
+
+@pytest.mark.slow
+def test_the_seed_sets_the_initial_weights_unless_they_are_given(command, tmp_path, user_file):
+    def start(*keys):
+        assert command("train", *KEYS, "train.episodes=0", *keys, "overwrite=true", "out=t")[0] == 0
+        return sj.load_params(sizer(), tmp_path / "t").params["params"]["layers_0"]["kernel"]
+
+    first, second = start("seed=0"), start("seed=1")
+    assert (first == sizer().params["params"]["layers_0"]["kernel"]).all()
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.5
+    assert (start("seed=1") == second).all()
+    assert (start("seed=2", "policy.checkpoint=t") == second).all()
 
 
 def test_advantages_by_hand():

@@ -11,7 +11,7 @@ from toy_task import START, ToyTask
 import sched_jax
 from sched_jax import InputError
 from sched_jax.errors import TrainingError
-from sched_jax.learn import run
+from sched_jax.learn import resuming, run
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.task import decayed
 from sched_jax.methods.dars.terms import ppo
@@ -108,10 +108,8 @@ def train(trainer, folder, published, loss=lambda gain: abs(gain - 2)):
         validate=lambda params: {"loss": loss(float(params["gain"][0]))},
         publish=lambda best, curve: published.append(float(best["gain"][0])),
     )
-    curve = going.train(
-        START, lambda key: START, resume=run.must_resume(folder, config, overwrite=False)
-    )
-    return [(row["episodes"], row["loss"]) for row in curve], run.read_resume(folder)[1]
+    curve = going.train(START, lambda key: START, resume=resuming.must_resume(folder, config))
+    return [(row["episodes"], row["loss"]) for row in curve], resuming.read_resume(folder)[1]
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -122,7 +120,7 @@ def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch):
         monkeypatch.setattr(run, "_SECONDS_BETWEEN_SAVES", seconds)
         with pytest.raises(KeyboardInterrupt):
             train(Unlucky(TRAINERS[name], at), tmp_path / "broken", broken)
-    assert run.read_resume(tmp_path / "broken")[0]["progress"]["iterations"] == 8
+    assert resuming.read_resume(tmp_path / "broken")[0]["progress"]["iterations"] == 8
     np.testing.assert_equal(train(TRAINERS[name], tmp_path / "broken", broken), unbroken)
     assert broken[-1] == whole[-1] != whole[0]
 
@@ -137,7 +135,7 @@ def test_nan_stops_a_run_and_keeps_the_last_good_state(tmp_path):
     published = []
     with pytest.raises(TrainingError, match="NaN in iteration 5"):
         train(Unlucky(TRAINERS["evolve"], 0.3, nan=True), tmp_path, published)
-    header, arrays = run.read_resume(tmp_path)
+    header, arrays = resuming.read_resume(tmp_path)
     assert header["progress"]["iterations"] == 3 and published[-1] > 0
     assert all(np.isfinite(array).all() for array in arrays.values())
 
@@ -145,4 +143,4 @@ def test_nan_stops_a_run_and_keeps_the_last_good_state(tmp_path):
 def test_another_run_is_not_resumed(tmp_path):
     train(TRAINERS["evolve"], tmp_path, [])
     with pytest.raises(InputError, match="other settings for seed"):
-        run.must_resume(tmp_path, {"seed": 4}, overwrite=False)
+        resuming.must_resume(tmp_path, {"seed": 4})

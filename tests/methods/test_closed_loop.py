@@ -157,7 +157,9 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
     start = "policy.checkpoint=whole/checkpoint.safetensors"
     status, _, err = command("train", "policy=meta", start, *KEYS, "workload.task=5", "out=shifted")
     assert status == 0 and "episodes" not in err and placer("shifted") != placer("whole")
-    assert "exists" in command("train", "policy=meta", start, *KEYS, "out=shifted")[2]
+    again = ["train", "policy=meta", start, *KEYS, "out=shifted"]
+    assert "other settings" in command(*again)[2]
+    assert "was finished" in command(*again, "workload.task=5")[2]
     assert "24 real" in command("train", "policy=least_interference", start, *KEYS, "out=lin")[2]
     assert "24 real" in command("train", "policy=harmony", *KEYS, "out=harmony")[2]
     own = sj.make_policy("srtf", placer=tmp_path / "lin/checkpoint.safetensors")

@@ -11,7 +11,7 @@ from matrix import exhaustive
 import sched_jax as sj
 from sched_jax.learn import episodes
 from sched_jax.learn.evolve import Evolution
-from sched_jax.learn.run import read_resume
+from sched_jax.learn.resuming import read_resume
 from sched_jax.methods.dars.terms.projection import NUM_TERMS
 from sched_jax.methods.dars.terms.task import Mix, Scheduling
 from sched_jax.papers.dars import study

@@ -14,7 +14,7 @@ from test_dars import busy, look, sample
 
 import sched_jax as sj
 from sched_jax.io import tensors
-from sched_jax.learn.run import read_resume
+from sched_jax.learn.resuming import read_resume
 from sched_jax.learn.task import TrainState
 from sched_jax.methods.dars.checkpoints import write_weights
 from sched_jax.nets.weights import Weights

@@ -19,6 +19,7 @@ from paths import STORED
 from test_cluster_files import TREE
 
 import sched_jax as sj
+from sched_jax.learn import resuming
 from sched_jax.learn import run as training
 from sched_jax.methods.dars.checkpoints import write_weights
 from sched_jax.run.comparison import Comparison
@@ -284,23 +285,24 @@ def test_a_digest_is_the_same_in_another_process():
     assert other.strip() == here["digest"]
 
 
-def test_training_goes_on_only_with_the_same_inputs_and_code(tmp_path, monkeypatch):
+def test_training_goes_on_only_with_the_same_inputs(tmp_path, monkeypatch):
     def config(speed):
         (tmp_path / "profiles").write_text(profiles(speed))
         scenario = sj.make_scenario(workload={"profiles": tmp_path / "profiles"})
         return provenance.describe(scenario, {}, {})
 
     def goes_on(speed):
-        return training.must_resume(tmp_path, config(speed), overwrite=False)
+        return resuming.must_resume(tmp_path, config(speed))
 
     training.Run(None, 1, 1, 0, config(0.01), tmp_path, None, None)._save({}, {"w": np.ones(9)})
     assert goes_on(0.01)
     with pytest.raises(sj.InputError, match="profiles file had other content"):
         goes_on(0.02)
-    monkeypatch.setattr(training, "versions", lambda: {"sched_jax_digest": "edited"})
-    with pytest.raises(sj.InputError, match="before sched_jax's code changed"):
-        goes_on(0.01)
-    resume = tmp_path / training.RESUME_FILE
+    monkeypatch.setattr(resuming, "versions", lambda: {"sched_jax_digest": "edited"})
+    assert goes_on(0.01)
+    with pytest.raises(sj.InputError, match="profiles file had other content"):
+        goes_on(0.02)
+    resume = tmp_path / resuming.RESUME_FILE
     resume.write_bytes(resume.read_bytes()[:-9])
     assert not goes_on(0.01)
     shutil.copy(STORED / "dars_v1/checkpoint.safetensors", tmp_path)

@@ -15,7 +15,8 @@ import pytest
 import sched_jax as sj
 from sched_jax.learn.episodes import Episodes, Plan, new_replicas, stacked
 from sched_jax.learn.evolve import Evolution
-from sched_jax.learn.run import Run, must_resume, read_resume
+from sched_jax.learn.resuming import read_resume
+from sched_jax.learn.run import Run
 from sched_jax.run.comparison import Comparison
 from sched_jax.runtime import hosts
 
@@ -50,7 +51,7 @@ class Task:
 def train(folder):
     start, trainer = {"weights": jnp.array([0.1, 1.0])}, Evolution(Task(), 0.1, 0.3, 20)
     run = Run(trainer, 2, 1, 0, {}, folder, lambda _: {"loss": 0.0}, lambda *_: None)
-    run.train(start, lambda _: start, resume=must_resume(folder, {}, overwrite=False))
+    run.train(start, lambda _: start, resume=False)
 
 
 def as_a_host(rank, address):

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,13 @@ import numpy as np
 
 from ...errors import InputError
 from ...learn.checkpoints import CHECKPOINT_FILE, part_of, read_network_file
-from ...learn.run import Curve, Run, TrainArgs, must_resume, training_and_validation
-from ...nets.weights import Params, digest
+from ...learn.resuming import inherited_keys
+from ...learn.run import Curve, Run, TrainArgs, training_and_validation
+from ...nets.weights import Params
 from ...policies.base import Heuristic
 from ...report.curves import write_curve
+from ...runtime import hosts
+from ...runtime.digests import file_digest
 from ...scenario.building import build
 from ...scenario.presets import Scenario
 from ...scenario.provenance import versions
@@ -77,27 +79,30 @@ def train_placer(args: TrainArgs) -> None:
         path = path or shipped_file(name)
         recipe = recipe_for_adapting(path, name, keys)
     else:
-        recipe = Recipe.of(name, _with_default_method(name, scenario, keys))
+        recipe = Recipe.of(name, _with_default_method(args))
     loop = Loop.of(scenario, allocator, recipe, args.seed)
-    config = args.config({name: allocator}, {"train": dataclasses.asdict(recipe)})
+    start_digest = args.checkpoint and file_digest(args.checkpoint)
+    config = args.config(
+        {name: allocator}, {"train": dataclasses.asdict(recipe), "start": start_digest}
+    )
+    if args.is_finished(config):
+        return
+    resume = args.must_resume(config)
     about = {"config": config, "versions": versions()}
     checkpoint = args.folder / CHECKPOINT_FILE
-    claim_folder = partial(must_resume, args.folder, overwrite=args.overwrite)
 
     if name == "least_interference":
-        claim_folder(config | {"start": "samples"})
         samples, types = _samples_for_linear(loop, path)
         write_placer(checkpoint, name, Greedy(fit_linear(samples, types)), about, samples=samples)
         log(f"Fitted to {samples.count:,} real samples")
         return
     if path is None and recipe.method == "inference":
-        placer, curve = meta_train(args, recipe, config, resume=claim_folder(config))
+        placer, curve = meta_train(args, recipe, config, resume=resume)
         write_believing(
             checkpoint, placer, about | {"training": {"config": config, "curve": curve}}
         )
         return
     if path is not None and isinstance(start_placer := read_placer(path, name), Believing):
-        claim_folder(config | {"start": digest(start_placer)})
         log(f"Adapting to the task: {recipe.samples:,} real samples, {recipe.steps} steps")
         policy = make_learned(name, scenario, path, args.knobs)
         assert isinstance(policy, Meta)
@@ -107,7 +112,6 @@ def train_placer(args: TrainArgs) -> None:
         write_believing(checkpoint, placer_of(policy), about, samples=samples)
         return
     if path is None:
-        resume = claim_folder(config)
         tasks = loop.own_task if name == "harmony" else loop.training_tasks(scenario)
         learned, curve = _learn(loop, tasks, config, args, resume)
         start = learned["network"]
@@ -115,7 +119,6 @@ def train_placer(args: TrainArgs) -> None:
         training = {"config": config, "curve": curve, "real_samples": spent}
     else:
         start, training = read_start(path, name)
-        claim_folder(config | {"start": digest(start)})
     if name == "harmony" and path is None:
         params, findings = start, learned["findings"][0]
     else:
@@ -131,13 +134,15 @@ def train_placer(args: TrainArgs) -> None:
     )
 
 
-def _with_default_method(
-    name: str, scenario: Scenario, keys: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """Where no jobs interfere there is nothing to infer, so only Reptile's placer can learn."""
-    if name != "meta" or "inner_steps" in keys or build(scenario)[0].excess is None:
-        return keys
-    return {"method": "inference", **keys}
+def _with_default_method(args: TrainArgs) -> Mapping[str, Any]:
+    """Where no jobs interfere there is nothing to infer, so only Reptile's placer can learn.
+
+    A run that another release began keeps its method.
+    """
+    if args.name != "meta" or "inner_steps" in args.keys or build(args.scenario)[0].excess is None:
+        return args.keys
+    earlier = {} if args.overwrite else hosts.by_first(lambda: inherited_keys(args.folder))
+    return {"method": earlier.get("method", "inference"), **args.keys}
 
 
 def _samples_for_linear(loop: Loop, path: Path | None) -> tuple[Samples, tuple[str, ...]]:

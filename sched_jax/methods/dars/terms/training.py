@@ -14,7 +14,7 @@ from ....learn.checkpoints import CHECKPOINT_FILE
 from ....learn.episodes import Episodes, Plan, Totals, stacked
 from ....learn.evolve import Evolution
 from ....learn.recipe import load_range
-from ....learn.run import Curve, Run, TrainArgs, must_resume, progress_line, training_and_validation
+from ....learn.run import Curve, Run, TrainArgs, progress_line, training_and_validation
 from ....learn.task import Trainer
 from ....learn.unfinished import check_overflows, validation_losses
 from ....nets.weights import Params, Weights
@@ -104,7 +104,9 @@ def train_terms(args: TrainArgs) -> None:
         "train": dataclasses.asdict(recipe) | dataclasses.asdict(mix),
     }
     config = args.config({}, own)
-    resume = must_resume(folder, config, overwrite=args.overwrite)
+    if args.is_finished(config):
+        return
+    resume = args.must_resume(config)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
     episodes = Episodes(Sim(world, workload.source, recipe.window))
@@ -136,10 +138,10 @@ def train_terms(args: TrainArgs) -> None:
 
     at_own_load = dataclasses.replace(mix, loads=(1, 1))
     validate = _validator(task, at_own_load.draw(dars, validation_seed, np.arange(args.replicas)))
-    run = Run(trainer, iterations, recipe.validations, seed, config, folder, validate, publish)
-    curve = run.train(dars.params, first, resume=resume, callback=args.callback)
-    best = min(curve, key=lambda row: row["loss"])
-    log(f"The best network is that at {best['episodes']:,} episodes")
+    run = Run(
+        trainer, iterations, recipe.validations, seed, config, folder, validate, publish, log=log
+    )
+    run.train(dars.params, first, resume=resume, callback=args.callback)
 
 
 def _policies(args: TrainArgs, recipe: Recipe) -> tuple[Dars, Waterfill]:

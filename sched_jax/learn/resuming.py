@@ -1,0 +1,145 @@
+"""Decides whether a training folder holds this run, also if another release of sched_jax began it.
+
+The same code must find the same config. Other code may have other defaults and describe a run in
+other words, so then only what a user chooses is compared.
+"""
+
+import re
+import reprlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..io.folders import check_new
+from ..io.tensors import Arrays, read_tensors
+from ..io.versioned import DamagedError
+from ..report.progress import log
+from ..runtime.digests import PREFIX
+from ..scenario.conf_files import flattened
+from ..scenario.presets import differing_setting
+from ..scenario.provenance import versions
+from .checkpoints import CHECKPOINT_FILE, OWN_POLICY, WEIGHTS_VERSION
+
+RESUME_VERSION = 1
+RESUME_FILE = "resume.safetensors"
+Header = dict[str, Any]
+
+# What a release chooses, unless the user gives it, and the digests that depend on its code.
+_UP_TO_THE_RELEASE = re.compile(
+    rf"train\.(window|step_rate)|policies\.(?!{OWN_POLICY}\.).*"
+    r"|policy_code|initial_weights|trace_digest|.*\.code"
+)
+
+
+def read_resume(folder: Path) -> tuple[Header, Arrays]:
+    return read_tensors(folder / RESUME_FILE, "resume", RESUME_VERSION, "config", "progress")
+
+
+def is_from_other_code(header: Header) -> bool:
+    """Tells whether this package has changed since it wrote a file."""
+    digests = (each.get("sched_jax_digest") for each in (header.get("versions", {}), versions()))
+    return len(set(digests)) > 1
+
+
+def inherited_keys(folder: Path) -> dict[str, Any]:
+    """Gives the `train.` keys of a run that other code began, and otherwise none."""
+    if (folder / RESUME_FILE).exists():
+        with suppress(DamagedError):
+            header = read_resume(folder)[0]
+            if is_from_other_code(header) or header["progress"].get("is_inherited"):
+                return dict(header["config"]["train"])
+    return {}
+
+
+def is_finished(folder: Path, config: dict[str, Any], given: Collection[str] = ()) -> bool:
+    """Says whether the folder holds this run's last checkpoint, which must stay as it is.
+
+    `given` has the dotted keys of `config` that the user has set. A run that this code can resume
+    does not count, since resuming it writes any file that is missing.
+    """
+    kept, saved = _checkpoint_header(folder), _resume_header(folder)
+    if kept is None or (saved is not None and not is_from_other_code(saved)):
+        return False
+    if saved is None and "start" in config:  # released adaptations did not record their start
+        kept["config"].setdefault("start", config["start"])
+    if any(_difference(header, config, given) for header in (kept, saved or kept)):
+        return False
+    # A placer's checkpoint has no curve of its own, and is written only at the end.
+    if "curve" in kept and kept["curve"][-1]["episodes"] < config["train"]["episodes"]:
+        return False
+    by_whom = " by another version of sched_jax" if is_from_other_code(kept) else ""
+    log(f"The run in {folder} was finished{by_whom}, so its checkpoint is used as it is")
+    return True
+
+
+def must_resume(folder: Path, config: dict[str, Any], given: Collection[str] = ()) -> bool:
+    """Says whether the folder holds this run's state. Refuses one that holds another run."""
+    saved = _resume_header(folder)
+    header = saved or _checkpoint_header(folder)
+    if header is not None and (key := _difference(header, config, given)):
+        advice = "choose another out, or set overwrite=true"
+        if key.endswith("_digest"):
+            name = key.removesuffix("_digest")
+            raise InputError(f"{folder} holds a run whose {name} file had other content; {advice}")
+        raise InputError(
+            f"{folder} holds a run with other settings for {key}; repeat those to go on "
+            f"with it, {advice}"
+        )
+    # With a damaged resume file the run starts again, and replaces its own checkpoint.
+    if not (folder / RESUME_FILE).exists():
+        check_new(folder / CHECKPOINT_FILE, overwrite=False)
+    return saved is not None
+
+
+def _resume_header(folder: Path) -> Header | None:
+    with suppress(DamagedError):
+        return read_resume(folder)[0] if (folder / RESUME_FILE).exists() else None
+    return None
+
+
+def _checkpoint_header(folder: Path) -> Header | None:
+    path = folder / CHECKPOINT_FILE
+    with suppress(DamagedError):
+        return (
+            read_tensors(path, "weights", WEIGHTS_VERSION, "config")[0] if path.exists() else None
+        )
+    return None
+
+
+def _difference(header: Header, config: dict[str, Any], given: Collection[str]) -> str | None:
+    """Names a setting in which a stored run differs from this one."""
+    stored = header["config"]
+    if not is_from_other_code(header):
+        return differing_setting(stored, config)
+    old, new = _comparable(stored), _comparable(config)
+    for key in (key for key in new if key in old and not _is_alike(old[key], new[key])):
+        if key in given or not _UP_TO_THE_RELEASE.fullmatch(key):
+            return key if key.endswith("_digest") else f"{key}, which was {reprlib.repr(old[key])}"
+    return None
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    """Allows for rounding, since other libraries draw slightly other weights from one key."""
+    if isinstance(old, str) and old.startswith("array("):  # a large one is stored as a digest
+        return old.partition(PREFIX)[0] == str(new).partition(PREFIX)[0]
+    with suppress(TypeError, ValueError):
+        if isinstance(old, list) and np.shape(old) == np.shape(new):
+            return bool(np.allclose(old, new, atol=1e-5))
+    return bool(old == new)
+
+
+def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens a config, and adds what tells runs apart by being absent."""
+    policies = config.get("policies", {})
+    name = next(iter(policies), None)
+    return {
+        "policy": name,
+        "policy.space": policies.get("dars", {}).get("space", "terms"),
+        **{key: config.get(key) for key in ("start", "read")},
+        **flattened(config),
+        **{key: bool(config.get(key)) for key in ("shift", "failures", "tenants", "effects")},
+    }
