@@ -16,6 +16,7 @@ import jax
 from jax.stages import Compiled
 
 from . import native
+from .products import with_fixed_sums
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -117,7 +118,10 @@ def reusing_traces() -> Iterator[None]:
 def guarded_jit(
     function: Callable[Arguments, Result], **options: Any
 ) -> Callable[Arguments, Result]:
-    """Applies `jax.jit` in float32, with the guard against miscompiled sums that `Compiler` has."""
+    """Applies `jax.jit` in float32, with the guard against miscompiled sums that `Compiler` has.
+
+    Its results do not depend on the number of cores.
+    """
     plain = jax.jit(function, **options)
     guarded: list[Any] = []  # made at the first call, since it asks which device there is
 
@@ -127,7 +131,9 @@ def guarded_jit(
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arguments, named))):
             return cast(Result, plain(*arguments, **named))
         if not guarded:
-            guarded.append(jax.jit(function, compiler_options=native.guard(), **options))
+            guarded.append(
+                jax.jit(with_fixed_sums(function), compiler_options=native.guard(), **options)
+            )
         with jax.enable_x64(False):
             return cast(Result, guarded[0](*arguments, **named))
 

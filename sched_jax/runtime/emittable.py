@@ -68,6 +68,11 @@ def _multiplications(product: JaxprEqn) -> int:
 
 def rewritten(jaxpr: Jaxpr, *, has_options: bool) -> Jaxpr:
     """Gives the same program in forms that suit a kernel, with or without our options."""
+    return replaced(jaxpr, functools.partial(_other_form, has_options=has_options))
+
+
+def replaced(jaxpr: Jaxpr, form_of: Callable[[JaxprEqn], tuple[Any, ...] | None]) -> Jaxpr:
+    """Replaces each equation for which `form_of` gives a function and its settings."""
     done: dict[int, Any] = {}  # so that a function which is called often stays one function
 
     def rewrite(value: Any) -> Any:
@@ -80,7 +85,7 @@ def rewritten(jaxpr: Jaxpr, *, has_options: bool) -> Jaxpr:
         return done.get(id(value), value)
 
     def of_equation(eqn: JaxprEqn) -> Any:
-        if (form := _other_form(eqn, has_options)) is not None:
+        if (form := form_of(eqn)) is not None:
             call = _call_of(form[0], tuple(var.aval for var in eqn.invars), *form[1:])
             return eqn.replace(primitive=call.primitive, params=call.params)
         if any(True for _ in jaxprs_in_params(eqn.params)):

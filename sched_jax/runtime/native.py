@@ -23,7 +23,7 @@ from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.stages import Compiled, Lowered
 
 from ..ops.lanes import is_serial, serial
-from . import emittable
+from . import emittable, products
 
 Tree = TypeVar("Tree")
 
@@ -138,6 +138,8 @@ def kernel(function: Callable[[], Tree]) -> Tree:
     marker = _kernel_marker() if is_on_cpu and not emittable.obstacles(jaxpr) else None
     if marker is not None:
         jaxpr = emittable.rewritten(jaxpr, has_options=has_options)
+    else:
+        jaxpr = products.in_blocks(jaxpr)
 
     @jax.jit
     def using_every_argument(*arguments: Any) -> tuple[Any, Any]:
