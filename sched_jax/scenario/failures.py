@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ..cluster.spec import ClusterSpec
 from ..errors import InputError, check_count, check_flag, check_number
-from ..io.faults import read_faults
+from ..io.faults import MAX_FAULTS, read_faults
 from ..ops.split import Split
 from ..sim.effects import Effect
 from ..sim.failures import Checkpoints, RandomFaults, RecordedFaults
@@ -17,6 +18,8 @@ from ..workload.jobs import MAX_SECONDS
 _DAY = 86_400.0
 _BRIEFEST = 1.0  # seconds for which a recorded fault lasts, at least
 _NEVER = 1e30
+_GOLDEN = 0.6180339887  # its multiples spread evenly round a circle
+_INFINITEHBD = {(584, 231): 400}  # by its faults and its nodes that have any: all its nodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +54,14 @@ class Failures:
         if self.save_seconds and not self.checkpoint_interval:
             raise InputError("failures.save_seconds needs a failures.checkpoint_interval above 0")
 
-    def effects(self, nodes: int, notes: list[str]) -> dict[str, Effect]:
+    def effects(self, cluster: ClusterSpec, notes: list[str]) -> dict[str, Effect]:
         effects: dict[str, Effect] = {}
         if self.rate:
             effects["failures.nodes"] = RandomFaults(1000 * _DAY / self.rate, float(self.repair))
         if self.path is not None:
-            effects["failures.nodes"] = self._recorded(read_faults(self.path), nodes, notes)
+            effects["failures.nodes"] = self._recorded(
+                read_faults(self.path), cluster.at_scale(), notes
+            )
         if effects or self.save_seconds or self.preemption_loses_work:
             interval = max(float(self.checkpoint_interval), 1e-3)
             effects["failures.checkpoints"] = Checkpoints(
@@ -64,14 +69,26 @@ class Failures:
             )
         return effects
 
-    def _recorded(self, faults: pd.DataFrame, nodes: int, notes: list[str]) -> RecordedFaults:
-        span, node = float(faults["end"].max()), self._node_numbers(faults["node"], nodes)
-        if not (is_here := node < nodes).all():
-            notes.append(
-                f"Of the record's {len(faults):,} faults, {is_here.sum():,} are on the "
-                f"{nodes:,} nodes that stand for this cluster's."
+    def _recorded(
+        self, faults: pd.DataFrame, cluster: ClusterSpec, notes: list[str]
+    ) -> RecordedFaults:
+        span = float(faults["end"].max())
+        faults = faults.assign(name=_host(faults.pop("node"))).sort_values(["start", "end"])
+        nodes = pd.DataFrame({"name": self._names_in_record(faults, cluster, notes)})
+        nodes = nodes.assign(node=nodes.index, copy=nodes.groupby("name").cumcount())
+        count = int(nodes["name"].map(faults["name"].value_counts()).sum())
+        if count > MAX_FAULTS:
+            raise InputError(
+                f"{self.file}: gives this cluster {count:,} faults, past the limit of "
+                f"{MAX_FAULTS:,}; use failures.rate"
             )
-        faults, node = faults[is_here], node[is_here]
+        if (known := faults["name"].isin(nodes["name"]).sum()) < len(faults):
+            notes.append(f"Of the record's {len(faults):,} faults, {known:,} hit this cluster.")
+        faults = faults.merge(nodes)
+        # Nodes that replay the same one must not fail together, so each starts elsewhere in it.
+        start = (faults["start"] + faults["copy"] * _GOLDEN * span) % (span + _BRIEFEST)
+        faults = faults.assign(start=start, end=faults["end"] + (start - faults["start"]))
+        node = faults["node"]
         ends = np.maximum(faults["end"], faults["start"] + _BRIEFEST)
         time = np.concatenate([faults["start"], ends, [_NEVER]])
         change = np.append(np.repeat([1, -1], len(faults)), 0)
@@ -84,13 +101,35 @@ class Failures:
             starts,
         )
 
-    def _node_numbers(self, names: pd.Series, nodes: int) -> np.ndarray:
-        """Takes whole numbers as they are, and spreads other names over the recorded cluster."""
-        if names.str.fullmatch("[0-9]{1,9}").all():
-            return np.asarray(names.astype(int))
-        rank, distinct = pd.factorize(names, sort=True)
-        if (self.nodes or len(distinct)) < len(distinct):
+    def _names_in_record(
+        self, faults: pd.DataFrame, cluster: ClusterSpec, notes: list[str]
+    ) -> list[str]:
+        """Gives each of the cluster's nodes the name of the recorded one that it replays."""
+        own = [] if cluster.layout is None else _host(pd.Series(cluster.layout.names)).tolist()
+        recorded, nodes = faults["name"], cluster.nodes
+        if recorded.isin(own).any():
+            return own
+        if recorded.str.fullmatch("[0-9]{1,9}").all():
+            return [str(node % (self.nodes or nodes)) for node in range(nodes)]
+        by_faults = recorded.value_counts(sort=False).sort_values(kind="stable").index.tolist()
+        size = self.nodes or _INFINITEHBD.get((len(faults), len(by_faults)))
+        if size is None and (own or len(by_faults) > nodes):
             raise InputError(
-                f"{self.file}: names {len(distinct):,} nodes, more than failures.nodes"
+                f"{self.file}: its nodes, such as {recorded.iloc[0]!r}, are not this cluster's; "
+                "give the size of the cluster that it records as failures.nodes"
             )
-        return np.asarray(rank * max(self.nodes or len(distinct), nodes) // len(distinct))
+        if (size := size or nodes) < len(by_faults):
+            raise InputError(f"{self.file}: names {len(by_faults):,} nodes, over failures.nodes")
+        notes.append(f"The record of faults is taken to be of {size:,} nodes (failures.nodes).")
+        # An even sample, from the nodes that never failed to the worst, keeps the rate of faults.
+        rest = nodes % size
+        ranks = np.append(
+            np.arange(nodes - rest) % size, (np.arange(rest) + 0.5) * size // max(rest, 1)
+        )
+        ranks = np.random.RandomState(0).permutation(ranks.astype(int)) - (size - len(by_faults))
+        return [by_faults[rank] if rank >= 0 else "" for rank in ranks]
+
+
+def _host(names: pd.Series) -> pd.Series:
+    """Drops what two files may write differently: case, a domain, and a number's first zeros."""
+    return names.astype(str).str.lower().str.replace(r"\.[a-z].*|^0+(?=\d+$)", "", regex=True)
