@@ -22,8 +22,10 @@ from ..sim import engine
 from ..sim.core import Episode, Sim
 from ..sim.interface import Policy
 from ..sim.metrics import jct_so_far
-from ..sim.state import Fault
+from ..sim.sizing import default_window
+from ..sim.state import Fault, World
 from ..workload.jobs import Jobs
+from ..workload.sources import Source
 from .merging import record_loop
 
 
@@ -58,6 +60,11 @@ class Plan(PyTreeNode):
 
 Program = Callable[[Sim, Plan, Episode], Any]  # plays one episode that has begun
 Recorded = tuple[Any, Bool[Array, "*steps"], Totals]
+
+
+def training_sim(world: World, source: Source, window: int) -> Sim:
+    """Makes a simulator with the window of a recipe, in which 0 stands for that of `make_sim`."""
+    return Sim(world, source, window or default_window(world, source))
 
 
 def stacked(tree: Any, count: int) -> Any:

@@ -21,12 +21,11 @@ from ..runtime.digests import value_digest
 from ..scenario.matching import build_for
 from ..scenario.presets import Scenario
 from ..scenario.provenance import versions
-from ..sim.core import Sim
 from ..sim.interface import Observation, Policy
 from ..sim.state import Fault
 from .actor import Actor
 from .checkpoints import CHECKPOINT_FILE, write_network_file
-from .episodes import Episodes, Plan, Totals, play, stacked
+from .episodes import Episodes, Plan, Totals, play, stacked, training_sim
 from .goals import Goal, Goals, costly_bytes
 from .recipe import Recipe
 from .run import Curve, Run, TrainArgs, progress_line, training_and_validation
@@ -62,7 +61,8 @@ def trainer_for(
             "train.method=evolve trains any policy"
         )
     world, workload = build_for(scenario, {name: policy, "train.teacher": teacher})
-    sim = Sim(world, workload.source, recipe.window, takes_turns=not is_vectorised(batching))
+    sim = training_sim(world, workload.source, recipe.window)
+    sim = sim.replace(takes_turns=not is_vectorised(batching))
     cloned = recipe.method == "clone"
     trainer = Trainer(sim, policy, recipe, goals, seed, teacher if cloned else None)
     if recipe.method != "evolve":

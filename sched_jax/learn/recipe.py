@@ -8,6 +8,7 @@ from ..errors import InputError, as_tuple, check_number
 from ..policies.base import knob, static_knob
 from ..scenario.knobs import with_checked
 
+_TIMES = ("horizon", "bootstrap", "foresight")
 # The defaults that depend on the method.
 METHODS: dict[str, dict[str, Any]] = {
     "ppo": {"rate": 0.003, "temperature": 0.0},
@@ -38,13 +39,15 @@ class Recipe:
     spread: float = knob(0.02, low=1e-6, high=10)  # of the noise on the parameters
     utility_share: float = knob(0.0, high=1)
     loads: tuple[float, float] = (1.0, 1.0)
-    window: int = knob(64, low=1, high=4096)
+    window: int = knob(0, low=1, high=4096)  # 0: as in `make_sim`
     validations: int = knob(10, low=1, high=1000)
     teacher: str = "waterfill"  # the policy to clone, and to compare with in validation
 
     @staticmethod
-    def of(changes: Mapping[str, Any]) -> "Recipe":
-        keys = dict(changes)
+    def of(changes: Mapping[str, Any], time_scale: float = 1.0) -> "Recipe":
+        """Checks the keys. The default times are multiplied by the workload's `time_scale`."""
+        factor = min(max(time_scale, 2**-10), 2**14)  # within the keys' ranges
+        keys = {key: factor * getattr(Recipe, key) for key in _TIMES} | dict(changes)
         teacher, loads = str(keys.pop("teacher", Recipe.teacher)), load_range(keys.pop("loads", 1))
         recipe = with_checked("train", Recipe(loads=loads, teacher=teacher), keys)
         recipe = with_checked("train", recipe, METHODS[recipe.method] | keys)

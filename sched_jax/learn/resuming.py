@@ -30,7 +30,8 @@ Header = dict[str, Any]
 
 # What a release chooses, unless the user gives it, and the digests that depend on its code.
 _UP_TO_THE_RELEASE = re.compile(
-    rf"train\.(window|step_rate)|policies\.(?!{OWN_POLICY}\.).*"
+    r"train\.(window|step_rate|horizon|bootstrap|foresight)"
+    rf"|policies\.(?!{OWN_POLICY}\.).*"
     r"|policy_code|initial_weights|trace_digest|.*\.code"
 )
 
@@ -116,6 +117,8 @@ def _difference(header: Header, config: dict[str, Any], given: Collection[str]) 
     if not is_from_other_code(header):
         return differing_setting(stored, config)
     old, new = _comparable(stored), _comparable(config)
+    if new.get("trace") and not new.get("physics.network"):  # a default, which releases differ in
+        new = {key: new[key] for key in new if not key.startswith("physics.")}
     for key in (key for key in new if key in old and not _is_alike(old[key], new[key])):
         if key in given or not _UP_TO_THE_RELEASE.fullmatch(key):
             return key if key.endswith("_digest") else f"{key}, which was {reprlib.repr(old[key])}"

@@ -151,8 +151,8 @@ class Run:
         state, best = shaped_like(fresh, _with_weights_of(arrays, named_arrays(fresh)), path)
         log(
             f"The run in {self.folder} was begun by another version of sched_jax. It goes on from "
-            f"its weights after {progress['iterations'] * self.trainer.episodes:,} episodes, and "
-            "may end with other weights than an unbroken run would"
+            f"its weights after {progress['iterations'] * self.trainer.episodes:,} episodes, "
+            "under this version's defaults"
         )
         # The other code's losses cannot be compared with those to come.
         at_best = min(progress["curve"], key=lambda row: row["loss"])

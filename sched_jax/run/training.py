@@ -122,7 +122,7 @@ def _own_recipe(policy: Policy, scenario: Scenario, keys: Mapping[str, Any]) -> 
     defaults = {"method": "ppo" if isinstance(policy, Actor) else "evolve"}
     if scenario.preset == "parameter_server":
         defaults["teacher"] = "optimus"
-    return Recipe.of({**defaults, **keys})
+    return Recipe.of({**defaults, **keys}, scenario.scale.time)
 
 
 def _made_by(make: Callable[[], object]) -> Policy:

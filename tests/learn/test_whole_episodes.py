@@ -91,3 +91,9 @@ def test_a_step_that_cuts_an_episode_short_is_worse_than_going_on(goal):
         Critics.empty(), played, goals, Recipe(group=2)
     )
     assert gains[1, 0] < 0 < gains[0, 0]
+
+
+def test_the_default_window_and_horizon_fit_the_workload(trace_file):
+    trace = trace_file([(job, 0, 1, 64 * 4096) for job in range(200)])
+    trainer = sj.make_trainer(sizer(), sj.make_scenario(trace=trace))
+    assert trainer.sim.window >= 200 and trainer.recipe.horizon == 64 * 1500

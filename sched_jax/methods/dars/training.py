@@ -20,7 +20,7 @@ def train_dars(args: TrainArgs) -> None:
     """
     if space_of(args.checkpoint, args.knobs, default="terms") == "terms":
         return train_terms(args)
-    recipe = Recipe.of({"utility_share": _UTILITY_SHARE, **args.keys})
+    recipe = Recipe.of({"utility_share": _UTILITY_SHARE, **args.keys}, args.scenario.scale.time)
     if args.checkpoint is None:
         dars = untrained(args.scenario, args.knobs)
         key = jax.random.key(training_and_validation(args.seed)[0])

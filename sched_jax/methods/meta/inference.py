@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from ...errors import TrainingError
-from ...learn.episodes import Episodes, Totals, new_replicas, stacked
+from ...learn.episodes import Episodes, Totals, new_replicas, stacked, training_sim
 from ...learn.evolve import Evolution
 from ...learn.run import Curve, Run, TrainArgs, training_and_validation
 from ...learn.unfinished import check_overflows, ranked_last
@@ -21,7 +21,6 @@ from ...report.curves import write_curve
 from ...scenario.building import make_scenario
 from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
-from ...sim.core import Sim
 from ...workload import catalog, tasks
 from .belief import Belief, Prior
 from .believing import Believing
@@ -58,7 +57,7 @@ def in_task(scenario: Scenario, keys: Mapping[str, Any]) -> Scenario:
 def episodes_in(scenarios: Sequence[Scenario], policy: Meta, window: int) -> list[Episodes]:
     """Gives a runner of episodes for each scenario. They share their compiled programs."""
     built = (build_for(scenario, {"meta": policy}) for scenario in scenarios)
-    first, *others = (Sim(world, workload.source, window) for world, workload in built)
+    first, *others = (training_sim(world, workload.source, window) for world, workload in built)
     episodes = Episodes(first, _CHUNK)
     return [episodes, *(dataclasses.replace(episodes, sim=sim) for sim in others)]
 

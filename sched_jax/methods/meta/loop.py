@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray, UInt32
 
 from ...errors import InputError, TrainingError
+from ...learn.episodes import training_sim
 from ...learn.run import training_and_validation
 from ...learn.task import Trainer, TrainState
 from ...nets.weights import Params
@@ -19,7 +20,6 @@ from ...policies.base import Heuristic
 from ...scenario.building import build
 from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
-from ...sim.core import Sim
 from ...workload.generate import Generator
 from ...workload.tasks import FIRST_TRAINING_TASK, task
 from .clusters import Demand, Imagined, RealCluster, imagined
@@ -64,7 +64,7 @@ class Loop:
                 f"take {size:,.1f} GB, past the limit of {MAX_RECORDED_GB}; use fewer of either"
             )
         seed, _ = training_and_validation(seed)
-        sim = Sim(world, source, recipe.window)
+        sim = training_sim(world, source, recipe.window)
         real = RealCluster(sim, scenario.estimator.speed_error, seed)
         shares = np.asarray(source.shares) if isinstance(source, Generator) else None
         tasks = Imagined(imagined(sim), allocator, [Demand(shares)], seed)

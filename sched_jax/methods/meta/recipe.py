@@ -41,7 +41,7 @@ class Recipe:
     step_episodes: int = knob(128, low=2, high=4096)
     step_rate: float = knob(0.3, high=1e9)
     spread: float = knob(0.25, low=1e-6, high=10)
-    window: int = knob(64, low=1, high=4096)
+    window: int = knob(0, low=1, high=4096)  # 0: as in `make_sim`
     validations: int = knob(4, low=1, high=1000)
 
     @staticmethod

@@ -49,7 +49,7 @@ def read_start(path: Path, name: str) -> tuple[Params, dict[str, Any]]:
 def recipe_for_adapting(path: Path, name: str, keys: Mapping[str, Any]) -> Recipe:
     """Makes a recipe from `keys`, with a checkpoint's own step sizes as the defaults."""
     trained = read_start(path, name)[1].get("config", {}).get("train", {})
-    kept = {key: trained[key] for key in ("step_rate", "spread", "window") if key in trained}
+    kept = {key: trained[key] for key in ("step_rate", "spread") if key in trained}
     return Recipe.of(name, {**kept, **keys})
 
 

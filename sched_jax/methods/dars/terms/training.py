@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from ....errors import InputError
 from ....learn.checkpoints import CHECKPOINT_FILE
-from ....learn.episodes import Episodes, Plan, Totals, stacked
+from ....learn.episodes import Episodes, Plan, Totals, stacked, training_sim
 from ....learn.evolve import Evolution
 from ....learn.recipe import load_range
 from ....learn.run import Curve, Run, TrainArgs, progress_line, training_and_validation
@@ -24,7 +24,6 @@ from ....report.curves import write_curve
 from ....scenario.knobs import knobs_of, with_checked
 from ....scenario.matching import build_for
 from ....scenario.provenance import versions
-from ....sim.core import Sim
 from ..checkpoints import make_dars, write_weights
 from .clone import clone
 from .critics import ActorCritic
@@ -61,7 +60,7 @@ class Recipe:
     temperature: float = knob(0.01, high=1e9)
     utility_share: float = knob(0.3, high=1)
     loads: tuple[float, float] = (0.7, 1.5)
-    window: int = knob(96, low=1, high=4096)
+    window: int = knob(0, low=1, high=4096)  # 0: as in `make_sim`
     validations: int = knob(10, low=1, high=1000)
 
     @staticmethod
@@ -109,7 +108,7 @@ def train_terms(args: TrainArgs) -> None:
     resume = args.must_resume(config)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
-    episodes = Episodes(Sim(world, workload.source, recipe.window))
+    episodes = Episodes(training_sim(world, workload.source, recipe.window))
     task = Scheduling(episodes, dars, rule, mix, training_seed)
     demonstrations = [task.demonstrate(_DEMONSTRATIONS)]
     trainer = recipe.trainer(task)
