@@ -37,7 +37,7 @@ _LATELY = """
 # times a matrix.
 _IS_LATE = jax.__version_info__ >= (0, 12, 1)
 _EMITTABLE = frozenset((_ALWAYS + _LATELY * _IS_LATE).split())
-_LARGEST_PRODUCT = 2**20  # multiplications, past which a library outruns a kernel
+LARGEST_PRODUCT = 2**20  # multiplications, past which a library outruns a kernel
 _LONGEST_PLAIN_SUM = 32  # XLA splits a longer axis into scalar loops
 _LARGEST_PLAIN_SUM = 2048  # and hands more entries than these to a library
 
@@ -55,7 +55,7 @@ def obstacles(jaxpr: Jaxpr) -> set[str]:
     for eqn in _equations(jaxpr):
         if (name := eqn.primitive.name) not in _EMITTABLE:
             found.add(name)
-        elif name == "dot_general" and not _IS_LATE and _multiplications(eqn) > _LARGEST_PRODUCT:
+        elif name == "dot_general" and not _IS_LATE and _multiplications(eqn) > LARGEST_PRODUCT:
             found.add("a product of large matrices")
     return found
 

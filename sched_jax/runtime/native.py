@@ -138,6 +138,7 @@ def kernel(function: Callable[[], Tree]) -> Tree:
     marker = _kernel_marker() if is_on_cpu and not emittable.obstacles(jaxpr) else None
     if marker is not None:
         jaxpr = emittable.rewritten(jaxpr, has_options=has_options)
+        jaxpr = products.in_blocks(jaxpr, unshared=emittable.LARGEST_PRODUCT)
     else:
         jaxpr = products.in_blocks(jaxpr)
 

@@ -37,17 +37,21 @@ def with_fixed_sums(function: Callable[Arguments, Result]) -> Callable[Arguments
     return call
 
 
-def in_blocks(jaxpr: Jaxpr) -> Jaxpr:
-    """Cuts the long sums of a program's products into blocks, if it is for a CPU."""
-    return replaced(jaxpr, _form) if jax.default_backend() == "cpu" else jaxpr
+def in_blocks(jaxpr: Jaxpr, *, unshared: int = _UNSHARED) -> Jaxpr:
+    """Rewrites each product of more than `unshared` multiplications, in a program for a CPU."""
+    return (
+        replaced(jaxpr, functools.partial(_form, unshared))
+        if jax.default_backend() == "cpu"
+        else jaxpr
+    )
 
 
-def _form(eqn: JaxprEqn) -> tuple[Any, ...] | None:
+def _form(unshared: int, eqn: JaxprEqn) -> tuple[Any, ...] | None:
     if eqn.primitive.name != "dot_general":
         return None
     left, result = cast(Any, (eqn.invars[0].aval, eqn.outvars[0].aval))
     numbers = eqn.params["dimension_numbers"]
-    if math.prod(left.shape[axis] for axis in numbers[0][0]) * result.size <= _UNSHARED:
+    if math.prod(left.shape[axis] for axis in numbers[0][0]) * result.size <= unshared:
         return None
     return _product, numbers, result.shape, result.dtype
 
