@@ -1,12 +1,21 @@
-"""Progress bars, on standard error."""
+"""Progress bars and lines of a log, on standard error."""
 
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from ..errors import printable
+from ..runtime import hosts
+
+
+def log(line: str) -> None:
+    if hosts.is_first():
+        print(printable(line), file=sys.stderr)
 
 
 @contextmanager
@@ -21,5 +30,5 @@ def progress_bars(
     hidden = not (shown and can_draw)
     columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=hidden) as bars:
-        tasks = {name: bars.add_task(name, total=total) for name in labels}
+        tasks = {name: bars.add_task(printable(name), total=total) for name in labels}
         yield lambda name, count: bars.advance(tasks[name], count)

@@ -37,7 +37,7 @@ _LATELY = """
 # times a matrix.
 _IS_LATE = jax.__version_info__ >= (0, 12, 1)
 _EMITTABLE = frozenset((_ALWAYS + _LATELY * _IS_LATE).split())
-_LARGEST_PRODUCT = 2**20  # multiplications, past which a library outruns a kernel
+LARGEST_PRODUCT = 2**20  # multiplications, past which a library outruns a kernel
 _LONGEST_PLAIN_SUM = 32  # XLA splits a longer axis into scalar loops
 _LARGEST_PLAIN_SUM = 2048  # and hands more entries than these to a library
 
@@ -55,7 +55,7 @@ def obstacles(jaxpr: Jaxpr) -> set[str]:
     for eqn in _equations(jaxpr):
         if (name := eqn.primitive.name) not in _EMITTABLE:
             found.add(name)
-        elif name == "dot_general" and not _IS_LATE and _multiplications(eqn) > _LARGEST_PRODUCT:
+        elif name == "dot_general" and not _IS_LATE and _multiplications(eqn) > LARGEST_PRODUCT:
             found.add("a product of large matrices")
     return found
 
@@ -68,6 +68,11 @@ def _multiplications(product: JaxprEqn) -> int:
 
 def rewritten(jaxpr: Jaxpr, *, has_options: bool) -> Jaxpr:
     """Gives the same program in forms that suit a kernel, with or without our options."""
+    return replaced(jaxpr, functools.partial(_other_form, has_options=has_options))
+
+
+def replaced(jaxpr: Jaxpr, form_of: Callable[[JaxprEqn], tuple[Any, ...] | None]) -> Jaxpr:
+    """Replaces each equation for which `form_of` gives a function and its settings."""
     done: dict[int, Any] = {}  # so that a function which is called often stays one function
 
     def rewrite(value: Any) -> Any:
@@ -80,7 +85,7 @@ def rewritten(jaxpr: Jaxpr, *, has_options: bool) -> Jaxpr:
         return done.get(id(value), value)
 
     def of_equation(eqn: JaxprEqn) -> Any:
-        if (form := _other_form(eqn, has_options)) is not None:
+        if (form := form_of(eqn)) is not None:
             call = _call_of(form[0], tuple(var.aval for var in eqn.invars), *form[1:])
             return eqn.replace(primitive=call.primitive, params=call.params)
         if any(True for _ in jaxprs_in_params(eqn.params)):

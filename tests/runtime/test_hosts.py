@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ import pytest
 import sched_jax as sj
 from sched_jax.learn.episodes import Episodes, Plan, new_replicas, stacked
 from sched_jax.learn.evolve import Evolution
-from sched_jax.learn.run import Run, must_resume, read_resume
+from sched_jax.learn.resuming import read_resume
+from sched_jax.learn.run import Run
 from sched_jax.run.comparison import Comparison
 from sched_jax.runtime import hosts
 
@@ -49,14 +51,18 @@ class Task:
 def train(folder):
     start, trainer = {"weights": jnp.array([0.1, 1.0])}, Evolution(Task(), 0.1, 0.3, 20)
     run = Run(trainer, 2, 1, 0, {}, folder, lambda _: {"loss": 0.0}, lambda *_: None)
-    run.train(start, lambda _: start, resume=must_resume(folder, {}, overwrite=False))
+    run.train(start, lambda _: start, resume=False)
 
 
 def as_a_host(rank, address):
     from pathlib import Path
 
+    from jaxlib import _jax
+
     from sched_jax import cli
 
+    # Gloo would listen on the address of this machine's name.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     joining = [f"hosts.coordinator={address}", "hosts.count=2", f"hosts.rank={rank}"]
     sys.argv = ["sched-jax", "simulate", "policy=srtf", *KEYS, *joining, f"out=run{rank}"]
     cli.main()
@@ -130,6 +136,17 @@ def test_two_devices_share_a_batch(tmp_path):
     np.testing.assert_allclose(ends, expected["end_time"], rtol=1e-5)
     played = episodes().play(plans_of(stacked(Weighted(np.ones(2)), 3), np.arange(3)))
     np.testing.assert_allclose(np.load(tmp_path / "jct.npy"), played.mean_jct, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("first", "[::]"), ("1.lab", "[::]"), *((x, x) for x in ("localhost", "127.0.0.1", "[::1]"))],
+)
+def test_a_coordinator_listens_on_every_interface_only_if_given_by_name(name, bound, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **keys: asked.update(keys))
+    hosts.join({"coordinator": f"{name}:7000", "count": 2, "rank": 0})
+    assert asked["coordinator_bind_address"] == f"{bound}:7000"
 
 
 def test_only_some_replicas_keep_their_jobs():

@@ -11,11 +11,12 @@ from jaxtyping import PRNGKeyArray
 
 from ....errors import InputError
 from ....learn.checkpoints import CHECKPOINT_FILE
-from ....learn.episodes import Episodes, Plan, Totals, stacked
+from ....learn.episodes import Episodes, Plan, Totals, stacked, training_sim
 from ....learn.evolve import Evolution
 from ....learn.recipe import load_range
-from ....learn.run import Curve, Run, TrainArgs, must_resume, progress_line, training_and_validation
+from ....learn.run import Curve, Run, TrainArgs, progress_line, training_and_validation
 from ....learn.task import Trainer
+from ....learn.unfinished import check_overflows, validation_losses
 from ....nets.weights import Params, Weights
 from ....policies.base import knob, static_knob
 from ....policies.waterfill import Waterfill
@@ -23,7 +24,6 @@ from ....report.curves import write_curve
 from ....scenario.knobs import knobs_of, with_checked
 from ....scenario.matching import build_for
 from ....scenario.provenance import versions
-from ....sim.core import Sim
 from ..checkpoints import make_dars, write_weights
 from .clone import clone
 from .critics import ActorCritic
@@ -60,7 +60,7 @@ class Recipe:
     temperature: float = knob(0.01, high=1e9)
     utility_share: float = knob(0.3, high=1)
     loads: tuple[float, float] = (0.7, 1.5)
-    window: int = knob(96, low=1, high=4096)
+    window: int = knob(0, low=1, high=4096)  # 0: as in `make_sim`
     validations: int = knob(10, low=1, high=1000)
 
     @staticmethod
@@ -103,10 +103,12 @@ def train_terms(args: TrainArgs) -> None:
         "train": dataclasses.asdict(recipe) | dataclasses.asdict(mix),
     }
     config = args.config({}, own)
-    resume = must_resume(folder, config, overwrite=args.overwrite)
+    if args.is_finished(config):
+        return
+    resume = args.must_resume(config)
 
     log(f"Going on with the run in {folder}" if resume else "Running the teacher, waterfill")
-    episodes = Episodes(Sim(world, workload.source, recipe.window))
+    episodes = Episodes(training_sim(world, workload.source, recipe.window))
     task = Scheduling(episodes, dars, rule, mix, training_seed)
     demonstrations = [task.demonstrate(_DEMONSTRATIONS)]
     trainer = recipe.trainer(task)
@@ -135,12 +137,10 @@ def train_terms(args: TrainArgs) -> None:
 
     at_own_load = dataclasses.replace(mix, loads=(1, 1))
     validate = _validator(task, at_own_load.draw(dars, validation_seed, np.arange(args.replicas)))
-    run = Run(trainer, iterations, recipe.validations, seed, config, folder, validate, publish)
-    curve = run.train(dars.params, first, resume=resume, callback=args.callback)
-    best = min(curve, key=lambda row: row["loss"])
-    log(f"The best network is that at {best['episodes']:,} episodes")
-    if task.overflows:
-        log(f"{task.overflows:,} episodes or pairs overflowed train.window, and were left out")
+    run = Run(
+        trainer, iterations, recipe.validations, seed, config, folder, validate, publish, log=log
+    )
+    run.train(dars.params, first, resume=resume, callback=args.callback)
 
 
 def _policies(args: TrainArgs, recipe: Recipe) -> tuple[Dars, Waterfill]:
@@ -172,6 +172,7 @@ def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, fl
     """
     goals, count = plans.policy, len(plans.replica)
     theirs = task.episodes.play(plans.replace(policy=stacked(task.rule, count)))
+    check_overflows(theirs, task.episodes.sim.window)
     for_utility, weighted = goals.objective.index == 1, goals.bandwidth_weight > 0
     where = {
         "mean_jct": ~for_utility & (~weighted | weighted.all()),
@@ -182,15 +183,13 @@ def _validator(task: Scheduling, plans: Plan) -> Callable[[Params], dict[str, fl
     def validate(params: Params) -> dict[str, float]:
         policies = goals.replace(weights=stacked(Weights(params), count))
         ours: Totals = task.episodes.play(plans.replace(policy=policies))
-        whole = (ours.finished | ours.faulty) & theirs.finished
-        task.count_overflows(whole)
-        excess = np.where(
-            ours.faulty, np.nan, task.losses(goals, ours) - task.losses(goals, theirs)
-        )
-        row = {"loss": excess[whole].mean()}
+        excess = validation_losses(task.losses(goals, ours) - task.losses(goals, theirs), ours)
+        row = {"loss": np.where(ours.faulty, np.nan, excess)[theirs.finished].mean()}
+        whole = ours.finished & theirs.finished
         for metric, rows in where.items():
             if base := getattr(theirs, metric)[rows & whole].sum():
                 row[metric] = getattr(ours, metric)[rows & whole].sum() / base - 1
+        row["finished"] = ours.finished[theirs.finished].mean()
         return {key: round(float(value), 5) for key, value in row.items()}
 
     return validate
