@@ -196,7 +196,8 @@ def _charged_jct(episode: Episode) -> Float[Array, ""]:
         end = jnp.maximum(episode.now, jobs.submit.high[-1]) + ahead
         return jnp.mean(is_left * (end - jnp.maximum(episode.now, jobs.submit.high)))
 
-    return jct_so_far(jobs, state) + when(episode.done & ~episode.finished, forfeit, jnp.float32(0))
+    charge: Array = when(episode.done & ~episode.finished, forfeit, jnp.float32(0))
+    return jct_so_far(jobs, state) + charge
 
 
 def _totals(before: Episode, after: Episode) -> dict[str, Array]:

@@ -19,9 +19,14 @@ class Breakdown(NamedTuple):
     rows: list[list[str]]
 
 
+def jct_of(jobs: pd.DataFrame) -> pd.Series:
+    """Gives each job's JCT as the metrics count it: a killed job must still run in full."""
+    return jobs["end_time"] - jobs["submit_time"] + jobs.get("killed", 0) * jobs["duration"]
+
+
 def by_tenant(jobs: pd.DataFrame) -> pd.DataFrame:
     """Gives each tenant's mean wait and JCT, and its share of the GPU time, in each replica."""
-    jobs = jobs.assign(jct=jobs["end_time"] - jobs["submit_time"])
+    jobs = jobs.assign(jct=jct_of(jobs))
     groups = jobs.groupby(["policy", "replica", "tenant"], observed=True, sort=False)
     table = groups.agg(
         jobs=("jct", "size"),

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from . import breakdowns, leaderboard, plots, replay
+from .breakdowns import jct_of
 from .stats import BOUND
 from .sweep import Sweep, shown
 from .table import look_of, title_of
@@ -229,7 +230,7 @@ class Report:
         links: dict[str, pd.DataFrame] = {}
         for name, firsts in rows.drop_duplicates("policy").groupby("run", sort=False):
             details = self.details(name)
-            jct = (details.jobs["end_time"] - details.jobs["submit_time"]).to_numpy()
+            jct = jct_of(details.jobs).to_numpy()
             for label, base in zip(firsts["policy"], firsts["base"], strict=True):
                 own = jct[(details.jobs["policy"] == base).to_numpy()]
                 quantiles[label] = np.quantile(own, np.linspace(0, 1, 501))

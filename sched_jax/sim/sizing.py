@@ -21,7 +21,7 @@ def default_window(world: World, source: Source) -> int:
     if jobs > _ALL_UP_TO:
         replicas = np.arange(_SAMPLES, dtype=np.int32)
         drawn = jax.device_get(Compiler().call(programs.draw, source, np.uint32(0), replicas))
-        peak = max(_peak_in_order(drawn, row, world.cluster.num_gpus) for row in replicas)
+        peak = max(_peak_in_order(drawn, row, world.cluster.num_gpus) for row in range(_SAMPLES))
         most = min(max(_MARGIN * peak, _ALL_UP_TO), jobs, MAX_WINDOW)
     return -(-most // 32) * 32
 

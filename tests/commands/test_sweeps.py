@@ -43,7 +43,7 @@ def test_a_slurm_log_and_a_topology_become_a_comparison(command, tmp_path):
     out = command("inspect", *files, "cluster.gpus_per_node=1", "read.start=2024-01-31 08:00:01")[1]
     assert "1 jobs" in out and "It cannot run as it is" in out
 
-    assert command("compare", *files, "policies=[mine.py:widest]", "out=r")[0] == 0
+    assert command("compare", *files, "policies=[mine.py:widest]", "physics=full", "out=r")[0] == 0
     results = sj.load_results(tmp_path / "r")
     spells = results.allocation.groupby("job").agg({"gpu": "count", "start": "min", "end": "max"})
     assert spells["gpu"].tolist() == [2, 8]

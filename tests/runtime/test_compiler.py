@@ -6,6 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
 import pytest
 
@@ -189,6 +190,7 @@ def test_a_script_gets_the_disk_cache_and_no_other_setting_of_jax(tmp_path, fold
     variables = {key: value for key, value in os.environ.items() if "_CACHE_" not in key}
     variables |= {
         "XDG_CACHE_HOME": str(tmp_path),
+        "MPLCONFIGDIR": matplotlib.get_cachedir(),  # or its list of fonts would be here too
         "JAX_ENABLE_COMPILATION_CACHE": str(bool(folder)),
     }
     variables |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "mine")} if folder == "mine" else {}

@@ -101,7 +101,7 @@ def test_load_rescales_a_trace(bursts):
         ({"load": 0.001, "workload": {"jobs": 100_000}}, "past the limit"),
         ({"workload": {"jobs": 10**7}}, "workload.jobs"),
         ({"workload": {"sizes": "pareto", "gpus": [128]}}, "jobs of 128 GPUs"),
-        ({"workload": {"gpu_shares": [1]}}, "a share for each"),
+        ({"workload": {"sizes": "pareto", "gpu_shares": [1]}}, "a share for each"),
         ({"workload": {"model": "gpt"}}, "unknown workload.model"),
         ({"workload": {"jobs": 5}, "trace": "any.csv"}, "cannot go with trace"),
         ({"cluster": {"gpu_type": "k80"}}, "no speed on 'k80'"),
