@@ -11,10 +11,11 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from ..errors import PolicyError
 from ..ops.lanes import is_serial
 from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, get_row, narrow, update_rows
+from ..ops.rows import first_true, get_row, greatest, update_rows
 from ..sim.interface import Decision, Observation, Policy
 
 _RULED_OUT = -1e9  # finite, so that no gradient is NaN
+_TIE = 4e-6  # like options must not be told apart by how a device rounds their logits
 
 
 class Choices(PyTreeNode):
@@ -77,8 +78,9 @@ class Actor(Policy):
             scores += jax.random.gumbel(key, scores.shape, jnp.float32)
 
         def best(scores: Array, allowed: Array) -> Array:
-            highest = narrow(allowed, jnp.nan_to_num(scores, nan=_RULED_OUT))
-            return first_true(highest) % len(allowed)
+            scores = jnp.nan_to_num(scores, nan=_RULED_OUT)
+            top = greatest(jnp.where(allowed, scores, -jnp.inf))
+            return first_true(allowed & (scores >= top - _TIE * jnp.abs(top))) % len(allowed)
 
         return Choices(inputs, allowed, _over_choices(best, allowed)(scores, allowed))
 

@@ -153,7 +153,8 @@ def make_scenario(
         tenants=_changed("tenants", preset.tenants if trace is None else Tenants(), tenants),
         energy=_changed("energy", preset.energy, energy),
     )
-    names_a_network = name or physics_name or spec.step_time or named_keys & _BANDWIDTHS
+    names_a_network = name or physics_name or named_keys & _BANDWIDTHS
+    names_a_network = names_a_network or spec.step_time or spec.profiles  # which would go unused
     if _has_durations(scenario) and not (names_a_network or physics.keys() & _NETWORK_PHYSICS):
         ideal = _changed("physics", PHYSICS["ideal"], physics).checked()
         scenario = dataclasses.replace(scenario, physics=ideal, unused_physics=scenario.physics)

@@ -161,6 +161,8 @@ def test_skipped_rows_and_unused_columns_are_reported(trace_file):
         "Skipped rows: 1 with no GPUs, 1 with zero duration.",
         "Ignored columns: max_gpu.",
         "Jobs of models with no profile (x) run like imagenet: 1.",
+        "Jobs run for their recorded durations. To let placement slow them, give a scenario, a "
+        "bandwidth or physics=full.",
     ]
 
 

@@ -27,9 +27,10 @@ def test_every_policy_ships_tuned_for_the_scenarios_that_rank_it(scenario):
         assert used.items() >= knobs.items()
 
 
-def test_other_jobs_get_the_defaults(trace_file):
+def test_other_jobs_get_no_tuned_knobs(trace_file):
     scenario = sj.make_scenario(trace=trace_file([("a", 0, 1, 5)]))
-    assert sj.make_policy("tiresias", scenario) == sj.make_policy("tiresias")
+    derived = {"thresholds": [4, 16, 64, 256, 1024, 4096], "migration_cost": 0}
+    assert sj.make_policy("tiresias", scenario) == sj.make_policy("tiresias", **derived)
     assert sj.make_policy("tiresias", "pollux") != sj.make_policy("tiresias")
 
 

@@ -7,6 +7,7 @@ from matrix import runner, scenario
 
 import sched_jax as sj
 from sched_jax.policies.merging import merged
+from sched_jax.scenario.building import build
 
 OPTIMISED = True  # since the optimiser is what could round the two programs differently
 
@@ -30,6 +31,7 @@ def test_programs_are_shared_unless_other_cores_would_be_idle_or_the_code_is_a_u
 )
 def test_merged_policies_give_their_own_results_to_the_bit(case, names):
     run = runner(case)
+    run.world = build(scenario(case))[0]  # whose quotas record nothing
     policies = {name: sj.make_policy(name, scenario(case)) for name in names}
     shared = merged(policies, run.world, 1)
     assert kinds(shared) == 1

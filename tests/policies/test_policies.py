@@ -86,7 +86,7 @@ def test_themis_serves_the_worst_off_first():
 def test_themis_leaves_a_lease_alone():
     seen = elastic([800, 800], [LINEAR] * 2, most=6, age=[10, 5000], held=[[4, 2]])
     themis = sj.make_policy("themis")
-    memory = themis.init(seen).replace(expires=jnp.float32(300))
+    memory = themis.init(seen).replace(began=jnp.float32(-300))
     gpu_job = jax.jit(type(themis).decide)(themis, memory, seen, None)[1].gpu_job
     assert [(gpu_job == slot).sum() for slot in (0, 1)] == [6, 2]
 

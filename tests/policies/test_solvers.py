@@ -75,12 +75,17 @@ def test_the_knapsack_is_near_the_optimum_on_two_gpu_types():
 def gavel_throughputs(seen):
     gavel = sj.make_policy("gavel")
 
-    def one_round(memory, number):
+    def one_round(carry, number):
+        memory, gpu_job = carry
+        held = (gpu_job == jnp.arange(JOBS)[:, None, None]).sum(axis=2)  # by node, and so by type
         now = seen.replace(age=jnp.full(JOBS, 360.0) * number, is_new=seen.is_new & (number == 0))
-        memory, _ = gavel.decide(memory, now, None)
-        return memory, memory.current
+        now = now.replace(gpu_job=gpu_job, gpus=held.sum(axis=1))
+        memory, decision = gavel.decide(memory, now, None)
+        worth = (held * seen.gpu_speed).sum(axis=1) / seen.gpu_speed.mean(axis=1)
+        return (memory, decision.gpu_job), worth
 
-    return jax.lax.scan(one_round, gavel.init(seen), jnp.arange(300))[1].mean(axis=0)
+    start = (gavel.init(seen), seen.gpu_job)
+    return jax.lax.scan(one_round, start, jnp.arange(301))[1][1:].mean(axis=0)
 
 
 def test_gavel_approaches_the_linear_programs_max_min():

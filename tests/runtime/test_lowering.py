@@ -34,7 +34,7 @@ def rollouts(monkeypatch):
         simulate, arguments = jax.jit(partial(episodes.run_plans, program)), (self.sim, plans)
         like = simulate.eval_shape(*arguments)
         check_for_accelerators(lowered(simulate, *arguments))
-        lowered_ones.append(program.__name__)
+        lowered_ones.append(getattr(program, "__name__", "record"))
         return jax.tree.map(lambda array: np.ones(array.shape, array.dtype), like)
 
     monkeypatch.setattr(episodes.Episodes, "run", in_chunks)
@@ -49,7 +49,7 @@ def test_training_dars(rollouts):
     task = Scheduling(played, dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
     task.demonstrate(2)
     experience = task.collect(dars.params, KEY, 2)
-    assert rollouts == ["_record"] * 2
+    assert rollouts == ["record"] * 2
 
     cloning = partial(clone, task, key=KEY, updates=2, diffusion=True)
     check_for_accelerators(lowered(cloning, dars.params, experience))
@@ -77,7 +77,7 @@ def test_training_a_placer(rollouts):
     loop.own_task.models = jax.device_get([loop.model(found)])
     flat, adaptation = ravel_pytree(params)[0], loop.recipe.adaptation(loop.own_task)
     probe = adaptation.probe(params, flat[None], np.zeros(1, int), KEY)
-    assert rollouts == ["_record", "play"]
+    assert rollouts == ["record", "play"]
 
     refit = partial(samples.refit, types=loop.types)
     check_for_accelerators(lowered(refit, found.ensemble, found.samples, KEY))

@@ -17,7 +17,9 @@ SMALL = {"nodes": 4, "gpus_per_node": 2, "nodes_per_rack": 2}
 @pytest.fixture
 def run(trace_file):
     def run(rows, policy, physics, **knobs):
-        scenario = sj.make_scenario(trace=trace_file(rows), cluster=SMALL, physics=physics)
+        scenario = sj.make_scenario(
+            "pollux", trace=trace_file(rows), cluster=SMALL, physics=physics
+        )
         return sj.compare(scenario, {policy: sj.make_policy(policy, **knobs)})
 
     return run
