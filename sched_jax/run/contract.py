@@ -96,9 +96,8 @@ def _compilation(run: Comparison, policy: Policy) -> list[str]:
             ) from error
         episode = jax.eval_shape(Sim.init, sim, policy, keys[0])
         with serial():
-            obstacles = emittable.obstacles(
-                jax.make_jaxpr(lambda *all_: Sim.step(*all_))(sim, policy, episode).jaxpr
-            )
+            code = jax.make_jaxpr(lambda *all_: Sim.step(*all_))(sim, policy, episode).jaxpr
+            obstacles = emittable.obstacles(emittable.expanded(code))
     return [
         "It lowers for CUDA and TPU.",
         f"It uses {', '.join(sorted(obstacles))}, which slows a CPU several times on this JAX."

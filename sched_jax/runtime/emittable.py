@@ -49,6 +49,20 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """Spells out what JAX 0.12 keeps as one opaque operation, such as `einsum`."""
+
+    def form(eqn: JaxprEqn) -> tuple[Any, ...] | None:
+        is_opaque = eqn.primitive.name == "call_hi_primitive" and "_prim" in eqn.params
+        return (_expansion, eqn.params["_prim"]) if is_opaque else None
+
+    return replaced(jaxpr, form) if _IS_LATE else jaxpr
+
+
+def _expansion(operation: Any, *arrays: Array) -> Any:
+    return jax.tree.leaves(operation.expand(*jax.tree.unflatten(operation.in_tree, arrays)))
+
+
 def obstacles(jaxpr: Jaxpr) -> set[str]:
     """Names the operations that keep a program from being one kernel."""
     found = set()

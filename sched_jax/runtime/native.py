@@ -131,7 +131,7 @@ def kernel(function: Callable[[], Tree]) -> Tree:
         closed, like = jax.make_jaxpr(function, return_shape=True)()
     # Dropping what is never read lets policies that differ only in it share a program.
     jaxpr, is_read = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))[:2]
-    inputs = list(itertools.compress(closed.consts, is_read))
+    jaxpr, inputs = emittable.expanded(jaxpr), list(itertools.compress(closed.consts, is_read))
     # XLA would drop the reading of an empty array.
     passed = [leaf for leaf in inputs if jnp.size(leaf)]
     is_on_cpu = jax.default_backend() == "cpu"
