@@ -22,9 +22,9 @@ _ALWAYS = """
     dot_general dynamic_slice dynamic_update_slice empty empty2 eq eq_to erf erf_inv erfc exp exp2
     expm1 floor fma fmuladd gather ge gt integer_pow iota is_finite jit le le_to lgamma log log1p
     log2 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
-    optimization_barrier or pad population_count pow random_bits random_fold_in random_gamma
-    random_seed random_split random_unwrap random_wrap reduce reduce_and reduce_max reduce_min
-    reduce_or reduce_precision reduce_prod reduce_sum
+    optimization_barrier or pad polynomial population_count pow random_bits random_fold_in
+    random_gamma random_seed random_split random_unwrap random_wrap reduce reduce_and reduce_max
+    reduce_min reduce_or reduce_precision reduce_prod reduce_sum
     rem remat2 reshape rev round rsqrt scan select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
     stop_gradient sub tan tanh threefry2x32 tile transpose unstack while xor
