@@ -25,6 +25,7 @@ sys.path += sorted({str(path.parent) for path in ROOT.glob("tests/*/test_*.py")}
 # The longest go first, so that the workers finish together.
 LONGEST = [
     "contract",
+    "batching",
     "dars_training",
     "closed_loop",
     "examples",

@@ -1,14 +1,10 @@
 """What holds for every policy, on seeded random workloads and an uneven cluster.
 
-Each policy costs two programs here: one that runs replicas in turn, and one under `vmap`.
+Each policy costs one program here, which runs replicas in turn. test_batching.py has the other.
 """
 
 import functools
 import itertools
-import os
-import platform
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -39,7 +35,6 @@ PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::
 # Padding costs one more program, so usually only some policies run that way.
 _USUALLY = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
 PADDED = CASES if IS_EXHAUSTIVE else _USUALLY
-UNFUSED = " --xla_cpu_max_isa=AVX"  # which has no fused multiply-add
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -49,7 +44,7 @@ REPLICAS = 2  # at each load
 def each_loop_is_one_cpu_kernel():
     """A scatter or a sort in the loop would make a CPU several times slower, silently.
 
-    Only this file runs `Recorded` policies, so it traces each of them here, cached or not.
+    Only the files with this fixture run `Recorded` policies, so each is traced under it.
     """
 
     def must_fit(jaxpr, obstacles=emittable.obstacles):
@@ -252,26 +247,6 @@ def test_vmap_gives_the_end_times_of_serial_with_overload_full_windows_and_paddi
     # A full window stops its lane, which must be right up to then.
     ends, now = state.end.to_float64()[:-1], state.now.to_float64()[:-1, None]
     np.testing.assert_allclose(ends, np.where(expected <= now * (1 + 1e-5), expected, 0), rtol=1e-5)
-
-
-@cases([*dict.fromkeys([*CASES, ("gavel", "pollux")])])
-def test_batching_by_vmap_gives_the_results_of_serial(name, case, request):
-    """Here the lanes share one cluster, as they do in `compare`.
-
-    Fused multiply-adds round the two programs differently, which can turn a near tie and so a whole
-    replica. That may happen to two of the 16. On x86, which can switch those instructions off, the
-    case must then agree in every replica without them.
-    """
-    differing, flags = set(), os.environ.get("XLA_FLAGS", "")
-    for load in LOADS:
-        together = outcome(name, case, 4, load=load, vectorised=True)
-        for key, in_turn in outcome(name, case, 4, load=load).items():
-            is_close = np.isclose(together[key], in_turn, rtol=1e-4, atol=1e-3, equal_nan=True)
-            differing |= {(load, int(replica)) for replica in np.nonzero(~is_close)[0]}
-    assert len(differing) <= (0 if UNFUSED in flags else 2)
-    if differing and jax.default_backend() == "cpu" and platform.machine() == "x86_64":
-        again = [sys.executable, "-m", "pytest", f"{request.path}::{request.node.name}"]
-        subprocess.run(again, env=os.environ | {"XLA_FLAGS": flags + UNFUSED}, check=True)
 
 
 @cases(PROGRAMS)
