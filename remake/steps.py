@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from sched_jax.bench.timing import SCRIPT
 from sched_jax.io.versioned import write_file
 from sched_jax.papers.ranking import ranked_in
 from sched_jax.registry import POLICIES
@@ -21,7 +22,6 @@ from .retune import REPLICAS, retune
 ROOT = Path(__file__).parents[1]
 WORK, DOCS = ROOT / "results/remake", ROOT / "docs"
 _PROFILES = ROOT / "sched_jax/workload/profiles.json"
-_SCRIPT = "from sched_jax.cli import script; script()"
 
 # The keys of `sched-jax leaderboard` for each page of docs/leaderboards.
 TABLES = {
@@ -119,7 +119,7 @@ def _tuning_digest() -> str:
 
 
 def _command(*words: str, stdout: int | None = None) -> str:
-    command = [sys.executable, "-c", _SCRIPT, *words]
+    command = [sys.executable, "-c", SCRIPT, *words]
     return subprocess.run(command, check=True, stdout=stdout, encoding="utf-8").stdout
 
 

@@ -69,12 +69,12 @@ def obstacles(jaxpr: Jaxpr) -> set[str]:
     for eqn in _equations(jaxpr):
         if (name := eqn.primitive.name) not in _EMITTABLE:
             found.add(name)
-        elif name == "dot_general" and not _IS_LATE and _multiplications(eqn) > LARGEST_PRODUCT:
+        elif name == "dot_general" and not _IS_LATE and multiplications(eqn) > LARGEST_PRODUCT:
             found.add("a product of large matrices")
     return found
 
 
-def _multiplications(product: JaxprEqn) -> int:
+def multiplications(product: JaxprEqn) -> int:
     left, result = (var.aval for var in (product.invars[0], product.outvars[0]))
     summed = product.params["dimension_numbers"][0][0]
     return int(result.size * math.prod(left.shape[axis] for axis in summed))  # type: ignore[attr-defined]
@@ -116,9 +116,10 @@ def _other_form(eqn: Any, has_options: bool) -> tuple[Any, ...] | None:
     if name == "dot_general":
         has_vector = min(var.aval.ndim for var in eqn.invars) == 1
         # XLA makes a sum of two vectors' product, and would hand a long one to a library.
-        is_long_sum = eqn.outvars[0].aval.ndim == 0 and _multiplications(eqn) > _LARGEST_PLAIN_SUM
+        is_long_sum = eqn.outvars[0].aval.ndim == 0 and multiplications(eqn) > _LARGEST_PLAIN_SUM
         if has_vector == _IS_LATE or is_long_sum:
-            return _product, params["dimension_numbers"], eqn.outvars[0].aval.dtype
+            result = eqn.outvars[0].aval
+            return _product, params["dimension_numbers"], result.shape, result.dtype
     if name in _REDUCTIONS and not has_options:
         shape, axes = eqn.invars[0].aval.shape, params["axes"]
         if math.prod(shape) > _LARGEST_PLAIN_SUM and not _IS_LATE:
@@ -167,18 +168,24 @@ def _beside_another(name: str, axes: tuple[int, ...], array: Array) -> Array:
     return jnp.where(idle, starts[0], result)  # a result that nothing reads would be dropped
 
 
-def _product(numbers: Any, dtype: Any, left: Array, right: Array) -> Array:
+def as_matrices(numbers: Any, dtype: Any, left: Array, right: Array) -> tuple[Array, Array]:
+    """Gives each factor of a product three axes: the summed, the batched and the kept."""
+
+    def arranged(array: Array, summed: tuple[int, ...], batched: tuple[int, ...]) -> Array:
+        kept = [axis for axis in range(array.ndim) if axis not in (*summed, *batched)]
+        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (summed, batched, kept)]
+        return array.astype(dtype).transpose(*summed, *batched, *kept).reshape(sizes)
+
+    left, right = map(arranged, (left, right), *numbers)
+    return left, right
+
+
+def _product(numbers: Any, shape: tuple[int, ...], dtype: Any, left: Array, right: Array) -> Array:
     """Adds up multiples of the right matrix's rows, which every release of XLA vectorises."""
-    (summed, batched), parts = numbers, []
-    for array, own, batch in zip((left, right), summed, batched, strict=True):
-        kept = [axis for axis in range(array.ndim) if axis not in (*own, *batch)]
-        sizes = [[array.shape[axis] for axis in axes] for axes in (own, batch, kept)]
-        ordered = array.astype(dtype).transpose(*own, *batch, *kept)
-        parts.append((ordered.reshape([math.prod(each) for each in sizes]), sizes))
-    (left, (_, batch, rows)), (right, (_, _, columns)) = parts
+    left, right = as_matrices(numbers, dtype, left, right)
 
     def add(total: Array, factors: tuple[Array, Array]) -> tuple[Array, None]:
         return total + factors[0][:, :, None] * factors[1][:, None, :], None
 
     zero = jnp.zeros((*left.shape[1:], right.shape[2]), dtype)
-    return lax.scan(add, zero, (left, right))[0].reshape([*batch, *rows, *columns])
+    return lax.scan(add, zero, (left, right))[0].reshape(shape)

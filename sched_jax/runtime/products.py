@@ -6,7 +6,6 @@ shares out rows and columns, and sums a lone one in another order, so those are 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .emittable import replaced
+from .emittable import as_matrices, multiplications, replaced
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,21 +46,13 @@ def in_blocks(jaxpr: Jaxpr, *, unshared: int = _UNSHARED) -> Jaxpr:
 
 
 def _form(unshared: int, eqn: JaxprEqn) -> tuple[Any, ...] | None:
-    if eqn.primitive.name != "dot_general":
+    if eqn.primitive.name != "dot_general" or multiplications(eqn) <= unshared:
         return None
-    left, result = cast(Any, (eqn.invars[0].aval, eqn.outvars[0].aval))
-    numbers = eqn.params["dimension_numbers"]
-    if math.prod(left.shape[axis] for axis in numbers[0][0]) * result.size <= unshared:
-        return None
-    return _product, numbers, result.shape, result.dtype
+    result: Any = eqn.outvars[0].aval
+    return _product, eqn.params["dimension_numbers"], result.shape, result.dtype
 
 
 def _product(numbers: Any, shape: tuple[int, ...], dtype: Any, left: Array, right: Array) -> Array:
-    def matrices(array: Array, summed: tuple[int, ...], batched: tuple[int, ...]) -> Array:
-        kept = [axis for axis in range(array.ndim) if axis not in (*summed, *batched)]
-        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (summed, batched, kept)]
-        return array.astype(dtype).transpose(*summed, *batched, *kept).reshape(sizes)
-
     def blocks(terms: Array) -> Array:
         (length, batch, width), block = terms.shape, min(len(terms), _BLOCK)
         more = -width % _TOGETHER if width > 1 else 0
@@ -71,7 +62,7 @@ def _product(numbers: Any, shape: tuple[int, ...], dtype: Any, left: Array, righ
     def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         return total + jnp.einsum("kbi,kbj->bij", *pair, precision="highest"), None
 
-    left, right = map(matrices, (left, right), *numbers)
+    left, right = as_matrices(numbers, dtype, left, right)
     pairs = blocks(left), blocks(right)
     zero = jnp.zeros((*pairs[0].shape[2:], pairs[1].shape[3]), dtype)
     return lax.scan(add, zero, pairs)[0][:, : left.shape[2], : right.shape[2]].reshape(shape)

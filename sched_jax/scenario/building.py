@@ -26,6 +26,7 @@ from ..sim.job_models import job_model_of
 from ..sim.knowledge import Knowledge
 from ..sim.physics import PHYSICS, Physics
 from ..sim.state import World
+from ..sim.varying import BANDWIDTHS
 from ..workload import catalog
 from ..workload.custom import outline
 from ..workload.mixes import RECURRING
@@ -48,7 +49,7 @@ _WORTH_A_NOTE = (
     "nic_gbps",
     "uplink_gbps",
 )
-_BANDWIDTHS = {"inside_node_gbps", "nic_gbps", "uplink_gbps"}
+_BANDWIDTHS = {key.removeprefix("cluster.") for key in BANDWIDTHS}
 _NETWORK_PHYSICS = {"network", "contention", "interference", "sharing", "slowdowns"}
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
 _WITH_GENERATOR = {"generator", "model", "profiles", "step_time"}

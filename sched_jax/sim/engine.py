@@ -15,7 +15,7 @@ from . import applying
 from .decisions import apply, ask, observe
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
-from .state import INSTANT, Fault, Rates, State, World, empty_account, usable_cluster
+from .state import INSTANT, ROUNDING, Fault, Rates, State, World, empty_account, usable_cluster
 from .timeline import Tape
 from .window import admit, empty_slots, lean, retire, time_to_arrival, whole
 
@@ -23,7 +23,6 @@ from .window import admit, empty_slots, lean, retire, time_to_arrival, whole
 # no job makes progress counts a hundredfold.
 _PATIENCE = 10_000_000
 _IDLE_STEP = 100
-_ROUNDING = 1e-6  # of a time that is kept in float32
 
 
 def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots: int) -> State:
@@ -205,7 +204,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     if world.physics.kill_at_limit and (limit := slots.facts.request.time_limit) is not None:
         to_limit = jnp.maximum((limit - account.run_time.high) - account.run_time.low, 0)
         # This is read once the job has ended. One whose work ends just at its limit has finished.
-        account = account.replace(killed=to_limit + INSTANT + _ROUNDING * limit < to_end)
+        account = account.replace(killed=to_limit + INSTANT + ROUNDING * limit < to_end)
         to_end = jnp.where(running, jnp.minimum(to_end, to_limit), to_end)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
     soonest = least(to_end)

@@ -12,14 +12,13 @@ from jaxtyping import Float, Int
 from ..ops.rows import gather
 from ..ops.split import Split
 from ..workload.jobs import Jobs, Request
-from .state import INSTANT, State, World
+from .state import INSTANT, ROUNDING, State, World
 
 METRIC_NAMES = (
     *("mean_jct", "median_jct", "p95_jct", "p99_jct", "mean_wait", "mean_slowdown", "makespan"),
     *("gpu_utilization", "fragmentation", "restarts", "finish_time_fairness", "utility"),
     *("cross_node_bytes", "cross_rack_bytes", "decisions"),
 )
-_ROUNDING = 1e-6  # of a time that is kept in float32
 
 
 @dataclass(frozen=True)
@@ -114,10 +113,10 @@ def _metrics(
     }
     if request.time_limit is not None:
         held, limit = floats(accounts.run_time.high), floats(request.time_limit)
-        found["over_limit"] = mean(was_cut | (held > limit * (1 + _ROUNDING) + INSTANT))
+        found["over_limit"] = mean(was_cut | (held > limit * (1 + ROUNDING) + INSTANT))
     if request.deadline is not None:
         deadline = floats(request.deadline)
-        is_late = (was_cut | (jct > deadline * (1 + _ROUNDING) + INSTANT)) & (deadline < xp.inf)
+        is_late = (was_cut | (jct > deadline * (1 + ROUNDING) + INSTANT)) & (deadline < xp.inf)
         found["deadline_misses"] = total(is_late) / xp.maximum(total(deadline < xp.inf), 1)
     if request.tenant is not None:
         tenant, count = xp.asarray(request.tenant)[kept], world.num_tenants

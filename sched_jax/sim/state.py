@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .job_models import JobModel
 
 INSTANT = 1e-3  # events closer than this, in seconds, happen together
+ROUNDING = 1e-6  # of a time that is kept in float32
 
 
 class World(PyTreeNode):

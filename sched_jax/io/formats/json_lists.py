@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,18 @@ def slurm_number(value: Any) -> float:
     if isinstance(value, dict):
         value = value["number"] if value["set"] and not value.get("infinite") else None
     return math.nan if value is None or not 0 <= float(value) < _NO_VALUE else float(value)
+
+
+@contextmanager
+def expecting(what: str, where: str) -> Iterator[None]:
+    """Turns the error from reading an entry of another shape into a message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{where}: JSON, but not {what} ({cause})") from error
 
 
 def objects(path: Path, text: str, key: str | None = None) -> Iterator[tuple[int, Any]]:

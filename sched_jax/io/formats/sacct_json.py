@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...workload.jobs import MAX_JOBS
 from ..frames import frame_table
 from ..table import Table
-from .json_lists import objects, slurm_number
+from .json_lists import expecting, objects, slurm_number
 
 _TEXT = {"jobname": "name", "user": "user", "partition": "partition", "cluster": "cluster"}
 _TEXT |= {"account": "account", "qos": "qos"}
@@ -47,7 +47,7 @@ def _resources(allocated: Any) -> str:
 
 
 def _row(path: Path, line: int, job: Any) -> dict[str, Any]:
-    try:
+    with expecting("a job as sacct --json gives it", f"{path}, line {line}"):
         time, state = job["time"], (job.get("state") or {}).get("current") or ""
         return {
             "line": line,
@@ -59,11 +59,6 @@ def _row(path: Path, line: int, job: Any) -> dict[str, Any]:
             **{field: slurm_number(time.get(key)) or np.nan for field, key in _DATES.items()},
             **{field: str(job.get(key) or "") for field, key in _TEXT.items()},
         }
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"{path}, line {line}: JSON, but not a job as sacct --json gives it ({cause})"
-        ) from error
 
 
 def read_table(path: Path, text: str) -> Table:

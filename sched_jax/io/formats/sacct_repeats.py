@@ -84,5 +84,4 @@ def join_components(records: Records) -> None:
         jobs.loc[is_component, key] = groups[key].transform(how)
     jobs.loc[is_component, "job_id"] = whole
     records.jobs = jobs
-    is_further = whole.duplicated().reindex(jobs.index, fill_value=False)
-    records.skip(is_further, "a further component of a heterogeneous job")
+    records.skip(_marked(jobs, whole.duplicated()), "a further component of a heterogeneous job")

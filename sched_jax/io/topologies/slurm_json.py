@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...cluster.layout import PartitionTimes
-from ...errors import InputError
-from ..formats.json_lists import objects, slurm_number
+from ..formats.json_lists import expecting, objects, slurm_number
 from .description import Description
 from .slurm import gpus_in_gres
 from .slurm_nodes import Entry, Node, described_nodes
@@ -41,15 +40,9 @@ def _entries(path: Path, text: str, times: dict[str, PartitionTimes]) -> Iterato
     are_groups = bool(_GROUPS.search(text))
     for line, entry in objects(path, text, "sinfo" if are_groups else "nodes"):
         where = f"{path}, line {line}"
-        try:
-            yield _group(entry, where, times) if are_groups else _single(entry, where)
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(
-                f"{where}: JSON, but not a node as sinfo --json gives it ({cause})"
-            ) from error
+        with expecting("a node as sinfo --json gives it", where):
+            found = _group(entry, where, times) if are_groups else _single(entry, where)
+        yield found
 
 
 def _single(entry: Any, where: str) -> Entry:
