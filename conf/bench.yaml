@@ -38,4 +38,4 @@ hydra:
                     For accelerator and agreement: srtf, optimus, waterfill and dars by default
       out=DIR       writes scaling.png and its data; overwrite=true
 
-      Without Hydra: python -m sched_jax.bench, with the same keys.
+      Without Hydra: python -m experiments.bench, with the same keys.

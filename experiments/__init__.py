@@ -1,1 +1,1 @@
-"""One module a command; each has `run(config)`."""
+"""The commands, and the experiments that they run. The library imports none of this."""

@@ -116,7 +116,7 @@ def main() -> None:
 
 def _commands(module: str) -> ModuleType:
     """Imports a module of the commands only when it is needed, since that imports JAX."""
-    return importlib.import_module(f"sched_jax.experiments.{module}")
+    return importlib.import_module(f"sched_jax.experiments.commands.{module}")
 
 
 def _job_shown(arguments: list[str]) -> tuple[list[str], str | None] | None:

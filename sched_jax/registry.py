@@ -13,7 +13,7 @@ from .errors import InputError, check_choice
 from .methods.asrpt.policy import Asrpt, WorkConserving
 from .methods.dars.checkpoints import make_dars
 from .methods.dars.terms.policy import Dars
-from .methods.meta.believing import Believing
+from .methods.meta.belief_placer import Believing
 from .methods.meta.checkpoints import (
     IN_ORDER,
     META,
@@ -60,7 +60,7 @@ def _make_heuristic(
     return with_knobs(name, blank, knobs)
 
 
-class Record(NamedTuple):
+class PolicyEntry(NamedTuple):
     """All that the commands and experiments need to know about a built-in policy."""
 
     default: Policy  # with its default knobs, and no weights
@@ -78,48 +78,50 @@ _STAGED = ("pipeline", "llm")
 _LEARNED = {**_PLACING, "lends_placer": True, "trainer": "meta.training:train_placer"}
 
 POLICIES = {
-    "fifo": Record(Priority(_arrival, blocking=True)),
-    "fifo_skip": Record(Priority(_arrival)),
-    "sjf": Record(Priority(_time, blocking=True)),
-    "sjf_skip": Record(Priority(_time)),
-    "srtf": Record(Priority(_time, preemptive=True)),
-    "srsf": Record(Priority(_service, preemptive=True)),
-    "tiresias": Record(Tiresias()),
-    "easy": Record(Easy()),
-    "tetris": Record(Tetris(placer="pack")),
-    "gavel": Record(Gavel()),
-    "drf": Record(Drf(placer="spread")),
-    "optimus": Record(Optimus()),
-    "themis": Record(Themis()),
-    "afs": Record(Afs()),
-    "pollux": Record(Pollux()),
-    "sia": Record(Sia()),
-    "waterfill": Record(Waterfill()),
-    "forecaster": Record(
+    "fifo": PolicyEntry(Priority(_arrival, blocking=True)),
+    "fifo_skip": PolicyEntry(Priority(_arrival)),
+    "sjf": PolicyEntry(Priority(_time, blocking=True)),
+    "sjf_skip": PolicyEntry(Priority(_time)),
+    "srtf": PolicyEntry(Priority(_time, preemptive=True)),
+    "srsf": PolicyEntry(Priority(_service, preemptive=True)),
+    "tiresias": PolicyEntry(Tiresias()),
+    "easy": PolicyEntry(Easy()),
+    "tetris": PolicyEntry(Tetris(placer="pack")),
+    "gavel": PolicyEntry(Gavel()),
+    "drf": PolicyEntry(Drf(placer="spread")),
+    "optimus": PolicyEntry(Optimus()),
+    "themis": PolicyEntry(Themis()),
+    "afs": PolicyEntry(Afs()),
+    "pollux": PolicyEntry(Pollux()),
+    "sia": PolicyEntry(Sia()),
+    "waterfill": PolicyEntry(Waterfill()),
+    "forecaster": PolicyEntry(
         Forecaster(), lends_placer=True, homes=("pollux", "genai", "contended", "llm")
     ),
-    "slurm": Record(Slurm(), homes=("production",)),
-    "gittins": Record(Gittins(), homes=("production",)),
-    "qssf": Record(Qssf(), homes=("production",)),
-    "elasticflow": Record(ElasticFlow(), homes=("production",)),
-    "dars": Record(Dars(), make_dars, "dars.training:train_dars", tunable=False),
-    "load_balance": Record(Priority(_arrival, placer="least_loaded"), **_PLACING),
-    "bin_pack": Record(Priority(_arrival, placer="pack"), **_PLACING),
-    "least_interference": Record(IN_ORDER, make_learned, **_LEARNED),
-    "harmony": Record(IN_ORDER, make_learned, **_LEARNED),
-    "meta": Record(META, make_learned, **_LEARNED)._replace(homes=("interference", "contended")),
-    "oracle_greedy": Record(IN_ORDER, make_oracle, lends_placer=True, **_PLACING),
-    "asrpt": Record(Asrpt(), homes=_STAGED),
-    "asrpt_wc": Record(WorkConserving(), homes=_STAGED),
-    "spjf": Record(Priority(_time, blocking=True, placer="heavy_edge"), homes=_STAGED),
-    "spwf": Record(Priority(_service, blocking=True, placer="heavy_edge"), homes=_STAGED),
-    "wcs_duration": Record(Priority(_time, placer="heavy_edge"), homes=_STAGED),
-    "wcs_workload": Record(Priority(_service, placer="heavy_edge"), homes=_STAGED),
-    "wcs_submit": Record(Priority(_arrival, placer="heavy_edge"), homes=_STAGED),
+    "slurm": PolicyEntry(Slurm(), homes=("production",)),
+    "gittins": PolicyEntry(Gittins(), homes=("production",)),
+    "qssf": PolicyEntry(Qssf(), homes=("production",)),
+    "elasticflow": PolicyEntry(ElasticFlow(), homes=("production",)),
+    "dars": PolicyEntry(Dars(), make_dars, "dars.training:train_dars", tunable=False),
+    "load_balance": PolicyEntry(Priority(_arrival, placer="least_loaded"), **_PLACING),
+    "bin_pack": PolicyEntry(Priority(_arrival, placer="pack"), **_PLACING),
+    "least_interference": PolicyEntry(IN_ORDER, make_learned, **_LEARNED),
+    "harmony": PolicyEntry(IN_ORDER, make_learned, **_LEARNED),
+    "meta": PolicyEntry(META, make_learned, **_LEARNED)._replace(
+        homes=("interference", "contended")
+    ),
+    "oracle_greedy": PolicyEntry(IN_ORDER, make_oracle, lends_placer=True, **_PLACING),
+    "asrpt": PolicyEntry(Asrpt(), homes=_STAGED),
+    "asrpt_wc": PolicyEntry(WorkConserving(), homes=_STAGED),
+    "spjf": PolicyEntry(Priority(_time, blocking=True, placer="heavy_edge"), homes=_STAGED),
+    "spwf": PolicyEntry(Priority(_service, blocking=True, placer="heavy_edge"), homes=_STAGED),
+    "wcs_duration": PolicyEntry(Priority(_time, placer="heavy_edge"), homes=_STAGED),
+    "wcs_workload": PolicyEntry(Priority(_service, placer="heavy_edge"), homes=_STAGED),
+    "wcs_submit": PolicyEntry(Priority(_arrival, placer="heavy_edge"), homes=_STAGED),
 }
 
 
-def names_where(test: Callable[[Record], object]) -> list[str]:
+def names_where(test: Callable[[PolicyEntry], object]) -> list[str]:
     """Lists the policies whose record passes a test."""
     return [name for name, record in POLICIES.items() if test(record)]
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from paths import ROOT, SHARED
 
-from sched_jax.runtime import compiler
+from sched_jax.backend import compiler
 
 settings.register_profile(
     "seeded",

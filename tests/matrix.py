@@ -11,7 +11,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.policies.quotas import Quotas
 from sched_jax.registry import POLICIES, at_home_in
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim.programs import opened
 from sched_jax.sim.runner import Runner
 

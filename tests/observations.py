@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sched_jax as sj
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim import engine
 from sched_jax.sim.decisions import observe
 

@@ -76,7 +76,7 @@ def main():
     from matrix import scenario
 
     import sched_jax as sj
-    from sched_jax.ops.lanes import serial
+    from sched_jax.backend.lanes import serial
 
     def trace(sim, policy):
         episode = sim.init(policy, sj.replica_key(np.uint32(0), 0))

@@ -5,8 +5,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from sched_jax.learn.nets import diffusion
 from sched_jax.methods.dars.terms.experience import Experience
-from sched_jax.nets import diffusion
 
 STEPS = 4
 START = {"gain": jnp.zeros(1), "log_spread": jnp.full(1, -0.7)}

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..runtime.compiler import Compiler
+from ..backend.compiler import Compiler
+from ..backend.pytree import PyTreeNode
 from ..sim.state import INSTANT, World
 from ..workload.jobs import Jobs, Request
 from .speeds import top_speeds

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..runtime import hosts
-from ..runtime.compiler import Compiler
+from ..backend import hosts
+from ..backend.compiler import Compiler
 from ..sim import programs
 from ..sim.core import Sim
 from ..sim.interface import Policy

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..backend.rows import get_row
 from ..cluster.cluster import NIC_LEVEL
 from ..errors import InputError
-from ..ops.rows import get_row
-from ..sim.effects import Effect, Interference, Shifting
-from ..sim.failures import Checkpoints
+from ..sim.effects.base import Effect, Interference, Shifting
+from ..sim.effects.failures import Checkpoints
 from ..sim.job_models import Hybrids, ParameterServers, Pipelines, Ring
 from ..sim.state import World
 from ..workload.jobs import Request

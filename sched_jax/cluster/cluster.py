@@ -7,8 +7,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row
 
 NIC_LEVEL = 0
 RACK_LEVEL = 1

@@ -11,21 +11,19 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from ..errors import InputError, check_count
-from ..ops.lanes import Flag, select, when, while_any
-from ..ops.pytree import PyTreeNode
+from ..backend.lanes import Flag, select, when, while_any
+from ..backend.pytree import PyTreeNode
+from ..errors import InputError
 from ..placement.place import place
 from ..policies.queue import Queue
 from ..policies.tasks import Shares, hand_out
-from ..runtime.devices import is_vectorised
-from ..scenario.building import build, make_scenario
 from ..scenario.presets import Scenario
+from ..scenario.simulator import make_sim
 from ..sim import engine
 from ..sim.core import Arguments, Episode, Result, Sim
 from ..sim.derivatives import undifferentiable
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.metrics import jct_so_far
-from ..sim.sizing import MAX_WINDOW, default_window
 from ..sim.state import State
 
 Action = Float[Array, " slots"] | Decision
@@ -222,37 +220,6 @@ def _totals(before: Episode, after: Episode) -> dict[str, Array]:
     }
 
 
-def make_sim(
-    scenario: Scenario | str = "pollux", *, window: int | None = None, batching: str = "auto"
-) -> Sim:
-    """Makes a simulator of one cluster, whose functions can be jitted and vmapped.
-
-    Args:
-        scenario: A preset's name, or a `Scenario` from `make_scenario`.
-        window: The most jobs that can be present at once. A replica that needs more stops
-            unfinished. By default it holds all of up to 2,048 jobs, and for more jobs several times
-            their longest queue under `fifo`. The cost of an event grows with it.
-        batching: How replicas run under `jax.vmap`: `serial` lets them take turns, and `vmap` keeps
-            them side by side. `auto` is `serial` on a CPU and `vmap` elsewhere.
-
-    Returns:
-        A `Sim`, which is a pytree.
-    """
-    world, workload = build(make_scenario(scenario) if isinstance(scenario, str) else scenario)
-    window = default_window(world, workload.source) if window is None else window
-    window = check_count("window", window, 1, MAX_WINDOW)
-    sim = Sim(world, workload.source, window, not is_vectorised(batching))
-    with jax.enable_x64(False):
-        arrays: Sim = jax.tree.map(
-            lambda x: x if isinstance(x, Array) else np.asarray(x, _dtype(x)), sim
-        )
-    return arrays
-
-
-def _dtype(number: Any) -> np.dtype[Any]:
-    return jax.dtypes.canonicalize_dtype(np.result_type(number))
-
-
 def make_env(
     scenario: Scenario | str = "pollux",
     *,
@@ -288,33 +255,3 @@ def make_env(
     if not (reward is None or callable(reward)):
         raise InputError(f"reward must be a function of (before, after, totals), not {reward!r}")
     return Env(sim, services, reward)
-
-
-def make_vector_env(
-    scenario: Scenario | str = "pollux",
-    *,
-    num_envs: int,
-    window: int | None = None,
-    services: Services | None = None,
-    reward: RewardFn | None = None,
-) -> Any:
-    """Makes a Gymnasium `VectorEnv` of `num_envs` clusters, each as `make_env` makes it.
-
-    Args:
-        scenario: A preset's name, or a `Scenario` from `make_scenario`.
-        num_envs: The number of clusters.
-        window: The most jobs that can be present at once, and so the size of an action. By default
-            it is that of `make_sim`.
-        services: What the runtime does for jobs, as for `make_env`.
-        reward: Your own reward function, as for `make_env`.
-
-    Returns:
-        A `VectorEnv` whose observations are the environment's `features`, and whose actions are
-        a priority for each slot.
-    """
-    try:
-        from .gymnasium_env import ClusterVectorEnv
-    except ImportError as error:
-        raise InputError("make_vector_env needs Gymnasium: pip install gymnasium") from error
-    env = make_env(scenario, window=window, services=services, reward=reward)
-    return ClusterVectorEnv(env, check_count("num_envs", num_envs, 1, 2**20))

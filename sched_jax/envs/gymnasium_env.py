@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,19 +10,17 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from ..backend.compiler import Compiler
+from ..backend.lanes import select
+from ..backend.packing import Packed, pack, unpack
 from ..errors import InputError, as_tuple, check_count
-from ..ops.lanes import select
-from ..runtime.compiler import Compiler
-from ..runtime.packing import Packed, pack, unpack
-
-if TYPE_CHECKING:
-    from .environment import Env
+from .environment import Env
 
 Seed = int | Sequence[int | None] | None
 _MAX_SEED = 2**64 - 1
 
 
-def _reset(env: "Env", seeds: jax.Array) -> Any:
+def _reset(env: Env, seeds: jax.Array) -> Any:
     def reset(words: jax.Array) -> Any:
         episode, seen = env.reset(functools.reduce(jax.random.fold_in, words, jax.random.key(0)))
         return pack(episode), env.features(seen)
@@ -30,7 +28,7 @@ def _reset(env: "Env", seeds: jax.Array) -> Any:
     return jax.vmap(reset)(seeds)
 
 
-def _step(env: "Env", episodes: Packed, actions: jax.Array) -> Any:
+def _step(env: Env, episodes: Packed, actions: jax.Array) -> Any:
     """Takes the episodes packed, since each array would cost the host time at every call."""
 
     def step(packed: Packed, action: jax.Array) -> Any:
@@ -51,7 +49,7 @@ class ClusterVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     A cluster whose episode is over is reset at the next step, whose action it ignores.
     """
 
-    def __init__(self, env: "Env", num_envs: int) -> None:
+    def __init__(self, env: Env, num_envs: int) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs, self._env, self._compiler = num_envs, jax.device_put(env), Compiler()
         self._stepper: Any = None

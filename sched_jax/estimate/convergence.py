@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..ops.rows import first_true, get_row
+from ..backend.rows import first_true, get_row
 from ..workload.curves import Curve
 
 MIN_POINTS = 4  # the initial loss and three epochs

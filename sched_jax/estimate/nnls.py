@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..ops.rows import first_true, get_row, set_row
+from ..backend.rows import first_true, get_row, set_row
 
 _RIDGE = 1e-5  # keeps float32 elimination stable when terms are collinear
 

@@ -8,13 +8,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float
 
+from ..backend.lanes import materialised, when
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import get_row, update_rows
 from ..errors import check_choice, check_flag, check_number
-from ..ops.lanes import materialised, when
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, update_rows
 from ..sim.interface import Observation
-from ..sim.knowledge import Knowledge
-from ..sim.state import State, World
+from ..sim.state import Knowledge, State, World
 from ..workload.jobs import MIN_SECONDS, TARGET_PER_DURATION
 from ..workload.prediction import PREDICTORS, UNSEEN_RULES, Predictor
 from .sizes import SizeBeliefs

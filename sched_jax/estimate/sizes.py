@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ..ops.lanes import materialised
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import for_each, gather, get_row, set_row
+from ..backend.lanes import materialised
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import for_each, gather, get_row, set_row
 from ..sim.state import Slots
 from ..workload.curves import MAX_EPOCHS, NOISE
 from .convergence import MIN_POINTS, fit_curve

@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.lanes import select
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, update_rows
+from ..backend.lanes import select
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row, update_rows
 from ..sim.state import Facts, State, World
 from ..workload.servers import speed_terms, weighted
 from .nnls import nnls

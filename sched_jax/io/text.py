@@ -9,8 +9,8 @@ from pathlib import Path
 import chardet
 from xopen import xopen
 
+from ..backend.memory import check_memory
 from ..errors import InputError
-from ..runtime.memory import check_memory
 
 MAX_BYTES = 512 * 2**20  # after decompression
 _PEAK_PER_BYTE = 4  # at least, while a file is read

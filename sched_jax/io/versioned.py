@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..backend import hosts
 from ..errors import InputError
-from ..runtime import hosts
 from .folders import staged
 
 _MAX_BYTES = 256 * 2**20

@@ -8,10 +8,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..backend.lanes import is_serial
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_true, get_row, greatest, update_rows
 from ..errors import PolicyError
-from ..ops.lanes import is_serial
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, get_row, greatest, update_rows
 from ..sim.interface import Decision, Observation, Policy
 
 _RULED_OUT = -1e9  # finite, so that no gradient is NaN

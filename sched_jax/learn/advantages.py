@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from .costs import NUM_BACKLOG_FEATURES, NUM_CRITIC_FEATURES
 from .goals import Goal, costly_bytes
 from .recipe import Recipe

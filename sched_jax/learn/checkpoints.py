@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..errors import InputError
 from ..io.tensors import Arrays, read_tensors, shaped_like, write_tensors
-from ..nets.weights import Params
+from ..policies.weights import Params
 from ..sim.interface import Policy
 
 Own = TypeVar("Own", bound=Policy)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ..backend.lanes import materialised
 from ..cluster.cluster import NIC_LEVEL
-from ..ops.lanes import materialised
 from ..sim.core import Episode
 from ..sim.state import Slots, State, World
 from .goals import costly_bytes

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ..ops.lanes import Flag, select, while_any
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
-from ..runtime import hosts
-from ..runtime.compiler import Compiler
-from ..runtime.devices import for_each_replica, on_cpu, side_by_side, usable_cores
+from ..backend import hosts
+from ..backend.compiler import Compiler
+from ..backend.devices import for_each_replica, on_cpu, side_by_side, usable_cores
+from ..backend.lanes import Flag, select, while_any
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from ..sim import engine
 from ..sim.core import Episode, Sim
 from ..sim.interface import Policy

@@ -11,8 +11,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PRNGKeyArray
 
-from ..nets.weights import Params
-from ..runtime.compiler import guarded_jit
+from ..backend.compiler import guarded_jit
+from ..policies.weights import Params
 from .task import PairedTask, TrainState, decayed
 
 

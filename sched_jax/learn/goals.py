@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ..ops.option import Option
-from ..ops.pytree import PyTreeNode
+from ..backend.option import Option
+from ..backend.pytree import PyTreeNode
 
 # A percent of utility is about as hard to gain as this many of JCT, and so for bytes.
 UTILITY_WORTH, BYTES_WORTH = 5.0, 0.5

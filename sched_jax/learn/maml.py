@@ -17,9 +17,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..nets.weights import Params
-from ..ops.pytree import PyTreeNode
-from ..runtime.compiler import guarded_jit
+from ..backend.compiler import guarded_jit
+from ..backend.pytree import PyTreeNode
+from ..policies.weights import Params
 from .evolve import normalize_fitness
 from .task import TrainState, decayed
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from ..ops.lanes import Flag, select, while_any
-from ..ops.rows import get_row, set_row
+from ..backend.lanes import Flag, select, while_any
+from ..backend.rows import get_row, set_row
 
 Carry = TypeVar("Carry")
 Row = TypeVar("Row")

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from ..backend.digests import PREFIX
 from ..errors import InputError
 from ..io.folders import check_new
 from ..io.tensors import Arrays, read_tensors
 from ..io.versioned import DamagedError
 from ..report.progress import log
-from ..runtime.digests import PREFIX
 from ..scenario.conf_files import flattened
 from ..scenario.presets import differing_setting
 from ..scenario.provenance import versions

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from ..backend.lanes import Flag
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import get_row, update_rows
 from ..errors import PolicyError
-from ..ops.lanes import Flag
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, update_rows
 from ..sim.core import Episode, Sim
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.state import State

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ..backend import hosts
 from ..errors import TrainingError, check_count
 from ..io.tensors import Arrays, named_arrays, shaped_like, write_tensors
-from ..nets.weights import Params
+from ..policies.weights import Params
 from ..report.progress import log
-from ..runtime import hosts
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
 from ..sim.interface import Policy

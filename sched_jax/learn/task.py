@@ -7,8 +7,8 @@ import optax
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ..nets.weights import Params
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
+from ..policies.weights import Params
 
 
 class PairedTask(Protocol):

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from ..backend.rows import first_best, gather, get_row
+from ..backend.segments import among_equals
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.rows import first_best, gather, get_row
-from ..ops.segments import among_equals
 from ..sim.interface import Observation
 from .forecast import Demands
 from .placers import ModelPlacer, Need, NextNode, best_fit

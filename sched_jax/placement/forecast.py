@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather
 from ..cluster.cluster import Cluster
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather
 from ..sim.interface import Observation
 from ..sim.rings import Edge, Rings, trace_rings
 

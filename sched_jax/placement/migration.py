@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import select, when
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, first_true, gather, get_row, set_row, stable_mean
-from ..ops.segments import occurring, segment_reduce
+from ..backend.lanes import select, when
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, first_true, gather, get_row, set_row, stable_mean
+from ..backend.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Observation
 from .forecast import Demands, Forecast
 

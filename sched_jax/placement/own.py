@@ -5,8 +5,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from ..backend.rows import first_best
 from ..errors import PolicyError
-from ..ops.rows import first_best
 from ..sim.interface import Observation
 from .placers import ModelPlacer, Need, NextNode
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from ..backend.lanes import is_serial, when
+from ..backend.rows import first_true, gather, get_row, set_row
+from ..backend.segments import segment_reduce
 from ..errors import check_count
-from ..ops.lanes import is_serial, when
-from ..ops.rows import first_true, gather, get_row, set_row
-from ..ops.segments import segment_reduce
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
 from .migration import MAX_MIGRATIONS, migrate
-from .placers import ModelPlacer, Need, NextNode, PartialPlacer, Placer, of_type
+from .placers import ModelPlacer, NamedPlacer, Need, NextNode, PartialPlacer, of_type
 from .pods import take_by_pods
 from .side_by_side import place_in_one_loop
 
@@ -37,7 +37,7 @@ def held_type(observation: Observation) -> Int[Array, " slots"]:
 def place(
     observation: Observation,
     gpus: Int[Array, " slots"],
-    placer: str | Placer | ModelPlacer = "pack",
+    placer: str | NamedPlacer | ModelPlacer = "pack",
     gpu_type: Int[Array, " slots"] | None = None,
     *,
     migrations: int = 0,
@@ -52,7 +52,7 @@ def place(
         observation: What the policy was shown.
         gpus: The number of GPUs for each slot. If they add up to more than the cluster has, the
             engine refuses the decision.
-        placer: The rule that chooses nodes: a built-in placer's name, a `Placer`, or a learned
+        placer: The rule that chooses nodes: a built-in placer's name, a `NamedPlacer`, or a learned
             policy's `placer`.
         gpu_type: An index into `cluster.gpu_types` for each slot. If it is given, a job takes GPUs
             of that type for as long as any are free. With -1 it takes any.
@@ -72,7 +72,7 @@ def place(
             take = functools.partial(_take, observation, placer, gpu_type)
             remember = placer.remember if isinstance(placer, ModelPlacer) else lambda *_: None
             return rearrange(seen, gpus, changed, take, remember)
-        return place_in_one_loop(seen, gpus, changed, Placer.named(placer), gpu_type)
+        return place_in_one_loop(seen, gpus, changed, NamedPlacer.named(placer), gpu_type)
 
     changed = gpus != observation.gpus
     if gpu_type is not None:
@@ -88,7 +88,7 @@ def place(
 
 def _take(
     observation: Observation,
-    placer: str | Placer | ModelPlacer,
+    placer: str | NamedPlacer | ModelPlacer,
     gpu_type: Int[Array, " slots"] | None,
     need: Need,
 ) -> Need:
@@ -100,7 +100,7 @@ def _take(
 
     def by_rule(seen: Observation, need: Need) -> Need:
         assert not isinstance(placer, ModelPlacer)
-        next_node = functools.partial(Placer.named(placer).next_node, seen)
+        next_node = functools.partial(NamedPlacer.named(placer).next_node, seen)
         return take_nodes(seen, need, next_node, gpu_type)
 
     if isinstance(placer, PartialPlacer):

@@ -9,12 +9,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..backend.lanes import switch, when
+from ..backend.option import Option
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, gather, get_row
+from ..backend.segments import Reduction, among_equals
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.lanes import switch, when
-from ..ops.option import Option
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, gather, get_row
-from ..ops.segments import Reduction, among_equals
 from ..sim.interface import Observation
 
 AT_HOME = 2**21  # above every score of `best_fit`
@@ -118,7 +118,7 @@ PLACERS: dict[str, NodeRule] = {
 }
 
 
-class Placer(Option):
+class NamedPlacer(Option):
     NAMES = tuple(PLACERS)
 
     def next_node(
@@ -158,7 +158,7 @@ class ModelPlacer(PyTreeNode):
 class PartialPlacer(ModelPlacer):
     """A placer that knows of interference, and leaves the jobs that have none to a plain placer."""
 
-    plain: Placer | ModelPlacer
+    plain: NamedPlacer | ModelPlacer
     # The jobs to try to move in each decision, if that is more than the policy's `migrations`.
     moves: Int[Array, ""] | None = struct.field(default=None, kw_only=True)
 

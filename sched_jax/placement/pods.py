@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.rows import first_best, gather, get_row
+from ..backend.rows import first_best, gather, get_row
 from ..sim.interface import Observation
 from .placers import Need, best_fit, of_type
 

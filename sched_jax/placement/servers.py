@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import select
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, gather, get_row, set_row
+from ..backend.lanes import select
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, gather, get_row, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
 from .place import take_idle
-from .placers import Placer
+from .placers import NamedPlacer
 
 
 class Room(PyTreeNode):
@@ -35,7 +35,7 @@ def _deal(
     allowed: Bool[Array, " nodes"],
     counts: tuple[Int[Array, ""], Int[Array, ""]],
     needs: tuple[Float[Array, " 2"], Float[Array, " 2"]],
-    placer: Placer,
+    placer: NamedPlacer,
 ) -> Deal:
     """Places a job's workers and then its servers, one at a time, and drops any that do not fit."""
     (workers, servers), (worker_needs, server_needs) = counts, needs
@@ -70,7 +70,7 @@ def place_with_servers(
     observation: Observation,
     workers: Int[Array, " slots"],
     servers: Int[Array, " slots"],
-    placer: Placer,
+    placer: NamedPlacer,
 ) -> Decision:
     """Places the jobs whose counts have changed, smallest first, and shrinks them to what fits.
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from ..ops.lanes import Flag, while_any
-from ..ops.rows import gather, get_row, is_ahead
-from ..ops.segments import MOST_PAIRS
+from ..backend.lanes import Flag, while_any
+from ..backend.rows import gather, get_row, is_ahead
+from ..backend.segments import MOST_PAIRS
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
-from .placers import AT_HOME, Need, Placer, of_type, rack_scores, spare_bandwidths, topology
+from .placers import AT_HOME, NamedPlacer, Need, of_type, rack_scores, spare_bandwidths, topology
 
 # Gives the GPUs that a job takes from each node in one turn, and their total.
 NextNodes = Callable[[Need], tuple[Int[Array, " nodes"], Int[Array, ""]]]
@@ -26,7 +26,7 @@ def place_in_one_loop(
     observation: Observation,
     gpus: Int[Array, " slots"],
     changed: Bool[Array, " slots"],
-    placer: Placer,
+    placer: NamedPlacer,
     gpu_type: Int[Array, " slots"] | None,
 ) -> Int[Array, "nodes bays"]:
     """Gives the allocation that `rearrange` does."""
@@ -71,7 +71,7 @@ def place_in_one_loop(
     return jnp.where(fits, gpu_job, OVERCOMMITTED)
 
 
-def _by_free_gpus(observation: Observation, placer: Placer) -> NextNodes:
+def _by_free_gpus(observation: Observation, placer: NamedPlacer) -> NextNodes:
     """Unless it takes one GPU at a time, such a placer goes on with the nodes that are as empty."""
 
     def next_nodes(need: Need) -> tuple[Array, Array]:

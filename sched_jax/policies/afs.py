@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..ops.lanes import select
-from ..ops.rows import first_true, get_row, greatest, set_row
+from ..backend.lanes import select
+from ..backend.rows import first_true, get_row, greatest, set_row
 from ..sim.interface import Observation
 from .base import Elastic, Grant, knob
 from .greedy import speed_on

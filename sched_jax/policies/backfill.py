@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import select
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, gather, get_row, greatest, least, set_row
-from ..ops.segments import segment_reduce
+from ..backend.lanes import select
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, gather, get_row, greatest, least, set_row
+from ..backend.segments import segment_reduce
 from ..placement.place import take_idle
 
 # Slurm tries a job after batches of ends. The first batch reaches this far past the first end, on
@@ -35,7 +35,7 @@ class Shape(PyTreeNode):
         return Shape(gpus, part, limit)
 
 
-class Plan(PyTreeNode):
+class Reservations(PyTreeNode):
     """The allocation so far, and the whole nodes that are reserved for waiting jobs."""
 
     gpu_job: Int[Array, "nodes bays"]
@@ -46,10 +46,12 @@ class Plan(PyTreeNode):
     count: Int[Array, ""]
 
     @staticmethod
-    def of(gpu_job: Array, has_gpu: Array, time_left: Float[Array, " slots"], size: int) -> "Plan":
+    def of(
+        gpu_job: Array, has_gpu: Array, time_left: Float[Array, " slots"], size: int
+    ) -> "Reservations":
         busy = jnp.where(gpu_job >= 0, gather(time_left, gpu_job), jnp.where(has_gpu, 0, jnp.inf))
         none, nowhere = jnp.zeros(size), jnp.zeros((size, len(gpu_job)), bool)
-        return Plan(gpu_job, busy, none, none, nowhere, jnp.int32(0))
+        return Reservations(gpu_job, busy, none, none, nowhere, jnp.int32(0))
 
     @property
     def free_gpus(self) -> Int[Array, ""]:
@@ -59,7 +61,7 @@ class Plan(PyTreeNode):
         overlaps = (self.ends > start) & (self.starts < end)
         return jnp.any(self.reserved & overlaps[:, None], axis=0)
 
-    def with_job(self, slot: Array, shape: Shape, horizon: Array | float) -> "Plan":
+    def with_job(self, slot: Array, shape: Shape, horizon: Array | float) -> "Reservations":
         """Starts a job if no reservation is in its way, or else reserves nodes up to `horizon`."""
         horizon = jnp.where(self.count < len(self.starts), horizon, 0)
         time, nodes = self._earliest(shape, horizon)
@@ -72,7 +74,7 @@ class Plan(PyTreeNode):
         table = select(
             reserves, set_row(table, self.count, (time, time + shape.limit, nodes)), table
         )
-        return Plan(gpu_job, busy_until, *table, self.count + reserves)
+        return Reservations(gpu_job, busy_until, *table, self.count + reserves)
 
     def _earliest(self, shape: Shape, horizon: Array) -> tuple[Array, Bool[Array, " nodes"]]:
         """Tries a job from now, and then from the end of one reservation after another."""

@@ -9,10 +9,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from ..placement.migration import MAX_MIGRATIONS
 from ..placement.place import place
-from ..placement.placers import ModelPlacer, Placer
+from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..workload.mapping import MAPPERS
 from .queue import Queue
@@ -56,14 +56,14 @@ class Heuristic(Policy):
     """A policy that chooses each job's GPU count, and leaves the rest to its placer."""
 
     _: KW_ONLY
-    placer: Placer | ModelPlacer | str = knob("topology", *_PLACERS_TO_TRY)
+    placer: NamedPlacer | ModelPlacer | str = knob("topology", *_PLACERS_TO_TRY)
     mapper: str = mapper_knob()
     migrations: int = static_knob(0, 0, 2, high=MAX_MIGRATIONS)  # jobs to try to move in a decision
     migration_cost: float = knob(60.0, 20.0, 60.0, 180.0, follows="pause")  # seconds
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):
-            object.__setattr__(self, "placer", Placer.named(self.placer))
+            object.__setattr__(self, "placer", NamedPlacer.named(self.placer))
 
     def services(self) -> Services:
         return Services(mapper=self.mapper)

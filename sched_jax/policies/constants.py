@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 from jax.extend.core import Literal, Var
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from ..sim.interface import Observation
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from ..ops.rows import gather
+from ..backend.rows import gather
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
 from .greedy import grow_by_gain

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..ops.rows import first_best, get_row, set_row
+from ..backend.rows import first_best, get_row, set_row
 from ..sim.interface import Observation, Services
 from .base import Grant, Heuristic
 from .queue import Queue

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from ..ops.lanes import Flag, while_any
-from ..ops.rows import first_best
+from ..backend.lanes import Flag, while_any
+from ..backend.rows import first_best
 from ..sim.interface import Observation
 from .base import Elastic, Grant, knob
 from .greedy import speed_on

@@ -4,15 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from ..backend.counts import divide_up
+from ..backend.rows import gather, get_row, stable_mean
+from ..backend.segments import segment_reduce
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.counts import divide_up
-from ..ops.rows import gather, get_row, stable_mean
-from ..ops.segments import segment_reduce
 from ..placement.by_forecast import ByForecast
 from ..placement.forecast import forecast, pace_of, slowness_by_type
 from ..placement.migration import MAX_MIGRATIONS
 from ..placement.place import held_type
-from ..placement.placers import ModelPlacer, Placer
+from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Observation, Services
 from .base import Elastic, Grant, knob, static_knob
 from .knapsack import Offer, choose, is_regular, pools, sizes_and_speeds, work_left
@@ -22,7 +22,7 @@ from .queue import Queue
 class Forecaster(Elastic):
     """Maximises a weighted sum of the speeds that jobs are forecast to reach on a busy network."""
 
-    placer: Placer | ModelPlacer | str = knob(ByForecast())  # type: ignore[no-untyped-call]
+    placer: NamedPlacer | ModelPlacer | str = knob(ByForecast())  # type: ignore[no-untyped-call]
     migrations: int = static_knob(2, 0, 2, 4, high=MAX_MIGRATIONS)
     work_exponent: float = knob(0.2, 0.0, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0, 1.5, high=4)
     rank_exponent: float = knob(1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, high=16)

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..ops.lanes import select
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, greatest, least, stable_mean
+from ..backend.lanes import select
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import get_row, greatest, least, stable_mean
 from ..placement.place import held_type
 from ..sim.interface import Observation, Services
 from .base import Grant, Heuristic, by_arrival, knob, static_knob

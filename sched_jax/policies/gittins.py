@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, least, set_row
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row, least, set_row
 from ..sim.interface import Observation
 from .base import Grant, Heuristic, knob
 from .history import Glance, Job

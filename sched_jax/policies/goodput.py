@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, least
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row, least
 from ..placement.place import held_type
 from ..sim.interface import Observation, Services
 from .base import UNLIMITED, Elastic, Grant, by_arrival, knob

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..ops.lanes import Flag, is_serial, select, while_any
-from ..ops.rows import gather, get_row, set_row
-from ..ops.tournament import Ranking, ranking
+from ..backend.lanes import Flag, is_serial, select, while_any
+from ..backend.rows import gather, get_row, set_row
+from ..backend.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
 from .threshold import head_start

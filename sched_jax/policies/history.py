@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import for_each, get_row
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import for_each, get_row
 from ..sim.interface import Observation
 
 Totals = TypeVar("Totals")

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import Flag, is_serial, select, when_any, while_any
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, gather, get_row, greatest, highest, set_row, stable_mean
-from ..ops.segments import segment_reduce
-from ..ops.tournament import Ranking, ranking
+from ..backend.lanes import Flag, is_serial, select, when_any, while_any
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_true, gather, get_row, greatest, highest, set_row, stable_mean
+from ..backend.segments import segment_reduce
+from ..backend.tournament import Ranking, ranking
 from ..sim.interface import Observation
 from .queue import Queue
 from .threshold import head_start

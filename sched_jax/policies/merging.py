@@ -14,7 +14,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.state import World
 from .base import Grant, Heuristic

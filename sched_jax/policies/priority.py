@@ -7,8 +7,8 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
+from ..backend.option import Option
 from ..errors import PolicyError
-from ..ops.option import Option
 from ..sim.interface import Observation, Services
 from .base import Grant, Heuristic, knob
 from .constants import OpenRule

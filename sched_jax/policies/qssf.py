@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row, set_row, update_rows
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import get_row, set_row, update_rows
 from ..sim.interface import Observation, Services
 from .base import Grant, Heuristic, knob
 from .history import Glance, Job
@@ -14,7 +14,7 @@ from .queue import Queue
 _ROWS = 512  # of history for each kind of match; a newer match displaces one that has its row
 
 
-class Records(PyTreeNode):
+class QssfMemory(PyTreeNode):
     tag: Int[Array, "*rows"]
     ended: Int[Array, "*rows"]
     run_time: Float[Array, "*rows"]  # their mean
@@ -27,10 +27,10 @@ def _matches(job: Job) -> list[tuple[Array, Array]]:
     return [(kind * _ROWS + tag % _ROWS, tag) for kind, tag in enumerate(tags)]
 
 
-class History(PyTreeNode):
+class PastJobs(PyTreeNode):
     queue: Queue
     before: Glance
-    records: Records
+    records: QssfMemory
     priority: Float[Array, " slots"]
 
 
@@ -48,19 +48,22 @@ class Qssf(Heuristic):
     def services(self) -> Services:
         return super().services().replace(preempts=False)
 
-    def init(self, observation: Observation) -> History:
+    def init(self, observation: Observation) -> PastJobs:
         before = Glance.of(observation)
         none = jnp.zeros(len(_matches(before.jobs)) * _ROWS, jnp.int32)
-        records, queue = Records(none, none, jnp.float32(none)), Queue.empty(observation.num_slots)
-        return History(queue, before, records, jnp.zeros(observation.num_slots))
+        records, queue = (
+            QssfMemory(none, none, jnp.float32(none)),
+            Queue.empty(observation.num_slots),
+        )
+        return PastJobs(queue, before, records, jnp.zeros(observation.num_slots))
 
-    def allot(self, memory: History, observation: Observation) -> tuple[History, Grant]:
-        def record(job: Job, records: Records) -> Records:
+    def allot(self, memory: PastJobs, observation: Observation) -> tuple[PastJobs, Grant]:
+        def record(job: Job, records: QssfMemory) -> QssfMemory:
             for row, tag in _matches(job):
                 old = get_row(records, row)
                 ended = jnp.where(old.tag == tag, old.ended, 0) + 1
                 mean = (old.run_time * (ended - 1) + job.run_time) / ended
-                records = set_row(records, row, Records(tag, ended, mean))
+                records = set_row(records, row, QssfMemory(tag, ended, mean))
             return records
 
         def predict(slot: Array, _: object) -> tuple[Array, Array]:
@@ -78,4 +81,4 @@ class Qssf(Heuristic):
         queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
         free = observation.free_gpus.sum()
         gpus = observation.gpus + queue.fill(observation.request.gpus, free, blocking=self.blocking)
-        return History(queue, glance, records, priority), Grant(gpus)
+        return PastJobs(queue, glance, records, priority), Grant(gpus)

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, Real
 
-from ..ops.lanes import is_serial, while_any
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_true, for_each, gather, gather_first, get_row, is_ahead, set_row
-from ..ops.segments import running_sums, segment_reduce
+from ..backend.lanes import is_serial, while_any
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_true, for_each, gather, gather_first, get_row, is_ahead, set_row
+from ..backend.segments import running_sums, segment_reduce
 
 Rank = tuple[Array, Array]  # a sort key and a tie-breaker
 

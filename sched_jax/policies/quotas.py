@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import Flag, select, switch, when, while_any
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, for_each, gather, get_row, set_row
-from ..ops.segments import occurring, segment_reduce
+from ..backend.lanes import Flag, select, switch, when, while_any
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, for_each, gather, get_row, set_row
+from ..backend.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Decision, Observation, Services
 from ..sim.state import INSTANT
 from .base import by_arrival

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.lanes import when
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, greatest
-from ..ops.segments import segment_reduce
+from ..backend.lanes import when
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row, greatest
+from ..backend.segments import segment_reduce
 from ..sim.interface import Decision, Observation, Policy, Services
-from .backfill import Plan, Shape
+from .backfill import Reservations, Shape
 from .base import knob, mapper_knob, static_knob
 from .history import Glance
 from .queue import Queue
@@ -93,7 +93,7 @@ class Slurm(Policy):
         any_fits = jnp.where(waiting, request.gpus, 2**30).min() <= observation.free_gpus.sum()
         rank = when(any_fits, queue.positions, jnp.full_like(request.gpus, -1))
         rank = jnp.where(rank < 0, len(rank), rank)
-        Carry = tuple[Array, Plan]
+        Carry = tuple[Array, Reservations]
 
         def may_start_more(carry: Carry) -> Array:
             return jnp.where(request.gpus <= carry[1].free_gpus, carry[0], len(rank)).min() < len(
@@ -114,7 +114,7 @@ class Slurm(Policy):
             is_done |= (jnp.arange(len(rank)) == slot) | ~(self.backfill | starts)
             return jnp.where(is_done, len(rank), rank), after
 
-        plan = Plan.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
+        plan = Reservations.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
         gpu_job = lax.while_loop(may_start_more, plan_next, (rank, plan))[1].gpu_job
         return usage.replace(queue=queue), Decision(gpu_job)
 

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import first_best, first_true, get_row
-from ..placement.placers import ModelPlacer, Placer
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import first_best, first_true, get_row
+from ..placement.placers import ModelPlacer, NamedPlacer
 from ..placement.servers import place_with_servers
 from ..sim.interface import Decision, Observation
 from ..workload.servers import MAX_SERVERS
@@ -34,7 +34,7 @@ ScoreFn = Callable[[Shares], tuple[Array | float, Array | float, Array | float]]
 
 
 def hand_out(
-    observation: Observation, score_fn: ScoreFn, placer: Placer | ModelPlacer | str
+    observation: Observation, score_fn: ScoreFn, placer: NamedPlacer | ModelPlacer | str
 ) -> Decision:
     """Adds the best-scoring tasks until none fits, and places them. Ties go to the earlier job."""
     cluster, request, num_slots = observation.cluster, observation.request, observation.num_slots
@@ -71,4 +71,6 @@ def hand_out(
     server_needs = jnp.concatenate([0 * ones, request.servers.server_needs.T])
     start = Shares(none, none, worker_needs, server_needs, capacity, capacity)
     shares, _ = lax.while_loop(lambda carry: carry[1], take, (start, jnp.array(True)))
-    return place_with_servers(observation, shares.workers, shares.servers, Placer.named(placer))
+    return place_with_servers(
+        observation, shares.workers, shares.servers, NamedPlacer.named(placer)
+    )

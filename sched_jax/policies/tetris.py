@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..ops.rows import stable_mean
+from ..backend.rows import stable_mean
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Grant, Heuristic, knob
 from .queue import Queue

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import get_row
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import get_row
 from ..sim.interface import Observation
 from .base import Elastic, Grant, knob
 from .greedy import speed_on

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.rows import first_true, get_row
+from ..backend.rows import first_true, get_row
 
 _THRESHOLDS, _PASSES = 14, 2
 # Positive floats are in the order of their bits. These cover the gains from 2**-16 to 2**16.

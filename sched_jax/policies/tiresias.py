@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import least
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import least
 from ..sim.interface import Observation
 from ..sim.state import INSTANT
 from .base import Grant, Heuristic, knob

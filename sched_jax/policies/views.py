@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from ..ops.rows import first_true, gather
-from ..ops.segments import running_sums, segment_reduce
+from ..backend.rows import first_true, gather
+from ..backend.segments import running_sums, segment_reduce
 from ..sim.interface import IDLE, Decision, Observation
 
 

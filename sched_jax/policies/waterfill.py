@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from ..backend.rows import gather, get_row
 from ..cluster.cluster import NIC_LEVEL
-from ..ops.rows import gather, get_row
 from ..placement.place import held_type
 from ..sim.interface import Observation, Services
 from .base import Elastic, Grant, knob, static_knob

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from ..backend import hosts
 from ..errors import printable
-from ..runtime import hosts
 
 
 def log(line: str) -> None:

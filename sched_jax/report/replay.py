@@ -32,12 +32,12 @@ class History(NamedTuple):
         return History(run, jobs[jobs["replica"] == 0], allocation, links)
 
 
-class Replay(str):
+class ReplayPage(str):
     """A whole HTML page, which a notebook shows as a player."""
 
     def _repr_html_(self) -> str:
         frame = f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(self)}"'
-        return f'{frame} title="Replay" style="width: 100%; height: 30rem; border: 0"></iframe>'
+        return f'{frame} title="ReplayPage" style="width: 100%; height: 30rem; border: 0"></iframe>'
 
     def __repr__(self) -> str:
         return "<a replay, which needs HTML to show>"
@@ -63,10 +63,10 @@ def player(histories: Mapping[str, History]) -> str:
     return f"{element}<script>{_text_of('replay.js')}</script>"
 
 
-def page(histories: Mapping[str, History]) -> Replay:
+def page(histories: Mapping[str, History]) -> ReplayPage:
     policy = f"default-src 'none'; script-src {script_source()}"
-    return Replay(
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Replay</title>'
+    return ReplayPage(
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>ReplayPage</title>'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">{player(histories)}</html>'
     )
 

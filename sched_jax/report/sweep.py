@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..backend.digests import PREFIX, value_digest
 from ..errors import printable
-from ..runtime.digests import PREFIX, value_digest
 
 _FIRST = ("scenario", "trace", "workload.task", "load", "knowledge", "cluster.file")
 _NOT_SETTINGS = ("policies", "replicas", "job_replicas", "seed", "batching", "metrics", "bound")

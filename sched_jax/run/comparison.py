@@ -12,6 +12,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from ..backend import hosts
+from ..backend.devices import is_vectorised
+from ..backend.digests import value_digest
+from ..backend.memory import check_memory
 from ..bound.replicas import PROGRESS_LABEL, lower_bounds, size_note
 from ..bound.speeds import check_provable
 from ..errors import InputError, check_count, check_flag, check_number
@@ -21,14 +25,11 @@ from ..policies.priority import Priority
 from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
 from ..report.stats import BOUND
-from ..runtime import hosts
-from ..runtime.devices import is_vectorised
-from ..runtime.digests import value_digest
-from ..runtime.memory import check_memory
-from ..scenario.building import build, make_scenario
+from ..scenario.building import make_scenario
 from ..scenario.matching import build_for, why_unfit
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
+from ..scenario.simulator import build
 from ..sim.core import blank_observation, draw_jobs, effect_metrics
 from ..sim.interface import Policy
 from ..sim.metrics import optional_metrics

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..backend import emittable
+from ..backend.compiler import Compiler
+from ..backend.lanes import serial
 from ..errors import InputError, PolicyError
-from ..ops.lanes import serial
-from ..runtime import emittable
-from ..runtime.compiler import Compiler
 from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
 from ..sim.core import Sim, replica_key

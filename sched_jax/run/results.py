@@ -10,12 +10,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..backend import hosts
 from ..errors import InputError, check_choice
 from ..io.folders import check_writable, claimed, staged
 from ..io.versioned import DamagedError, damaged
 from ..report import breakdowns, replay, stats, table
 from ..report.page import OWN_FILES, Report
-from ..runtime import hosts
 from ..scenario.presets import differing_setting
 from .run_file import FORMAT_VERSION as FORMAT_VERSION
 from .run_file import RUN_FILE, read_run, write_run

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+from ..backend.digests import file_digest
 from ..io.versioned import damaged, read_versioned
-from ..runtime.digests import file_digest
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"

@@ -10,22 +10,22 @@ from typing import Any
 
 import jax
 
+from ..backend import hosts
+from ..backend.compiler import reusing_traces
 from ..errors import InputError, check_choice, check_flag
 from ..io.folders import claimed
 from ..learn.actor import Actor
 from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params
 from ..learn.goals import Goals
-from ..learn.policies import train_policy, trainer_for
 from ..learn.recipe import Recipe
 from ..learn.run import TrainArgs, checked_seed, training_and_validation
 from ..learn.tensorboard import tensorboard_writer
+from ..learn.train import train_policy, trainer_for
 from ..learn.trainer import Trainer
 from ..methods.meta.checkpoints import shipped_file
 from ..methods.meta.training import adapted_policy
 from ..registry import POLICIES, as_path, make_policy, names_where
 from ..report.progress import log
-from ..runtime import hosts
-from ..runtime.compiler import reusing_traces
 from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy

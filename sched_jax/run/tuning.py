@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+from ..backend.compiler import reusing_traces
 from ..errors import InputError, PolicyError, check_choice
 from ..learn.run import training_and_validation
 from ..registry import as_placer
-from ..runtime.compiler import reusing_traces
 from ..scenario.knobs import knobs_of, with_knobs
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy

@@ -6,12 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
-from jax import Array
-from jaxtyping import Float
 
-from ..cluster.cluster import Cluster
 from ..cluster.spec import CLUSTER_KEYS, MATRIX_KEY, ClusterSpec
 from ..errors import InputError, as_tuple, check_choice, check_flag, check_number, to_python
 from ..estimate.online import Online
@@ -19,18 +15,12 @@ from ..io import clusters
 from ..io.formats.records import ReadSpec
 from ..io.topologies.matrices import bandwidths_from_array
 from ..io.traces import read_trace
-from ..io.versioned import read_versioned
-from ..runtime.disk_cache import keep_compiled_programs
-from ..sim.effects import Effect
-from ..sim.job_models import job_model_of
-from ..sim.knowledge import Knowledge
+from ..sim.effects.base import Effect
 from ..sim.physics import PHYSICS, Physics
-from ..sim.state import World
 from ..sim.varying import BANDWIDTHS
 from ..workload import catalog
 from ..workload.custom import outline
 from ..workload.mixes import RECURRING
-from ..workload.sources import Workload, custom, generated, replayed
 from ..workload.spec import LOAD_RANGE, OWN_SIZES, WorkloadSpec
 from ..workload.tasks import task
 from .energy import EnergySpec
@@ -51,7 +41,6 @@ _WORTH_A_NOTE = (
 )
 _BANDWIDTHS = {key.removeprefix("cluster.") for key in BANDWIDTHS}
 _NETWORK_PHYSICS = {"network", "contention", "interference", "sharing", "slowdowns"}
-_MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
 _WITH_GENERATOR = {"generator", "model", "profiles", "step_time"}
 _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
     "model",
@@ -156,7 +145,7 @@ def make_scenario(
     )
     names_a_network = name or physics_name or named_keys & _BANDWIDTHS
     names_a_network = names_a_network or spec.step_time or spec.profiles  # which would go unused
-    if _has_durations(scenario) and not (names_a_network or physics.keys() & _NETWORK_PHYSICS):
+    if scenario.has_durations and not (names_a_network or physics.keys() & _NETWORK_PHYSICS):
         ideal = _changed("physics", PHYSICS["ideal"], physics).checked()
         scenario = dataclasses.replace(scenario, physics=ideal, unused_physics=scenario.physics)
     given = {"workload": workload, "physics": physics, "failures": failures, "tenants": tenants}
@@ -194,23 +183,6 @@ def _effects(effects: Mapping[str, Effect] | None) -> dict[str, Effect]:
         if not isinstance(effect, Effect):
             raise InputError(f"effects.{name} must be an instance of Effect, not {effect!r}")
     return given
-
-
-def _has_durations(scenario: Scenario) -> bool:
-    return scenario.trace is not None and bool(scenario.trace.jobs["duration"].notna().any())
-
-
-def _physics_note(physics: Physics) -> str:
-    if physics.network:
-        return (
-            "Placement slows jobs beyond their recorded durations, by the scenario's network. "
-            "physics=ideal keeps the recorded ones."
-        )
-    pauses = f", and pause for {physics.pause:g} s at each start" * bool(physics.pause)
-    return (
-        f"Jobs run for their recorded durations{pauses}. To let placement slow them, give a "
-        "scenario, a bandwidth or physics=full."
-    )
 
 
 def _has_users(scenario: Scenario) -> bool:
@@ -291,60 +263,3 @@ def _changed(section: str, part: Part, changes: Mapping[str, Any] | None) -> Par
     for key in given:
         check_choice(f"{section} key", key, [known.name for known in dataclasses.fields(part)])
     return dataclasses.replace(part, **given)
-
-
-def build(scenario: Scenario) -> tuple[World, Workload]:
-    keep_compiled_programs()
-    cluster, models = scenario.cluster.build(), catalog.shipped_models()
-    if scenario.workload.profiles is not None:
-        path = Path(str(scenario.workload.profiles)).expanduser()
-        content = read_versioned(path, "profiles", catalog.FORMAT_VERSION, "models")
-        models |= catalog.checked_models(content, str(path))
-    is_online, spec = scenario.knowledge == "online", scenario.workload
-    knowledge, predictor = scenario.estimator.split() if is_online else (Knowledge(), None)
-    if scenario.trace is not None:
-        workload = replayed(
-            scenario.trace, spec, models, cluster, scenario.load, scenario.resample, predictor
-        )
-    elif spec.generator is not None:
-        workload = custom(spec, models, cluster, scenario.load)
-    else:
-        assert scenario.load is not None
-        workload = generated(
-            spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
-        )
-    workload.notes.extend(scenario.cluster.notes)
-    if _has_durations(scenario):
-        workload.notes.append(_physics_note(scenario.physics))
-    world = World(
-        cluster,
-        job_model_of(workload.profiles),
-        workload.profiles,
-        scenario.physics.replace(slowdowns=Physics.slowdowns),  # so all tables share a program
-        workload.num_sizes,
-        knowledge,
-        workload.seats,
-        workload.models,
-        _excess(workload, cluster, scenario.physics.slowdowns),
-        own_effects=dict(scenario.effects),
-        production=scenario.failures.effects(scenario.cluster, workload.notes)
-        | scenario.energy.effects(workload.models, cluster.gpu_types, workload.notes),
-        time_scale=scenario.scale.time,
-    )
-    world, workload = scenario.tenants.applied(world, workload, scenario.trace)
-    return scenario.shift.applied(world, workload, scenario.physics.slowdowns)
-
-
-def _excess(workload: Workload, cluster: Cluster, gpu: str) -> Float[Array, "models models"] | None:
-    """None where no job is of a type that interferes, so that the effect then costs nothing."""
-    if not workload.models:
-        return None
-    excess = catalog.excess_slowdowns(workload.models, gpu)
-    if not np.asarray(excess)[np.unique(workload.table.request.model)].any():
-        return None
-    if (bays := cluster.has_gpu.shape[1]) > _MAX_SHARED_NODE:
-        raise InputError(
-            f"jobs that interfere need cluster.gpus_per_node of at most {_MAX_SHARED_NODE}, "
-            f"not {bays:,}"
-        )
-    return excess

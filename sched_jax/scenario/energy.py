@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from ..errors import InputError, check_choice, check_flag, check_number
-from ..sim.effects import Effect
-from ..sim.energy import Energy
+from ..sim.effects.base import Effect
+from ..sim.effects.energy import Energy
 from ..workload.catalog import shipped
 
 # The makers' rated power, for the types of GPU that Zeus did not measure.

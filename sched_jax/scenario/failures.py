@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ..backend.split import Split
 from ..cluster.spec import ClusterSpec
 from ..errors import InputError, check_count, check_flag, check_number
 from ..io.faults import MAX_FAULTS, read_faults
-from ..ops.split import Split
-from ..sim.effects import Effect
-from ..sim.failures import Checkpoints, RandomFaults, RecordedFaults
+from ..sim.effects.base import Effect
+from ..sim.effects.failures import Checkpoints, RandomFaults, RecordedFaults
 from ..workload.jobs import MAX_SECONDS
 
 _DAY = 86_400.0

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..backend.compiler import Compiler
 from ..cluster.cluster import Cluster
 from ..cluster.spec import BYTES_PER_GIGABIT
 from ..errors import InputError, as_tuple
-from ..runtime.compiler import Compiler
 from ..sim import programs
-from .building import build
 from .presets import SCENARIOS, Scenario
+from .simulator import build
 
 FORMAT_VERSION = 1
 _MOST_NODES_DRAWN = 1024

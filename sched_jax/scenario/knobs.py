@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..backend.option import Option
 from ..errors import InputError, as_tuple, check_choice, check_count, check_flag, check_number
 from ..io.versioned import damaged, read_versioned
-from ..nets.weights import Weights
-from ..ops.option import Option
-from ..placement.placers import ModelPlacer, Placer
+from ..placement.placers import ModelPlacer, NamedPlacer
+from ..policies.weights import Weights
 from ..sim.interface import Policy
 from .conf_files import read_conf
 from .presets import Scenario
@@ -88,7 +88,7 @@ def with_checked(prefix: str, record: Settings, changes: Mapping[str, Any]) -> S
 
 
 def _checked(key: str, value: Any, default: object, metadata: Mapping[str, Any]) -> object:
-    if isinstance(default, Placer) and isinstance(value, ModelPlacer):
+    if isinstance(default, NamedPlacer) and isinstance(value, ModelPlacer):
         return value
     if isinstance(default, Option):
         return default.named(value)

@@ -10,8 +10,8 @@ from ..policies.quotas import Quotas
 from ..sim.interface import Policy
 from ..sim.state import World
 from ..workload.sources import Workload
-from .building import build
 from .presets import Scenario
+from .simulator import build
 
 
 def build_for(scenario: Scenario, policies: Mapping[str, Policy]) -> tuple[World, Workload]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..cluster.spec import ClusterSpec
 from ..estimate.online import Online
-from ..sim.effects import Effect
+from ..sim.effects.base import Effect
 from ..sim.physics import Physics
 from ..workload.spec import WorkloadSpec
 from ..workload.trace import Trace
@@ -47,6 +47,11 @@ class Scenario:
     conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
     # The physics that it would have had, if it has none only because its trace gives durations.
     unused_physics: Physics | None = None
+
+    @property
+    def has_durations(self) -> bool:
+        """Whether the jobs come from a trace that says how long they ran."""
+        return self.trace is not None and bool(self.trace.jobs["duration"].notna().any())
 
     @property
     def has_own_jobs(self) -> bool:

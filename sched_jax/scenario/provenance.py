@@ -17,13 +17,13 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ..backend.digests import PREFIX, as_numpy, captured, file_digest, value_digest
+from ..backend.option import Option
+from ..backend.pytree import PyTreeNode
 from ..cluster.layout import Layout
-from ..nets.weights import Digested
-from ..ops.option import Option
-from ..ops.pytree import PyTreeNode
 from ..placement.own import Placer
-from ..runtime.digests import PREFIX, as_numpy, captured, file_digest, value_digest
-from ..sim.effects import Effect
+from ..policies.weights import Digested
+from ..sim.effects.base import Effect
 from ..sim.interface import Policy
 from ..workload.step_time import StepTimeModel
 from .conf_files import CONF

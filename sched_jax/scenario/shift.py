@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..errors import InputError, check_choice, check_count, check_number
-from ..sim.effects import Interference
+from ..sim.effects.base import Interference
 from ..sim.state import World
 from ..workload.catalog import SLOWDOWN_TABLES, excess_slowdowns
 from ..workload.jobs import MAX_SECONDS

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from ..ops.rows import for_each, get_row
+from ..backend.rows import for_each, get_row
 from .interface import IDLE
 
 Total = TypeVar("Total")

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..backend.rows import gather, get_row
 from ..cluster.cluster import Cluster
 from ..errors import PolicyError
-from ..ops.rows import gather, get_row
 from ..workload.mapping import MAPPERS
 from ..workload.servers import MAX_SERVERS, ServerRequest
 from .changes import fold_changes

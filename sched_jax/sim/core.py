@@ -12,13 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, Integer, PRNGKeyArray
 
+from ..backend.native import kernel
+from ..backend.pytree import PyTreeNode
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
-from ..ops.pytree import PyTreeNode
-from ..runtime.native import kernel
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from . import applying, engine, metrics, varying
+from . import dispatch, engine, metrics, varying
 from .decisions import observe
 from .derivatives import undifferentiable
 from .interface import Observation, Policy
@@ -208,7 +208,7 @@ class Sim(PyTreeNode):
         """
         with jax.enable_x64(False):
             found = metrics.on_device(state.jobs, state.state, self.world)
-            found |= applying.metrics(self.world, state.state.effects)
+            found |= dispatch.metrics(self.world, state.state.effects)
             shown = {name: jnp.where(state.finished, found[name], jnp.nan) for name in found}
             return shown | {"decisions": found["decisions"], "finished": state.finished}
 
@@ -236,6 +236,6 @@ def effect_metrics(world: World, source: Source) -> list[str]:
 
     def at_start() -> dict[str, Array]:
         begun = Sim(world, source, 32).init(Policy(), jax.random.key(0))  # type: ignore[no-untyped-call]
-        return applying.metrics(world, begun.state.effects)
+        return dispatch.metrics(world, begun.state.effects)
 
     return list(jax.eval_shape(at_start)) if world.has_added_effects else []

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int, PRNGKeyArray
 
+from ..backend.rows import gather
+from ..backend.segments import add_at, segment_reduce
 from ..cluster.cluster import FLEET_GPUS
-from ..ops.rows import gather
-from ..ops.segments import add_at, segment_reduce
 from .changes import fold_changes
 from .checks import check_form, find_fault
 from .interface import Decision, Observation, Policy

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ..ops.lanes import Flag, highest_of_lanes, is_serial, select, when, while_any
-from ..ops.rows import first_true, get_row, least
-from ..ops.split import Split
+from ..backend.lanes import Flag, highest_of_lanes, is_serial, select, when, while_any
+from ..backend.rows import first_true, get_row, least
+from ..backend.split import Split
 from ..workload.jobs import Jobs
-from . import applying
+from . import dispatch
 from .decisions import apply, ask, observe
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
@@ -58,7 +58,7 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         end=Split.of(jnp.zeros_like(jobs.duration)),
         accounts=empty_account(world, jobs.duration.shape),
     )
-    state = applying.start(world, state, key)
+    state = dispatch.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
     seen = observe(world, state)
     return state.replace(
@@ -158,7 +158,7 @@ def _step(
     state = admit(world, policy.services(), jobs, retire(state, done))
     # Effects wait for the jobs that a full window holds back, so that its size changes nothing.
     is_settled = active & ~_is_admitting(jobs, state) & (state.fault == Fault.NONE)
-    return applying.act(world, state, is_settled), tape
+    return dispatch.act(world, state, is_settled), tape
 
 
 def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State) -> State:
@@ -166,7 +166,7 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.decisions)
         informed = state.replace(beliefs=world.knowledge.learn(world, state))
         decided = apply(world, *ask(world, policy, informed, key), policy.services().mapper)
-        return applying.after_stops(world, state, decided, planned=True)
+        return dispatch.after_stops(world, state, decided, planned=True)
 
     return when(due, decide, state)
 
@@ -182,7 +182,7 @@ def _rates(world: World, policy: Policy, state: State) -> Rates:
         )
     else:
         rates = ideal_rates(world, slots, state.rates)
-    return applying.scaled(world, state, rates)
+    return dispatch.scaled(world, state, rates)
 
 
 def _with_speeds_checked(state: State, ready: Bool[Array, ""]) -> State:
@@ -208,7 +208,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         to_end = jnp.where(running, jnp.minimum(to_end, to_limit), to_end)
     to_arrival = time_to_arrival(jobs, state.arrived, state.now)
     soonest = least(to_end)
-    to_other = jnp.minimum(soonest, jnp.maximum(applying.time_to_wake(world, state), INSTANT))
+    to_other = jnp.minimum(soonest, jnp.maximum(dispatch.time_to_wake(world, state), INSTANT))
     # A fault stops the clock, so that the error can say when it happened.
     nothing_ahead = jnp.isinf(jnp.minimum(to_arrival, to_other)) | (state.fault != Fault.NONE)
     arrival_next = ~nothing_ahead & (to_arrival <= jnp.maximum(to_other, 0) + INSTANT)
@@ -242,7 +242,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     return state.replace(
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),
         slots=slots,
-        effects=applying.accrued(world, state, elapsed),
+        effects=dispatch.accrued(world, state, elapsed),
         impatience=jnp.where(nothing_ahead, _PATIENCE + 1, impatience),
         stranded_gpu_time=state.stranded_gpu_time.plus(_stranded_gpus(world, state) * elapsed),
     ), done

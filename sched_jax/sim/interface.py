@@ -8,8 +8,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ..backend.pytree import PyTreeNode
 from ..cluster.cluster import Cluster
-from ..ops.pytree import PyTreeNode
 from ..workload.jobs import Request
 from ..workload.pipeline import Pipeline, Wiring
 

@@ -5,16 +5,14 @@ tensor groups. Its profile holds the numbers, and its job model turns them into 
 other sizes and steps.
 """
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float
 
-from ..ops.rows import gather
-from ..ops.segments import segment_reduce
-from ..ops.split import Split
+from ..backend.rows import gather
+from ..backend.segments import segment_reduce
+from ..backend.split import Split
 from ..workload.hybrid import Hybrid
 from ..workload.jobs import Jobs
 from ..workload.mapping import with_best_seconds
@@ -23,42 +21,10 @@ from ..workload.pipeline import Pipeline, Wiring
 from ..workload.profile import Profile
 from ..workload.servers import MAX_SERVERS, ServerProfile, speed_terms, weighted
 from .interface import Servers, Services, Stages
-from .network import PlacedSteps, Placement, snap_to_one
+from .network import snap_to_one
+from .placed import PlacedSteps, Placement
 from .stages import PipelineStep, on_slowest_link, pipeline_step
-from .state import Facts, Slots, State, World
-
-P = TypeVar("P")
-
-
-@dataclass(frozen=True)
-class JobModel(Generic[P]):
-    """The questions that the engine asks about jobs whose profile is a `P`."""
-
-    has_stages: ClassVar[bool] = False
-
-    def on_arrival(self, world: World, services: Services, facts: Facts, profile: P) -> Facts:
-        """Fills in one job's ideal run time, its traffic and its speeds at other sizes."""
-        raise NotImplementedError
-
-    def ideal_run_time(self, world: World, slots: Slots, profile: P) -> Float[Array, " slots"]:
-        """Gives each job's run time at its present size, if it were alone and ideally placed."""
-        raise NotImplementedError
-
-    def steps(self, world: World, slots: Slots, profile: P, placement: Placement) -> PlacedSteps:
-        """Describes each job's training step where it is placed, for the network to time."""
-        raise NotImplementedError
-
-    def roles(self, world: World, state: State, profile: P) -> dict[str, Any]:
-        """Gives the fields of an observation that only this kind of job has."""
-        return {}
-
-    def takes_batch(self, profile: P, batch: Float[Array, " slots"]) -> Bool[Array, "*slots"]:
-        """Says whether a policy may give each job this batch size in place of its request."""
-        return jnp.array(False)
-
-    def retimed(self, world: World, pacing: Pacing, jobs: Jobs) -> tuple[P, Float[Array, " jobs"]]:
-        """Gives the profiles and the jobs' durations after the world's bandwidths have changed."""
-        return world.profiles, jobs.duration
+from .state import Facts, JobModel, Slots, State, World
 
 
 class Ring(JobModel[Profile]):

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.rows import gather
-from ..ops.split import Split
+from ..backend.rows import gather
+from ..backend.split import Split
 from ..workload.jobs import Jobs, Request
 from .state import INSTANT, ROUNDING, State, World
 

@@ -3,53 +3,23 @@
 Parameter servers join their job's ring for this purpose, so that it loads the same links.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..backend.lanes import is_serial, when
+from ..backend.rows import gather, get_row, update_rows
+from ..backend.segments import segment_reduce
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
-from ..ops.lanes import is_serial, when
-from ..ops.rows import gather, get_row, update_rows
-from ..ops.segments import segment_reduce
 from .interface import IDLE
+from .placed import Placement
 from .rings import Edge, Rings, trace_rings
 from .sharing import added_sending_time, damped_square, others_sending
 from .state import Rates, Slots, World
 
 _ROUNDING = 2e-6
 _SPARSE = 6  # slots for each GPU, from which a CPU core gathers the running jobs first
-
-
-class Placement(NamedTuple):
-    """Where the jobs' tasks are."""
-
-    gpu_job: Int[Array, "nodes bays"]
-    server_job: Int[Array, "nodes seats"] | None
-    gpu_stage: Int[Array, "nodes bays"] | None
-    balanced: bool  # whether a job's parameters are spread evenly over its servers
-    rings: Rings
-    nodes: Int[Array, " slots"]  # that each job spans, or 0 if it has only one
-
-
-class StepTime(Protocol):
-    @property
-    def edge_bytes(self) -> Float[Array, " slots"]: ...
-
-    def seconds(self, bandwidth: Float[Array, " slots"]) -> Float[Array, " slots"]: ...
-
-
-class PlacedSteps(NamedTuple):
-    """What a job model tells the network about each placed job."""
-
-    step: StepTime
-    num_steps: Float[Array, " slots"] | float = 1.0  # in the job's ideal run time
-    slowness: Float[Array, " slots"] | float = 1.0  # as in `Rates`
-    node_bytes: Float[Array, " slots"] | None = None  # in a step; None: the same over each NIC
-    on_fixed_shares: Callable[[], Float[Array, " slots"]] | None = None  # the step's seconds
 
 
 def placed_rates(

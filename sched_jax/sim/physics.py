@@ -4,8 +4,8 @@ import dataclasses
 
 from flax import struct
 
+from ..backend.pytree import PyTreeNode
 from ..errors import check_choice, check_flag, check_number
-from ..ops.pytree import PyTreeNode
 from ..workload.catalog import SLOWDOWN_TABLES
 
 SHARING_RULES = ("queue", "additive")

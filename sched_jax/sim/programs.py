@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
-from ..runtime.devices import for_each_replica, on_each_device, side_by_side
-from ..runtime.native import kernel
-from ..runtime.packing import Packed, pack, unpack
+from ..backend.devices import for_each_replica, on_each_device, side_by_side
+from ..backend.native import kernel
+from ..backend.packing import Packed, pack, unpack
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import core, engine

@@ -15,11 +15,11 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Integer
 
+from ..backend.lanes import is_serial
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row, listed, set_row
+from ..backend.segments import COMBINE, Reduction, ring_predecessor, segment_reduce
 from ..cluster.cluster import NIC_LEVEL, Cluster
-from ..ops.lanes import is_serial
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row, listed, set_row
-from ..ops.segments import COMBINE, Reduction, ring_predecessor, segment_reduce
 
 Tree = TypeVar("Tree")
 _LOAD_UNITS = 2.0**18  # loads are summed in fixed point, so that their order cannot matter

@@ -11,16 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..backend import hosts
+from ..backend.compiler import Compiler
+from ..backend.devices import bytes_of_a_device, on_cpu, usable_cores
+from ..backend.packing import Packed, pack
 from ..errors import InputError, PolicyError
-from ..runtime import hosts
-from ..runtime.compiler import Compiler
-from ..runtime.devices import bytes_of_a_device, on_cpu, usable_cores
-from ..runtime.packing import Packed, pack
 from ..workload.custom import Custom
 from ..workload.jobs import Jobs
 from ..workload.pacing import exact
 from ..workload.sources import Source
-from . import applying, programs
+from . import dispatch, programs
 from .core import Sim
 from .interface import Policy
 from .metrics import Outcome, measure
@@ -49,7 +49,7 @@ _FAULTS = {
 }
 _FAULTS_OF_PARTS = {
     Fault.EVENT_TIME: "an effect's next_event is NaN, or is still due after "
-    f"{applying.MAX_EVENTS_AT_ONCE:,} calls of its on_event",
+    f"{dispatch.MAX_EVENTS_AT_ONCE:,} calls of its on_event",
     Fault.SPEED: "an effect or the step-time model made the speed of job number {job} negative, "
     "infinite or NaN",
 }
@@ -200,7 +200,7 @@ class Runner:
         outcome = measure(jobs, state, self.world, self.trim)
         if self.world.has_added_effects:
             with jax.enable_x64(False):
-                found = jax.vmap(lambda own: applying.metrics(self.world, own))(state.effects)
+                found = jax.vmap(lambda own: dispatch.metrics(self.world, own))(state.effects)
             outcome.metrics.update({key: np.asarray(found[key], np.float64) for key in found})
         outcome = self.add_metrics(name, replicas[:count], outcome)
         if self.job_replicas is None:

@@ -5,7 +5,7 @@ import heapq
 import jax
 import numpy as np
 
-from ..runtime.compiler import Compiler
+from ..backend.compiler import Compiler
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
 from . import programs

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import for_each, gather, get_row
+from ..backend.segments import segment_reduce
 from ..cluster.cluster import Cluster
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import for_each, gather, get_row
-from ..ops.segments import segment_reduce
 from ..workload.mapping import MAPPERS
 from ..workload.pipeline import MAX_STAGES, Pipeline, Wiring, following, previous
-from .network import Placement
+from .placed import Placement
 from .rings import Edge
 from .state import Slots, World
 

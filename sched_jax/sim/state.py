@@ -2,26 +2,26 @@
 
 import enum
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from ..cluster.cluster import Cluster
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
 from ..workload.curves import Curve
-from ..workload.jobs import Request
-from .effects import Effect, Interference, Rounds, Shifting
+from ..workload.jobs import Jobs, Request
+from ..workload.pacing import Pacing
+from .effects.base import Effect, Interference, Rounds, Shifting
 from .interface import Decision, Observation, Services
-from .knowledge import Knowledge
 from .physics import Physics
+from .placed import PlacedSteps, Placement
 
-if TYPE_CHECKING:
-    from .job_models import JobModel
-
+P = TypeVar("P")
 INSTANT = 1e-3  # events closer than this, in seconds, happen together
 ROUNDING = 1e-6  # of a time that is kept in float32
 
@@ -34,7 +34,7 @@ class World(PyTreeNode):
     profiles: Any  # by model, of the kind that the job model reads
     physics: Physics
     num_sizes: int = struct.field(pytree_node=False)  # GPU counts in the widest elastic range
-    knowledge: Knowledge = Knowledge()
+    knowledge: "Knowledge" = struct.field(default_factory=lambda: Knowledge())
     seats: int = struct.field(pytree_node=False, default=0)  # for parameter servers, on a node
     models: tuple[str, ...] = struct.field(pytree_node=False, default=())  # their names
     # Speed alone over speed beside another model, less 1. No policy is shown it.
@@ -216,3 +216,49 @@ def empty_account(world: World, shape: tuple[int, ...]) -> Account:
     zero, none = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
     killed = none > 0 if world.physics.kill_at_limit else None
     return Account(Split.of(zero), Split.of(zero), none, zero, zero, zero, killed)
+
+
+class Knowledge(PyTreeNode):
+    """The oracle, which hides nothing. Estimators override all three methods."""
+
+    def init(self, world: World, state: State) -> Any:
+        """Beliefs about an empty cluster; they are resized with the window, like a memory."""
+        return ()
+
+    def learn(self, world: World, state: State) -> Any:
+        """The beliefs, given what has become observable since the last decision."""
+        return state.beliefs
+
+    def show(self, state: State, truth: Observation) -> Observation:
+        return truth
+
+
+@dataclass(frozen=True)
+class JobModel(Generic[P]):
+    """The questions that the engine asks about jobs whose profile is a `P`."""
+
+    has_stages: ClassVar[bool] = False
+
+    def on_arrival(self, world: World, services: Services, facts: Facts, profile: P) -> Facts:
+        """Fills in one job's ideal run time, its traffic and its speeds at other sizes."""
+        raise NotImplementedError
+
+    def ideal_run_time(self, world: World, slots: Slots, profile: P) -> Float[Array, " slots"]:
+        """Gives each job's run time at its present size, if it were alone and ideally placed."""
+        raise NotImplementedError
+
+    def steps(self, world: World, slots: Slots, profile: P, placement: Placement) -> PlacedSteps:
+        """Describes each job's training step where it is placed, for the network to time."""
+        raise NotImplementedError
+
+    def roles(self, world: World, state: State, profile: P) -> dict[str, Any]:
+        """Gives the fields of an observation that only this kind of job has."""
+        return {}
+
+    def takes_batch(self, profile: P, batch: Float[Array, " slots"]) -> Bool[Array, "*slots"]:
+        """Says whether a policy may give each job this batch size in place of its request."""
+        return jnp.array(False)
+
+    def retimed(self, world: World, pacing: Pacing, jobs: Jobs) -> tuple[P, Float[Array, " jobs"]]:
+        """Gives the profiles and the jobs' durations after the world's bandwidths have changed."""
+        return world.profiles, jobs.duration

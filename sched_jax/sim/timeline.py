@@ -8,11 +8,11 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..backend.lanes import Flag, first_lane, while_any
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, set_row
+from ..backend.split import Split
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ..ops.lanes import Flag, first_lane, while_any
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, set_row
-from ..ops.split import Split
 from .interface import IDLE
 from .state import State
 

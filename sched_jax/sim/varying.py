@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ..cluster.spec import BYTES_PER_GIGABIT
 from ..errors import InputError, as_tuple, check_choice, check_number
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
 from ..workload.generate import Generator
 from ..workload.pacing import exact, with_durations
 from ..workload.replay import Replay

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.lanes import Flag, is_serial, while_any
-from ..ops.rows import first_true, for_each, gather, get_row, set_row, update_rows
-from ..ops.segments import occurring
-from ..ops.split import Split
+from ..backend.lanes import Flag, is_serial, while_any
+from ..backend.rows import first_true, for_each, gather, get_row, set_row, update_rows
+from ..backend.segments import occurring
+from ..backend.split import Split
 from ..workload.jobs import Jobs
 from .interface import IDLE, Services
 from .state import Facts, Slots, State, World, empty_account

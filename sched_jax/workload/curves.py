@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Real
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 
 THRESHOLD = 0.004  # of the initial loss
 NOISE = 0.005  # standard deviation of each epoch's reported loss

@@ -10,13 +10,13 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Int, PRNGKeyArray
 
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather
+from ..backend.split import Split
 from ..errors import InputError, check_choice, check_count
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather
-from ..ops.split import Split
 from .jobs import MAX_JOBS, MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
 from .pacing import Pacing, product, stretch
-from .terms import Terms
+from .terms import JobTerms
 
 JobsFn = Callable[[PRNGKeyArray], Mapping[str, Any]]
 
@@ -96,7 +96,7 @@ class Custom(PyTreeNode):
     num_gpus: int  # of the cluster
     function: JobsFn = struct.field(pytree_node=False)
     num_jobs: int = struct.field(pytree_node=False)
-    terms: Terms = Terms()  # the function's own columns go before them
+    terms: JobTerms = JobTerms()  # the function's own columns go before them
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
         """Draws a replica's jobs. If any is invalid, all get a negative `origin` and never fit."""

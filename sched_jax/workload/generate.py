@@ -8,14 +8,14 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather
-from ..ops.split import Split
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather
+from ..backend.split import Split
 from .curves import draw_curve, mean_epochs
 from .jobs import MAX_SECONDS, MIN_SECONDS, TARGET_PER_DURATION, Jobs
 from .pacing import Pacing, seconds_at_load
 from .recurring import OTHERWISE_SIGMA, RERUN_SHARE
-from .terms import Terms
+from .terms import JobTerms
 
 ARRIVALS = ("poisson", "daily", "bursty")
 DURATIONS = ("lognormal", "pareto", "exponential")
@@ -56,7 +56,7 @@ class Generator(PyTreeNode):
     converge: bool = struct.field(pytree_node=False, default=False)  # jobs have loss curves
     deadlines: bool = struct.field(pytree_node=False, default=False)  # and priorities and targets
     shift: tuple[Float[Array, " kinds"], float] | None = None  # later shares, and from what time
-    terms: Terms = Terms()
+    terms: JobTerms = JobTerms()
 
     def draw(self, key: PRNGKeyArray, replica: Int[Array, ""]) -> Jobs:
         # One call for all the randomness: each further one costs compile time.

@@ -3,8 +3,8 @@
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from .curves import Curve
 from .servers import ServerRequest
 

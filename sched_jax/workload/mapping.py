@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ..ops.lanes import select
-from ..ops.rows import first_best, first_true, for_each, get_row, set_row
+from ..backend.lanes import select
+from ..backend.rows import first_best, first_true, for_each, get_row, set_row
 from .pipeline import MAX_STAGES, Counts, Pipeline, Wiring, previous
 
 Offers = Int[Array, " nodes"]  # the job's GPUs on each node

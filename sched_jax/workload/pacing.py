@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from ..ops.pytree import PyTreeNode
-from ..ops.split import Split
+from ..backend.pytree import PyTreeNode
+from ..backend.split import Split
 from .jobs import TARGET_PER_DURATION, Jobs
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather
 from ..cluster.cluster import NIC_LEVEL, Cluster
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather
 
 MAX_STAGES = 8
 Counts = Int[Array, "*nodes stages"]  # a mapping: the workers of each stage on each node

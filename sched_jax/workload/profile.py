@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..backend.pytree import PyTreeNode
 from ..cluster.cluster import Cluster
-from ..ops.pytree import PyTreeNode
 
 _BATCHES_TRIED = 12
 

@@ -6,10 +6,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..ops.lanes import select
-from ..ops.pytree import PyTreeNode
-from ..ops.rows import gather, get_row
-from ..ops.split import Split
+from ..backend.lanes import select
+from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather, get_row
+from ..backend.split import Split
 from .generate import accumulate
 from .jobs import Jobs
 from .pacing import Pacing, product, quotient, stretch

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from .profile import Step
 
 MAX_SERVERS = 16  # of one job

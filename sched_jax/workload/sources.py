@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from ..backend.compiler import Compiler
+from ..backend.split import Split
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_choice
-from ..ops.split import Split
-from ..runtime.compiler import Compiler
 from . import recurring
 from .catalog import Model, with_assumed_speeds
 from .custom import MAX_SIZES, Custom, outline
@@ -28,7 +28,7 @@ from .replay import Replay
 from .servers import MAX_SERVERS, ServerProfile, ServerRequest
 from .spec import WorkloadSpec
 from .tables import rigid_jobs, ring_jobs, server_jobs, timed_by_model
-from .terms import Terms
+from .terms import JobTerms
 from .trace import Trace
 
 Source = Generator | Replay | Custom
@@ -205,7 +205,7 @@ def generated(
         durations=law,
         converge=spec.sizes in (*WITH_TARGETS, "parameter_server"),
         deadlines=spec.sizes in WITH_TARGETS,
-        terms=Terms(
+        terms=JobTerms(
             None,
             float(spec.deadline_share) or None,
             spec.limit_accuracy and float(spec.limit_accuracy),

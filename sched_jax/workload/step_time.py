@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from ..backend.pytree import PyTreeNode
 from ..errors import InputError
-from ..ops.pytree import PyTreeNode
 from .profile import Profile, Step
 
 

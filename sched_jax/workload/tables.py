@@ -9,11 +9,11 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Bool
 
+from ..backend.compiler import guarded_jit
+from ..backend.rows import gather
+from ..backend.split import Split
 from ..cluster.cluster import Cluster
 from ..errors import InputError, check_choice
-from ..ops.rows import gather
-from ..ops.split import Split
-from ..runtime.compiler import guarded_jit
 from .catalog import Model, shipped, to_profiles
 from .jobs import TARGET_PER_DURATION, Jobs, Request
 from .profile import Profile

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ..ops.pytree import PyTreeNode
+from ..backend.pytree import PyTreeNode
 from .jobs import MAX_SECONDS, Request
 
 # A deadline over the job's duration, fitted to Chronus's trace: a lognormal, cut to this range.
@@ -14,7 +14,7 @@ _LEAST_ACCURACY = 0.02  # of a time limit, which is the duration divided by it
 _MINUTE = 60.0
 
 
-class Terms(PyTreeNode):
+class JobTerms(PyTreeNode):
     """The laws that they are drawn from. Where one is None, the jobs have no such column."""
 
     tenant_shares: Float[Array, " tenants"] | None = None

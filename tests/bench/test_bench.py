@@ -19,13 +19,20 @@ from jax import lax
 from matrix import exhaustive
 
 from sched_jax import InputError, Results
-from sched_jax.bench import accelerator, agreement, counting, gpu_cost, interfaces, scale
-from sched_jax.bench.timing import Timing, cold_compilation
-from sched_jax.runtime.compiler import Compiler
+from sched_jax.backend.compiler import Compiler
+from sched_jax.experiments.bench import (
+    accelerator,
+    agreement,
+    counting,
+    gpu_cost,
+    interfaces,
+    scale,
+)
+from sched_jax.experiments.bench.timing import Timing, cold_compilation
 
 WITHOUT_HYDRA = (
     "import runpy, sys; sys.modules['hydra'] = sys.modules['omegaconf'] = None; "
-    "runpy.run_module('sched_jax.bench', run_name='__main__')"
+    "runpy.run_module('sched_jax.experiments.bench', run_name='__main__')"
 )
 
 
@@ -64,7 +71,7 @@ def test_effects_are_timed_off_and_on(command, monkeypatch):
         results = type("Results", (), {"replicas": pd.DataFrame({"decisions": [1]})})
         return Timing(results, 0, 1 + len(run.world.effects) + (run.world.quotas is not None))
 
-    monkeypatch.setattr("sched_jax.bench.effects.time_comparison", made_up)
+    monkeypatch.setattr("sched_jax.experiments.bench.effects.time_comparison", made_up)
     assert command("bench", "parts=[effects]")[1].count(" 5.00x") == 2
 
 

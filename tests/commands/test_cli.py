@@ -11,7 +11,7 @@ import pytest
 
 import sched_jax as sj
 from sched_jax import cli
-from sched_jax.papers import ranking
+from sched_jax.experiments.papers import ranking
 from sched_jax.scenario.presets import SCENARIOS
 
 ROWS = [("007", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("cpu", 3, 0, 5)]
@@ -140,7 +140,9 @@ def test_train_writes_a_checkpoint_that_simulate_and_train_go_on_from(command, t
 
 
 def test_leaderboard(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("sched_jax.papers.ranking.runnable_policies", lambda _: ["fifo", "optimus"])
+    monkeypatch.setattr(
+        "sched_jax.experiments.papers.ranking.runnable_policies", lambda _: ["fifo", "optimus"]
+    )
     assert command("leaderboard", "replicas=8", "out=boards")[0] == 0
     rows = (tmp_path / "boards/pollux.md").read_text().splitlines()
     assert [row.split()[1] for row in rows if "±" in row] == ["optimus", "fifo"]
@@ -176,7 +178,9 @@ def test_parallel_runs_share_a_gpus_memory(command, monkeypatch, arguments, chos
 
 def test_an_encoding_stays_text(command, monkeypatch):
     seen = []
-    monkeypatch.setattr("sched_jax.experiments.inspect.run", lambda c: seen.append(c.read.encoding))
+    monkeypatch.setattr(
+        "sched_jax.experiments.commands.inspect.run", lambda c: seen.append(c.read.encoding)
+    )
     assert command("inspect", "read.encoding=1252")[0] == 0 and seen == ["1252"]
 
 

@@ -16,8 +16,8 @@ from test_cluster_files import TREE
 from test_formats import SACCT
 
 import sched_jax as sj
+from sched_jax.backend import memory
 from sched_jax.run.comparison import Comparison
-from sched_jax.runtime import memory
 
 ROWS = [("a", 0, 64, 100), ("b", 1, 64, 10), ("c", 2, 1, 5), ("d", 400, 2, 5)]
 RULE = "def widest(jobs):\n    return -1.0 * jobs.request.gpus\n"

@@ -10,7 +10,7 @@ from matrix import JOBS, steps_of
 
 import sched_jax as sj
 from sched_jax.estimate.convergence import fit_curve
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim.runner import Runner
 from sched_jax.workload.curves import MAX_EPOCHS, NOISE, draw_curve
 

@@ -101,6 +101,8 @@ def test_no_command_works_where_another_does(arguments, name, command, tmp_path)
 def test_commands_of_the_same_second_get_folders_of_their_own(command, monkeypatch):
     folders = set()
     monkeypatch.setattr("time.strftime", lambda *_: "noon")
-    monkeypatch.setattr("sched_jax.experiments.train.run", lambda config: folders.add(config.out))
+    monkeypatch.setattr(
+        "sched_jax.experiments.commands.train.run", lambda config: folders.add(config.out)
+    )
     assert command("train")[0] == command("train")[0] == 0
     assert len(folders) == 2

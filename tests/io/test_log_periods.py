@@ -7,7 +7,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.io.formats.records import ReadSpec
 from sched_jax.io.traces import read_trace
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 
 HOUR, DAY = 3600, 86_400
 BEGINS = pd.Timestamp("2025-03-03")

@@ -12,8 +12,8 @@ import sched_jax as sj
 from sched_jax.io import text
 from sched_jax.io.formats.records import ReadSpec
 from sched_jax.io.traces import read_trace
-from sched_jax.scenario.building import build
 from sched_jax.scenario.inspection import inspect
+from sched_jax.scenario.simulator import build
 
 HEADER = "job_id,submit_time,num_gpus,duration\n"
 CLEAN = HEADER + "007,0,1,1200.5\nb,90,2,3723\né,86400,4,30\n"

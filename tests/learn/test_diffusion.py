@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from sched_jax.learn.nets import diffusion
+from sched_jax.learn.nets.sets import Members
 from sched_jax.learn.task import TrainState, decayed
-from sched_jax.nets import diffusion
-from sched_jax.nets.sets import Members
 
 OPTIMISED = True
 MODES, UPPER_SHARE, SPREAD = (-1.0, 1.0), 0.7, 0.1

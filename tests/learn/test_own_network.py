@@ -13,14 +13,14 @@ from matrix import IS_EXHAUSTIVE, exhaustive
 from paths import ROOT, STORED
 
 import sched_jax as sj
+from sched_jax.backend.compiler import guarded_jit
 from sched_jax.learn.actor import Choices
 from sched_jax.learn.advantages import excess_costs, less_the_others
 from sched_jax.learn.episodes import Episodes
 from sched_jax.learn.losses import ppo_loss, soft_losses
-from sched_jax.learn.policies import Driver
 from sched_jax.learn.resuming import read_resume
 from sched_jax.learn.rollouts import Sample, _offer
-from sched_jax.runtime.compiler import guarded_jit
+from sched_jax.learn.train import Driver
 
 SOURCE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-network.md").read_text(), re.S)[1]
 SMALL = ["workload.jobs=32", "replicas=16"]

@@ -10,7 +10,7 @@ from test_own_network import SOURCE
 from test_trainers import TRAINERS, Unlucky, train
 
 from sched_jax.learn import resuming
-from sched_jax.learn.policies import Driver
+from sched_jax.learn.train import Driver
 
 DARS = "policy=dars workload.jobs=16 cluster.nodes=8 replicas=32 train.episodes=128"
 DARS += " train.clone_updates=200 train.rate=0.02 train.window=16 train.validations=1"

@@ -5,7 +5,7 @@ import pytest
 from paths import STORED
 
 import sched_jax as sj
-from sched_jax.papers.ranking import ranked_in
+from sched_jax.experiments.papers.ranking import ranked_in
 from sched_jax.placement.by_forecast import ByForecast
 from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import runnable_policies

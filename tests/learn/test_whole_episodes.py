@@ -7,6 +7,7 @@ import pytest
 from test_own_network import sizer
 
 import sched_jax as sj
+from sched_jax.backend.compiler import guarded_jit
 from sched_jax.learn.advantages import Critics, advantages
 from sched_jax.learn.episodes import Episodes, Totals
 from sched_jax.learn.goals import Goal
@@ -15,7 +16,6 @@ from sched_jax.learn.recipe import Recipe
 from sched_jax.learn.rollouts import Rollout, Steps
 from sched_jax.learn.unfinished import ranked_last, validation_losses
 from sched_jax.methods.dars.terms.task import Mix, Scheduling
-from sched_jax.runtime.compiler import guarded_jit
 
 IN_ROUNDS = sj.make_scenario("pollux_paper", workload={"jobs": 16})
 

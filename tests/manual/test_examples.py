@@ -12,9 +12,9 @@ from test_formats import SACCT
 from test_own_network import SOURCE as SIZER
 
 import sched_jax as sj
-from sched_jax.bench import suite
+from sched_jax.experiments.bench import suite
+from sched_jax.experiments.papers import gallery
 from sched_jax.learn.episodes import Episodes
-from sched_jax.papers import gallery
 from sched_jax.run import comparison
 from sched_jax.scenario import building as scenario
 from sched_jax.scenario.knobs import TUNED
@@ -94,7 +94,7 @@ def test_commands(page, command, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(Episodes, "run", begin)
-    monkeypatch.setattr("sched_jax.experiments.train.tune", begin)
+    monkeypatch.setattr("sched_jax.experiments.commands.train.tune", begin)
     monkeypatch.setattr(gallery, "computed", begin)
     monkeypatch.setattr(suite, "one_core", begin)
     monkeypatch.setattr(suite, "check_agreement", begin)

@@ -5,8 +5,8 @@ from paths import ROOT
 
 sys.path.append(str(ROOT))
 
-from remake import steps
-from remake.__main__ import run
+from sched_jax.experiments.remake import steps
+from sched_jax.experiments.remake.__main__ import run
 
 
 def test_it_goes_on_after_a_kill_and_repeats_a_step_whose_inputs_changed(tmp_path):

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 import sched_jax as sj
+from sched_jax.experiments.papers import asrpt as study
+from sched_jax.experiments.papers.asrpt_delay import virtual_ends
 from sched_jax.io.traces import read_trace
-from sched_jax.papers import asrpt as study
-from sched_jax.papers.asrpt_delay import virtual_ends
 from sched_jax.registry import at_home_in
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.workload.prediction import Predictor, identify
 
 HEADER = "job_id,submit_time,num_gpus,duration,model"

@@ -17,7 +17,7 @@ from sched_jax.methods.meta.checkpoints import read_placer
 from sched_jax.methods.meta.clusters import RealCluster
 from sched_jax.methods.meta.exploring import Explorer
 from sched_jax.methods.meta.loop import Loop
-from sched_jax.methods.meta.prospects import Surroundings
+from sched_jax.methods.meta.node_features import Surroundings
 from sched_jax.methods.meta.recipe import Recipe
 from sched_jax.methods.meta.samples import Samples
 from sched_jax.placement.placers import Need

@@ -16,8 +16,8 @@ from sched_jax.methods.dars.terms import network
 from sched_jax.methods.dars.terms.exact_knapsack import best_sizes
 from sched_jax.methods.dars.terms.projection import NUM_TERMS, Terms, decode, encode
 from sched_jax.methods.dars.terms.view import closeness_of
-from sched_jax.nets.weights import Weights
 from sched_jax.policies.knapsack import Offer
+from sched_jax.policies.weights import Weights
 
 NODES = 6
 CLUSTER = {"nodes": NODES, "gpus_per_node": 4, "nodes_per_rack": 2, "gpu_type": ("t4", "v100")}

@@ -17,15 +17,15 @@ from test_dars import busy
 
 import sched_jax as sj
 from sched_jax.cluster.spec import ClusterSpec
+from sched_jax.experiments.papers.dars_allocation import study
+from sched_jax.experiments.papers.experiment import Setup
+from sched_jax.experiments.papers.stages import STAGES
 from sched_jax.learn.checkpoints import read_network_file
-from sched_jax.methods.dars.allocation.judging import merit
+from sched_jax.methods.dars.allocation.best_of_k import merit
 from sched_jax.methods.dars.allocation.masking import MOST_MASKED, mask_jobs
 from sched_jax.methods.dars.allocation.picture import draw_allocations
 from sched_jax.methods.dars.allocation.policy import AllocationDars
 from sched_jax.methods.dars.checkpoints import shipped_file
-from sched_jax.papers.dars_allocation import study
-from sched_jax.papers.experiment import Setup
-from sched_jax.papers.stages import STAGES
 from sched_jax.placement.forecast import forecast
 from sched_jax.policies.queue import Queue
 

@@ -9,14 +9,14 @@ import pytest
 from matrix import exhaustive
 
 import sched_jax as sj
+from sched_jax.experiments.papers.dars import study
+from sched_jax.experiments.papers.experiment import Setup
 from sched_jax.learn import episodes
 from sched_jax.learn.evolve import Evolution
 from sched_jax.learn.resuming import read_resume
 from sched_jax.methods.dars.terms.projection import NUM_TERMS
 from sched_jax.methods.dars.terms.task import Mix, Scheduling
-from sched_jax.papers.dars import study
-from sched_jax.papers.experiment import Setup
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim.core import Sim
 
 SMALL = {"workload": {"jobs": 16}, "cluster": {"nodes": 8}}

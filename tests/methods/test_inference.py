@@ -12,13 +12,13 @@ from paths import STORED
 from test_interference import FRAIL, HARDY, HEAVY, beside
 
 import sched_jax as sj
+from sched_jax.experiments.papers import meta as study
 from sched_jax.learn.evolve import Evolution
 from sched_jax.methods.meta.belief import Belief
 from sched_jax.methods.meta.checkpoints import read_placer
+from sched_jax.methods.meta.node_features import Surroundings
 from sched_jax.methods.meta.placers import Network
-from sched_jax.methods.meta.prospects import Surroundings
 from sched_jax.methods.meta.samples import Samples
-from sched_jax.papers import meta as study
 from sched_jax.placement.placers import Need
 from sched_jax.workload import catalog
 

@@ -17,7 +17,7 @@ from sched_jax.io import tensors
 from sched_jax.learn.resuming import read_resume
 from sched_jax.learn.task import TrainState
 from sched_jax.methods.dars.checkpoints import write_weights
-from sched_jax.nets.weights import Weights
+from sched_jax.policies.weights import Weights
 from sched_jax.run.comparison import Comparison
 
 RUN = STORED / "dars_v1"

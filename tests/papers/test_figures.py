@@ -15,7 +15,7 @@ from matplotlib.figure import Figure as Picture
 from paths import ROOT, trained_file
 
 from sched_jax import make_policy
-from sched_jax.papers import (
+from sched_jax.experiments.papers import (
     asrpt_mapping,
     claims,
     computing,
@@ -24,9 +24,9 @@ from sched_jax.papers import (
     meta_runs,
     networks,
 )
-from sched_jax.papers.catalogue import FIGURES
-from sched_jax.papers.experiment import Setup
-from sched_jax.papers.meta_samples import FewSamples
+from sched_jax.experiments.papers.catalogue import FIGURES
+from sched_jax.experiments.papers.experiment import Setup
+from sched_jax.experiments.papers.meta_samples import FewSamples
 from sched_jax.report import plots
 from sched_jax.report.charts import Chart, Panel
 from sched_jax.run.comparison import Comparison

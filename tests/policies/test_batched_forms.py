@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
-from sched_jax.ops import lanes, rows
-from sched_jax.placement.placers import PLACERS, Placer
+from sched_jax.backend import lanes, rows
+from sched_jax.placement.placers import PLACERS, NamedPlacer
 from sched_jax.policies.greedy import grow_by_gain
 from sched_jax.policies.knapsack import Offer, choose
 from sched_jax.policies.queue import Queue
@@ -111,7 +111,7 @@ def test_place(cluster):
             return jnp.pad(by_job, (0, seen.num_slots - slots))
 
         own = seen.replace(gpu_job=holder, gpus=padded(held), link_load=load)
-        return sj.place(own, padded(gpus), Placer(placer), padded(kind) if types > 1 else None)
+        return sj.place(own, padded(gpus), NamedPlacer(placer), padded(kind) if types > 1 else None)
 
     placed = both_forms(place, holder, held, gpus, load, placer[:, 0], kind).reshape(CASES, 1, -1)
     fits = gpus.sum(axis=1) <= has_gpu.sum()

@@ -26,8 +26,8 @@ from matrix import (
 )
 
 import sched_jax as sj
+from sched_jax.backend import emittable
 from sched_jax.bound.replicas import lower_bounds
-from sched_jax.runtime import emittable
 from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.

@@ -7,7 +7,7 @@ from matrix import runner, scenario
 
 import sched_jax as sj
 from sched_jax.policies.merging import merged
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 
 OPTIMISED = True  # since the optimiser is what could round the two programs differently
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import sched_jax as sj
-from sched_jax.fitting.power import fit_power
+from sched_jax.experiments.fitting.power import fit_power
 from sched_jax.io.faults import read_faults
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.workload.catalog import shipped
 
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")

@@ -279,7 +279,7 @@ def test_a_read_key_names_its_runs_and_keys_added_since_name_none(sweep, trace_f
 
 def test_a_digest_is_the_same_in_another_process():
     value = "[{'a', 'b', 'c', 'd'}, lambda x: x in {'e', 'f', 'g'}, range(3)]"
-    code = f"from sched_jax.runtime.digests import value_digest; digest = value_digest({value})"
+    code = f"from sched_jax.backend.digests import value_digest; digest = value_digest({value})"
     other = subprocess.check_output([sys.executable, "-c", code + "; print(digest)"], text=True)
     exec(code, here := {})
     assert other.strip() == here["digest"]

@@ -8,11 +8,11 @@ import pytest
 from observations import decide, observation
 
 import sched_jax as sj
-from sched_jax.fitting.gavel import fit_types
+from sched_jax.experiments.fitting.gavel import fit_types
 from sched_jax.methods.meta.placers import Greedy, Network, initial_params
 from sched_jax.methods.meta.slowdown import SlowdownModel
-from sched_jax.scenario.building import build
-from sched_jax.sim.effects import crowding
+from sched_jax.scenario.simulator import build
+from sched_jax.sim.effects.base import crowding
 from sched_jax.workload import catalog, tasks
 
 TABLE = catalog.shipped()["slowdowns"]

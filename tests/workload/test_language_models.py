@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import sched_jax as sj
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim import engine
 from sched_jax.sim.network import placed_rates
 from sched_jax.workload import layouts

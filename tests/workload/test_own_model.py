@@ -5,8 +5,8 @@ import pytest
 from paths import STORED
 
 import sched_jax as sj
-from sched_jax.fitting.catalog import fit_own_model
-from sched_jax.scenario.building import build
+from sched_jax.experiments.fitting.catalog import fit_own_model
+from sched_jax.scenario.simulator import build
 
 HEADER = "gpus,nodes,local_batch,step_time"
 HARDWARE = {"name": "mine", "gpu_type": "t4", "inside_node_gbps": 16, "nic_gbps": 4.5}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import sched_jax as sj
-from sched_jax.papers import asrpt_mapping as study
-from sched_jax.scenario.building import build
+from sched_jax.experiments.papers import asrpt_mapping as study
+from sched_jax.scenario.simulator import build
 from sched_jax.sim import engine
 from sched_jax.sim.decisions import apply
 from sched_jax.sim.network import placed_rates

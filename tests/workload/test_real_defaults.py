@@ -5,7 +5,7 @@ import pytest
 
 import sched_jax as sj
 from sched_jax.run.comparison import Comparison
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 OPTIMISED = True

@@ -7,9 +7,9 @@ import pytest
 from observations import SLOTS, decide, observation, padded
 
 import sched_jax as sj
-from sched_jax.placement.placers import Placer
+from sched_jax.placement.placers import NamedPlacer
 from sched_jax.placement.servers import place_with_servers
-from sched_jax.scenario.building import build
+from sched_jax.scenario.simulator import build
 from sched_jax.sim.network import placed_rates
 from sched_jax.sim.window import empty_slots
 from sched_jax.workload import blocks
@@ -114,7 +114,7 @@ def test_drf_and_tetris_hand_out_pairs():
 )
 def test_placement(placer, asked, workers, servers):
     counts = (jnp.zeros(SLOTS, jnp.int32).at[0].set(count) for count in asked)
-    decision = jax.jit(place_with_servers)(jobs([1], [[1] * 5]), *counts, Placer.named(placer))
+    decision = jax.jit(place_with_servers)(jobs([1], [[1] * 5]), *counts, NamedPlacer.named(placer))
     assert (decision.gpu_job == 0).sum(axis=1).tolist() == workers
     assert (decision.server_job == 0).sum(axis=1).tolist() == servers
 

@@ -9,9 +9,9 @@ import pytest
 from matrix import exhaustive
 
 import sched_jax as sj
-from sched_jax.fitting.catalog import fit_catalog
-from sched_jax.fitting.pollux import MODELS as POLLUX_MODELS
-from sched_jax.scenario.building import build
+from sched_jax.experiments.fitting.catalog import fit_catalog
+from sched_jax.experiments.fitting.pollux import MODELS as POLLUX_MODELS
+from sched_jax.scenario.simulator import build
 from sched_jax.sim.programs import draw
 
 

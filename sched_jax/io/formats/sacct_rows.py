@@ -41,7 +41,7 @@ def _fits(name: str, cell: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     header: Sequence[str]  # ends with an empty name if each line ends with the delimiter
     delimiter: str
     split: Split
@@ -120,7 +120,7 @@ class Layout:
 
 
 def rows_of(
-    path: Path, lines: Iterator[Line], layout: Layout, notes: list[str]
+    path: Path, lines: Iterator[Line], layout: RowLayout, notes: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields each record's first line and its cells."""
     least, most, id_at = len(layout.names), len(layout.header), layout.id_at
@@ -150,7 +150,7 @@ def rows_of(
 
 
 def _mended(
-    path: Path, lines: Sequence[Line], layout: Layout, stray: list[int]
+    path: Path, lines: Sequence[Line], layout: RowLayout, stray: list[int]
 ) -> Iterator[tuple[int, list[str]]]:
     """Makes records of the lines between two ordinary ones. Adds those left over to `stray`."""
     at = 0
@@ -171,7 +171,7 @@ def _mended(
         at += used
 
 
-def _record(lines: Sequence[Line], layout: Layout) -> tuple[list[str] | None, int]:
+def _record(lines: Sequence[Line], layout: RowLayout) -> tuple[list[str] | None, int]:
     """Joins the first of `lines` until they make a record. Gives it, and how many were used."""
     text = ""
     for used, (_, line) in enumerate(lines, 1):

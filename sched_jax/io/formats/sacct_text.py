@@ -13,7 +13,7 @@ from ..table import HEADER_WITHIN_LINES, Table, gathered
 from ..text import lines_of
 from .records import ReadSpec
 from .sacct_fields import field_name, is_header, kept_fields
-from .sacct_rows import Layout, Split, rows_of
+from .sacct_rows import RowLayout, Split, rows_of
 
 _SAMPLE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d.*cpu=\d|cpu=\d.*\d{4}-\d\d-\d\dT\d\d:")
 
@@ -126,6 +126,6 @@ def read_table(path: Path, text: str, spec: ReadSpec, notes: list[str]) -> Table
             )
         names += [f"field{at}" for at in range(len(names), width)]
     kept = kept_fields(path, names)
-    layout = Layout(names, delimiter, split)
+    layout = RowLayout(names, delimiter, split)
     rows = rows_of(path, itertools.chain(head[start:], lines), layout, notes)
     return gathered(path, "sacct", kept, rows, delimiter)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_best, get_row, set_row
+from ...backend.pytree import PyTreeNode
+from ...backend.rows import first_best, get_row, set_row
 from ...placement.place import take_idle
 from ...policies.base import knob, mapper_knob
 from ...sim.interface import Decision, Observation, Policy, Services

@@ -10,7 +10,7 @@ import jax
 from ...errors import InputError, check_choice
 from ...io.tensors import shaped_like
 from ...learn.checkpoints import read_network_file, shapes_of, write_network_file
-from ...nets.weights import Weights
+from ...policies.weights import Weights
 from ...scenario.knobs import default_knobs, knobs_of, with_knobs
 from ...scenario.presets import Scenario
 from ...sim.interface import Policy

@@ -3,9 +3,9 @@
 import jax
 
 from ...learn.goals import Goals
-from ...learn.policies import train_policy
 from ...learn.recipe import Recipe
 from ...learn.run import TrainArgs, training_and_validation
+from ...learn.train import train_policy
 from ...scenario.knobs import knobs_of
 from .checkpoints import make_dars, space_of, untrained
 from .terms.training import train_terms

@@ -13,10 +13,10 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from ...nets.sets import times
-from ...ops.lanes import select
-from ...ops.pytree import PyTreeNode
-from ...ops.rows import get_row
+from ...backend.lanes import select
+from ...backend.pytree import PyTreeNode
+from ...backend.rows import get_row
+from ...learn.nets.sets import times
 from .samples import MEMBERS, Samples
 from .slowdown import SlowdownModel
 

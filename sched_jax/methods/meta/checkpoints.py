@@ -11,18 +11,18 @@ from ...errors import InputError
 from ...io.tensors import Arrays
 from ...io.versioned import damaged
 from ...learn.checkpoints import part_of, read_network_file, shapes_of, write_network_file
-from ...nets.weights import Params
-from ...placement.placers import ModelPlacer, Placer
+from ...placement.placers import ModelPlacer, NamedPlacer
 from ...policies.base import Heuristic
 from ...policies.forecaster import Forecaster
 from ...policies.priority import Priority, Rule
+from ...policies.weights import Params
 from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_knobs
 from ...scenario.presets import Scenario
 from ...sim.physics import Physics
 from ...workload import catalog
 from ...workload.mixes import RECURRING
 from .belief import Belief, Prior
-from .believing import Believing
+from .belief_placer import Believing
 from .placers import Greedy, Network, initial_params
 from .policy import Meta
 from .slowdown import SlowdownModel
@@ -59,7 +59,7 @@ def _read_believing(path: Path, types: list[str], arrays: Arrays) -> Believing:
     prior = part_of(arrays, "prior", Prior.shaped(types, rows, size), path)
     belief = part_of(arrays, "belief", Belief.initial(size), path)
     params = part_of(arrays, "params", shapes_of(initial_params), path)
-    return Believing(Placer.named("topology"), prior, belief, params)
+    return Believing(NamedPlacer.named("topology"), prior, belief, params)
 
 
 def read_placer(path: Path, name: str | None = None) -> Greedy | Believing:
@@ -100,12 +100,14 @@ def _plain_knobs(scenario: Scenario | None) -> dict[str, Any]:
 
 def with_plain_placer(placer: Believing, scenario: Scenario | None) -> Believing:
     name = _plain_knobs(scenario).get("placer", "topology")
-    return placer.replace(plain=Forecaster.placer if name == "forecaster" else Placer.named(name))
+    return placer.replace(
+        plain=Forecaster.placer if name == "forecaster" else NamedPlacer.named(name)
+    )
 
 
 def with_belief(scenario: Scenario, prior: Prior, params: Params, knobs: Mapping[str, Any]) -> Meta:
     """Makes `meta` from a prior and a network."""
-    placer = Believing(Placer.named("topology"), prior, Belief.initial(prior.size), params)
+    placer = Believing(NamedPlacer.named("topology"), prior, Belief.initial(prior.size), params)
     policy = allocator_of("meta", scenario, knobs)
     assert isinstance(policy, Meta)
     return policy.replace(placer=with_plain_placer(placer, scenario))

@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from ...errors import InputError
 from ...learn.episodes import Episodes, Plan, new_replicas, stacked
 from ...learn.unfinished import check_overflows, ranked_last
-from ...nets.weights import Params
 from ...policies.base import Heuristic
+from ...policies.weights import Params
 from ...sim.core import Sim
-from ...sim.knowledge import Knowledge
+from ...sim.state import Knowledge
 from .exploring import Candidate, Explorer
 from .placers import Network
 from .samples import MEMBERS, SAMPLE_NODES, Samples

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, UInt32
 
-from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_best, gather, get_row
-from ...ops.segments import segment_reduce
+from ...backend.pytree import PyTreeNode
+from ...backend.rows import first_best, gather, get_row
+from ...backend.segments import segment_reduce
 from ...placement.placers import ModelPlacer, Need, NextNode
 from ...policies.base import Heuristic
-from ...sim.effects import crowding
+from ...sim.effects.base import crowding
 from ...sim.interface import Decision, Observation, Policy, Services
+from .node_features import Surroundings
 from .placers import Network, one_worker
-from .prospects import Surroundings
 from .samples import Samples
 from .slowdown import SlowdownModel
-from .spread import SPREAD_FEATURES, Tenants, spread_of
+from .spread import SPREAD_FEATURES, Neighbours, spread_of
 
 
 class Steered(ModelPlacer):
@@ -119,7 +119,7 @@ class Explorer(Policy):
             return segment_reduce("add", ones, gpu_job.ravel(), observation.num_slots)
 
         gpus, rows = gpus_where(gpu_job >= 0), model.rows_of(observation.models, request.model)
-        tenants = Tenants.of(gpus, request.gpus, observation.traffic, observation.gpu_speed)
+        tenants = Neighbours.of(gpus, request.gpus, observation.traffic, observation.gpu_speed)
         features = spread_of(cluster, gpu_job, tenants)[0].features(cluster, gpus, tenants.demand)
 
         def predict(member: SlowdownModel) -> Array:

@@ -16,14 +16,14 @@ from ...learn.episodes import Episodes, Totals, new_replicas, stacked, training_
 from ...learn.evolve import Evolution
 from ...learn.run import Curve, Run, TrainArgs, training_and_validation
 from ...learn.unfinished import check_overflows, ranked_last
-from ...nets.weights import Params
+from ...policies.weights import Params
 from ...report.curves import write_curve
 from ...scenario.building import make_scenario
 from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
 from ...workload import catalog, tasks
 from .belief import Belief, Prior
-from .believing import Believing
+from .belief_placer import Believing
 from .checkpoints import with_belief
 from .loop import Loop
 from .placers import initial_params, no_correction

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray, UInt32
 
+from ...backend.pytree import PyTreeNode
 from ...errors import InputError, TrainingError
 from ...learn.episodes import training_sim
 from ...learn.run import training_and_validation
 from ...learn.task import Trainer, TrainState
-from ...nets.weights import Params
-from ...ops.pytree import PyTreeNode
 from ...policies.base import Heuristic
-from ...scenario.building import build
+from ...policies.weights import Params
 from ...scenario.matching import build_for
 from ...scenario.presets import Scenario
+from ...scenario.simulator import build
 from ...workload.generate import Generator
 from ...workload.tasks import FIRST_TRAINING_TASK, task
 from .clusters import Demand, Imagined, RealCluster, imagined

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ...ops.lanes import select
-from ...ops.pytree import PyTreeNode
-from ...ops.rows import first_best, first_true, gather, get_row, set_row
-from ...ops.segments import segment_reduce
+from ...backend.lanes import select
+from ...backend.pytree import PyTreeNode
+from ...backend.rows import first_best, first_true, gather, get_row, set_row
+from ...backend.segments import segment_reduce
 from ...sim.interface import Observation
 from .belief import LINK_TERMS
-from .believing import Believing
+from .belief_placer import Believing
 from .samples import SAMPLE_NODES, Samples
-from .spread import SPREAD_FEATURES, Tenants, spread_of
+from .spread import SPREAD_FEATURES, Neighbours, spread_of
 
 SPEED_ERROR = 0.03  # of a measurement's logarithm; the simulator's own speeds are exact
 _CANDIDATES = {None: 2, "directed": 8, "random": 1}  # jobs to choose from, by way of exploring
@@ -72,7 +72,7 @@ def choose_probe(
         return segment_reduce("add", counts, gpu_job.ravel(), observation.num_slots)
 
     gpus, rows = by_job(is_held), placer.model.rows_of(observation.models, request.model)
-    tenants = Tenants.of(gpus, request.gpus, observation.traffic, observation.gpu_speed)
+    tenants = Neighbours.of(gpus, request.gpus, observation.traffic, observation.gpu_speed)
     spread = spread_of(cluster, gpu_job, tenants)[0]
     features = spread.features(cluster, gpus, tenants.demand).T
     features = jnp.where(jnp.arange(SPREAD_FEATURES) == LINK_TERMS, 0, features)

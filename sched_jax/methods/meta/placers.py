@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from ...nets.sets import Dense, Members
-from ...nets.weights import Digested, Params
-from ...ops.rows import first_best, get_row
+from ...backend.rows import first_best, get_row
+from ...learn.nets.sets import Dense, Members
 from ...placement.placers import ModelPlacer, Need, NextNode
+from ...policies.weights import Digested, Params
 from ...sim.interface import Observation
-from .prospects import Prospects, Surroundings
+from .node_features import Prospects, Surroundings
 from .slowdown import SlowdownModel
 
 FEATURES = 22

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from ...ops.lanes import when
+from ...backend.lanes import when
 from ...placement.migration import MAX_MIGRATIONS
 from ...policies.base import knob
 from ...policies.priority import Priority, Rule
@@ -14,13 +14,13 @@ from ...policies.queue import Queue
 from ...policies.waterfill import Waterfill
 from ...sim.interface import Decision, Observation
 from .belief import Belief
-from .believing import Believing
+from .belief_placer import Believing
 from .measuring import Probe, Watch, choose_probe
 from .samples import Samples
 from .slowdown import SlowdownModel
 
 
-class Memory(NamedTuple):
+class MetaMemory(NamedTuple):
     queue: Queue
     news: tuple[Samples, Bool[Array, ""]]  # this decision's sample, and the evidence so far
     belief: Belief
@@ -41,13 +41,15 @@ class Meta(Waterfill):
     measure_every: int = knob(1, high=10**6)  # decisions; with 0 the belief never changes
     forgetting: float = knob(0.005, high=1)  # the share of its certainty that a sample first undoes
 
-    def init(self, observation: Observation) -> Memory | Queue:
+    def init(self, observation: Observation) -> MetaMemory | Queue:
         queue, placer = Queue.empty(observation.num_slots), self.placer
         if not isinstance(placer, Believing):
             return queue
         probe, belief = Probe.none(len(placer.prior.mean)), placer.belief
         news = (probe.sample, belief.has_evidence)
-        return Memory(queue, news, belief, placer.model, probe, Watch.of(observation), jnp.int32(0))
+        return MetaMemory(
+            queue, news, belief, placer.model, probe, Watch.of(observation), jnp.int32(0)
+        )
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
@@ -75,7 +77,9 @@ class Meta(Waterfill):
             lambda: choose_probe(observation, decision.gpu_job, informed, turn),
             Probe.none(len(placer.prior.mean)),
         )
-        return Memory(queue, (sample, has_evidence), belief, expected, probe, watch, turn), decision
+        return MetaMemory(
+            queue, (sample, has_evidence), belief, expected, probe, watch, turn
+        ), decision
 
     def _allocate(
         self, queue: Queue, observation: Observation, key: PRNGKeyArray

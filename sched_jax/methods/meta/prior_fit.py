@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
+from ...backend.compiler import guarded_jit
+from ...learn.nets.sets import Dense
 from ...learn.task import TrainState, decayed
-from ...nets.sets import Dense
-from ...nets.weights import Params
-from ...runtime.compiler import guarded_jit
+from ...policies.weights import Params
 from ...workload import catalog
 from .belief import LINK_TERMS, NOISE_TERMS, Belief, Prior
 from .samples import Samples

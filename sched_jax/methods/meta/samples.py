@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ...backend.compiler import guarded_jit
+from ...backend.pytree import PyTreeNode
 from ...learn.task import TrainState, decayed
-from ...nets.weights import Params
-from ...ops.pytree import PyTreeNode
-from ...runtime.compiler import guarded_jit
+from ...policies.weights import Params
 from .slowdown import GATE_WIDTH, SlowdownModel
 from .spread import SPREAD_FEATURES, SPREAD_TERMS
 

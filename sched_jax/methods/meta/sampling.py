@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, PRNGKeyArray
 
+from ...backend.compiler import guarded_jit
 from ...errors import InputError
 from ...learn.episodes import Episodes, Plan, new_replicas, stacked
-from ...runtime.compiler import guarded_jit
 from .belief import Belief, Prior
-from .believing import Believing
+from .belief_placer import Believing
 from .policy import Meta
 from .samples import Samples
 

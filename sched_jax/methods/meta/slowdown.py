@@ -10,12 +10,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from ...ops.pytree import PyTreeNode
-from ...ops.rows import gather
-from ...sim.effects import crowding
+from ...backend.pytree import PyTreeNode
+from ...backend.rows import gather
+from ...sim.effects.base import crowding
 from ...sim.network import ideal_rates
 from ...sim.state import Rates, State, World
-from .spread import SPREAD_FEATURES, SPREAD_TERMS, Tenants, spread_of
+from .spread import SPREAD_FEATURES, SPREAD_TERMS, Neighbours, spread_of
 
 GATE_WIDTH = 6
 _FEW = 2
@@ -71,7 +71,9 @@ class SlowdownModel(PyTreeNode):
     def rates(self, world: World, state: State) -> Rates:
         """Gives one member's speeds, in place of the engine's. Ideal speeds are taken as known."""
         slots, cluster, facts = state.slots, world.cluster, state.slots.facts
-        tenants = Tenants.of(slots.gpus, facts.request.gpus, facts.traffic, facts.profile.gpu_speed)
+        tenants = Neighbours.of(
+            slots.gpus, facts.request.gpus, facts.traffic, facts.profile.gpu_speed
+        )
         spread, load = spread_of(cluster, state.gpu_job, tenants)
         rows = self.rows_of(world.models, facts.request.model)
         slowdown = (1 + crowding(self.excess, cluster, state.gpu_job, rows)) * (

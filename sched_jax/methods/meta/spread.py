@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ...backend.pytree import PyTreeNode
 from ...cluster.cluster import NIC_LEVEL, Cluster
-from ...ops.pytree import PyTreeNode
 from ...sim.rings import Edge, Rings, trace_rings
 
 # The time that a narrower link adds, and that sharing it adds; further nodes; slower GPUs.
@@ -13,7 +13,7 @@ SPREAD_TERMS = 4
 SPREAD_FEATURES = SPREAD_TERMS + 1  # and the time that the job would spend sending anyway
 
 
-class Tenants(PyTreeNode):
+class Neighbours(PyTreeNode):
     """What a scheduler knows about the jobs in the slots without measuring them."""
 
     gpus: Int[Array, " slots"]
@@ -26,9 +26,9 @@ class Tenants(PyTreeNode):
         requested: Int[Array, " slots"],
         traffic: Float[Array, " slots"],
         gpu_speed: Float[Array, "slots types"],
-    ) -> "Tenants":
+    ) -> "Neighbours":
         demand = 2 * traffic * jnp.maximum(gpus - 1, 0) / requested
-        return Tenants(gpus, demand, gpu_speed.max(axis=1, keepdims=True) / gpu_speed)
+        return Neighbours(gpus, demand, gpu_speed.max(axis=1, keepdims=True) / gpu_speed)
 
     def sending(self, cluster: Cluster) -> Float[Array, "*slots"]:
         """Gives the share of a step that a job would spend sending across the widest NIC."""
@@ -67,7 +67,7 @@ class Spread(PyTreeNode):
 
 
 def spread_of(
-    cluster: Cluster, gpu_job: Int[Array, "nodes bays"], tenants: Tenants
+    cluster: Cluster, gpu_job: Int[Array, "nodes bays"], tenants: Neighbours
 ) -> tuple[Spread, Float[Array, " links"]]:
     """Gives the spread of each slot's job, and the load on each link."""
     (rings, load), sending = tenants.load_links(cluster, gpu_job), tenants.sending(cluster)

@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...backend import hosts
+from ...backend.digests import file_digest
 from ...errors import InputError
 from ...learn.checkpoints import CHECKPOINT_FILE, part_of, read_network_file
 from ...learn.resuming import inherited_keys
 from ...learn.run import Curve, Run, TrainArgs, training_and_validation
-from ...nets.weights import Params
 from ...policies.base import Heuristic
+from ...policies.weights import Params
 from ...report.curves import write_curve
-from ...runtime import hosts
-from ...runtime.digests import file_digest
-from ...scenario.building import build
 from ...scenario.presets import Scenario
 from ...scenario.provenance import versions
-from .believing import Believing
+from ...scenario.simulator import build
+from .belief_placer import Believing
 from .checkpoints import (
     allocator_of,
     make_learned,

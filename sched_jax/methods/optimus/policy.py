@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...ops.rows import gather, get_row
+from ...backend.rows import gather, get_row
 from ...policies.base import Elastic, Grant, by_arrival, knob
 from ...policies.greedy import grow_by_gain, speed_on
 from ...policies.knapsack import Offer, choose, sizes_and_speeds

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather, get_row, least, set_row
+from ....backend.segments import segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Topology
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import gather, get_row, least, set_row
-from ....ops.segments import segment_reduce
 from ....placement.forecast import Pace, forecast
 from ....sim.interface import IDLE, Observation
 

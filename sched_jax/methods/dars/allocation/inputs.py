@@ -8,8 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import gather, get_row, greatest
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather, get_row, greatest
 from ....placement.forecast import slowness_by_type
 from ....sim.interface import Observation
 from ....workload.jobs import Request
@@ -38,7 +38,7 @@ def stacked(features: Features) -> Float[Array, " features *options"]:
     return jnp.stack(jnp.broadcast_arrays(*map(bounded, features.values())), dtype=jnp.float32)
 
 
-class Job(PyTreeNode):
+class JobInputs(PyTreeNode):
     """The job whose turn it is."""
 
     turn: Int[Array, ""]
@@ -51,7 +51,7 @@ class Job(PyTreeNode):
     node_slowness: Float[Array, " nodes"]
 
     @staticmethod
-    def of(observation: Observation, turn: Int[Array, ""], slot: Int[Array, ""]) -> "Job":
+    def of(observation: Observation, turn: Int[Array, ""], slot: Int[Array, ""]) -> "JobInputs":
         request, remaining, scaling, slowness = get_row(
             (
                 observation.request,
@@ -64,4 +64,6 @@ class Job(PyTreeNode):
         by_node = gather(slowness, observation.cluster.gpu_type)
         per_gpu = scaling[0] / request.min_gpus
         remaining = jnp.maximum(remaining, 1)
-        return Job(turn, slot, request, remaining, per_gpu, greatest(scaling), slowness, by_node)
+        return JobInputs(
+            turn, slot, request, remaining, per_gpu, greatest(scaling), slowness, by_node
+        )

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import gather, get_row, greatest, set_row
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather, get_row, greatest, set_row
 from ....policies.queue import Queue
 from ....sim.interface import Observation
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ....nets.sets import Dense, times
+from ....learn.nets.sets import Dense, times
 
 WIDTH = 32
 

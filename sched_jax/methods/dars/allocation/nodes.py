@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ....backend.lanes import materialised, when
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather, get_row, greatest
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ....ops.lanes import materialised, when
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import gather, get_row, greatest
 from ....placement.forecast import Pace
 from .draft import Draft, Fabric
-from .inputs import Features, Job, stacked
+from .inputs import Features, JobInputs, stacked
 
 
-class Need(PyTreeNode):
+class NodeNeed(PyTreeNode):
     """What a job has chosen, and what it still lacks."""
 
     gpus: Int[Array, ""]
@@ -35,7 +35,12 @@ class Need(PyTreeNode):
 
 
 def node_features(
-    cluster: Cluster, fabric: Fabric, draft: Draft, job: Job, need: Need, masked: Int[Array, ""]
+    cluster: Cluster,
+    fabric: Fabric,
+    draft: Draft,
+    job: JobInputs,
+    need: NodeNeed,
+    masked: Int[Array, ""],
 ) -> Float[Array, "features nodes"]:
     bays, lacking, turn = cluster.node_size, need.lacking, job.turn
     held, free, opened = materialised((draft.held_by(turn), draft.free, draft.open_to(turn)), turn)

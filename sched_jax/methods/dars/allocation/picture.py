@@ -15,12 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from ....backend.compiler import guarded_jit
+from ....backend.devices import on_cpu
+from ....backend.lanes import select, serial
 from ....cluster.cluster import RACK_LEVEL
 from ....errors import InputError, check_count
-from ....ops.lanes import select, serial
 from ....report.plots import TWO_COLUMNS, new_figure
-from ....runtime.compiler import guarded_jit
-from ....runtime.devices import on_cpu
 from ....scenario.matching import build_for
 from ....scenario.presets import Scenario
 from ....sim.core import Episode, Sim

@@ -10,19 +10,19 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from ....backend.lanes import select
+from ....backend.pytree import PyTreeNode
 from ....errors import PolicyError
 from ....learn.actor import Actor
 from ....learn.goals import Objective
-from ....nets.weights import Weights
-from ....ops.lanes import select
-from ....ops.pytree import PyTreeNode
 from ....policies.base import knob, static_knob
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
+from ....policies.weights import Weights
 from ....sim.interface import Decision, Observation, Services
+from .best_of_k import merit
 from .draft import Draft, Fabric
 from .inputs import Inputs
-from .judging import merit
 from .masking import MOST_MASKED, Behind, mask_jobs
 from .network import Denoiser
 from .reverse import Reverse
@@ -31,7 +31,7 @@ from .reverse import Reverse
 Schedule = Callable[[Array], Array]
 
 
-class Memory(PyTreeNode):
+class AllocationMemory(PyTreeNode):
     queue: Queue
     decisions: Int[Array, ""]
 
@@ -51,8 +51,8 @@ class AllocationDars(Actor):
     def services(self) -> Services:
         return Services(self.adapt_batch, resizes=True)
 
-    def init(self, observation: Observation) -> Memory:
-        return Memory(Queue.empty(observation.num_slots), jnp.int32(0))
+    def init(self, observation: Observation) -> AllocationMemory:
+        return AllocationMemory(Queue.empty(observation.num_slots), jnp.int32(0))
 
     def logits(self, inputs: Inputs) -> Float[Array, " options"]:
         if self.params is None:
@@ -76,7 +76,9 @@ class AllocationDars(Actor):
             }
         )
 
-    def mask(self, memory: Memory, observation: Observation) -> tuple[Memory, Reverse, Draft]:
+    def mask(
+        self, memory: AllocationMemory, observation: Observation
+    ) -> tuple[AllocationMemory, Reverse, Draft]:
         """Masks the running allocation, and prepares the process that reveals it again."""
         work = work_left(observation)
         queue = memory.queue.sorted(observation.present, work, observation.arrival_rank)
@@ -85,7 +87,7 @@ class AllocationDars(Actor):
         goal = {"for_utility": self.objective.index, "bandwidth_weight": 4 * self.bandwidth_weight}
         behind, begins_step = Behind.of(observation, masked, work), self._begins_step(masked.count)
         return (
-            Memory(queue, memory.decisions + 1),
+            AllocationMemory(queue, memory.decisions + 1),
             Reverse(self, observation, fabric, masked, behind, goal, begins_step),
             Draft.of(observation, fabric, masked.slots, masked.count),
         )
@@ -105,15 +107,15 @@ class AllocationDars(Actor):
         return (self.revealed_after(count)[:, None] == jnp.arange(MOST_MASKED)).any(axis=0)
 
     def act(
-        self, memory: Memory, observation: Observation, key: PRNGKeyArray | None
-    ) -> tuple[Memory, Decision, Any]:
+        self, memory: AllocationMemory, observation: Observation, key: PRNGKeyArray | None
+    ) -> tuple[AllocationMemory, Decision, Any]:
         memory, reverse, start = self.mask(memory, observation)
         draft, choices = reverse.run(start, key, records=key is not None)
         return memory, _decision(reverse, draft.gpu_job(observation, reverse.masked.slots)), choices
 
     def decide(
-        self, memory: Memory, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Memory, Decision]:
+        self, memory: AllocationMemory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[AllocationMemory, Decision]:
         if self.samples == 1:
             return super().decide(memory, observation, key)
         memory, reverse, start = self.mask(memory, observation)

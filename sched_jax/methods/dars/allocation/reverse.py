@@ -9,22 +9,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int, PRNGKeyArray
 
+from ....backend.lanes import select, when
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import get_row, set_row
 from ....learn.actor import Actor, Choices
-from ....ops.lanes import select, when
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import get_row, set_row
 from ....placement.forecast import pace_of
 from ....sim.interface import Observation
 from .draft import FREE, Draft, Fabric
-from .inputs import Features, Inputs, Job, stacked
+from .inputs import Features, Inputs, JobInputs, stacked
 from .masking import MOST_MASKED, Behind, Masked
-from .nodes import Need, node_features, take_from
+from .nodes import NodeNeed, node_features, take_from
 from .sizes import Sizes, allowed_sizes, in_pools, size_options
 
 _RECORDED_NODES = 24  # choices of a node in one decision; training ignores any further ones
 
 
-class Progress(PyTreeNode):
+class ReverseState(PyTreeNode):
     # The allocation so far comes last. If a step reveals several jobs, it is preceded by the
     # allocation that the denoiser is shown, which lacks the other jobs of that step.
     drafts: tuple[Draft, ...]
@@ -51,29 +51,31 @@ class Reverse:
         """Reveals all jobs, or the first `turns`. Gives the allocation and the choices made."""
         record = self._blank_record(start) if records else None
 
-        def take_turn(turn: Array, progress: Progress) -> Progress:
+        def take_turn(turn: Array, progress: ReverseState) -> ReverseState:
             if self.begins_step is None:
                 return self._reveal(progress, turn, key)
             shown = select(get_row(self.begins_step, turn), *progress.drafts[::-1])
             after = self._reveal(progress.replace(drafts=(shown, progress.drafts[1])), turn, key)
             return after.replace(drafts=(shown, after.drafts[1]))
 
-        first = Progress((start,) * (1 if self.begins_step is None else 2), jnp.int32(0), record)
+        first = ReverseState(
+            (start,) * (1 if self.begins_step is None else 2), jnp.int32(0), record
+        )
         last = lax.fori_loop(0, self.masked.count if turns is None else turns, take_turn, first)
         return last.drafts[-1], last.record
 
-    def _sizes(self, shown: Draft, turn: Array) -> tuple[Job, Sizes]:
-        job = Job.of(self.observation, turn, get_row(self.masked.slots, turn))
+    def _sizes(self, shown: Draft, turn: Array) -> tuple[JobInputs, Sizes]:
+        job = JobInputs.of(self.observation, turn, get_row(self.masked.slots, turn))
         about = (get_row(self.behind, turn), self.masked.count, self.goal)
         return job, size_options(self.observation, self.fabric, shown, job, *about)
 
-    def _need(self, job: Job, sizes: Sizes, option: Array) -> Need:
+    def _need(self, job: JobInputs, sizes: Sizes, option: Array) -> NodeNeed:
         gpus, pool = get_row((sizes.gpus, sizes.pool), option)
         in_pool = get_row(in_pools(self.observation.cluster), pool)
         pace = pace_of(self.observation, job.slot, gpus)
-        return Need(gpus, gpus, in_pool, pace, jnp.full(len(in_pool), jnp.inf, jnp.float32))
+        return NodeNeed(gpus, gpus, in_pool, pace, jnp.full(len(in_pool), jnp.inf, jnp.float32))
 
-    def _node_inputs(self, shown: Draft, job: Job, sizes: Sizes, need: Need) -> Inputs:
+    def _node_inputs(self, shown: Draft, job: JobInputs, sizes: Sizes, need: NodeNeed) -> Inputs:
         cluster = self.observation.cluster
         context = jnp.append(sizes.context, stacked(need.context(cluster.node_size)))
         features = node_features(cluster, self.fabric, shown, job, need, self.masked.count)
@@ -94,7 +96,9 @@ class Reverse:
         kinds = jax.eval_shape(self.examples, draft)
         return tuple(map(blank, kinds, (MOST_MASKED, _RECORDED_NODES)))
 
-    def _reveal(self, progress: Progress, turn: Array, key: PRNGKeyArray | None) -> Progress:
+    def _reveal(
+        self, progress: ReverseState, turn: Array, key: PRNGKeyArray | None
+    ) -> ReverseState:
         seen, draft = self.observation, progress.drafts[-1]
         job, sizes = self._sizes(progress.drafts[0], turn)
         in_use = jnp.sum(seen.cluster.has_gpu.T & (draft.turn != FREE))
@@ -107,7 +111,7 @@ class Reverse:
         changes = ~get_row(sizes.is_keep, choice.chosen)
         changes &= (need.gpus > 0) | (get_row(draft.gpus, turn) > 0)
 
-        def update(progress: Progress, change: Callable[[Draft], Draft]) -> Progress:
+        def update(progress: ReverseState, change: Callable[[Draft], Draft]) -> ReverseState:
             drafts = when(changes, lambda: tuple(map(change, progress.drafts)), progress.drafts)
             return progress.replace(drafts=drafts)
 
@@ -121,8 +125,13 @@ class Reverse:
         return update(progress, lambda draft: draft.with_traffic(*traffic))
 
     def _take_node(
-        self, progress: Progress, need: Need, job: Job, sizes: Sizes, key: PRNGKeyArray | None
-    ) -> tuple[Progress, Need]:
+        self,
+        progress: ReverseState,
+        need: NodeNeed,
+        job: JobInputs,
+        sizes: Sizes,
+        key: PRNGKeyArray | None,
+    ) -> tuple[ReverseState, NodeNeed]:
         *shown, draft = progress.drafts
         inputs = self._node_inputs(progress.drafts[0], job, sizes, need)
         allowed = need.in_pool & (draft.open_to(job.turn) > 0)
@@ -143,7 +152,7 @@ def _folded(key: PRNGKeyArray | None, number: Array) -> PRNGKeyArray | None:
     return None if key is None else jax.random.fold_in(key, number)
 
 
-def _recorded(progress: Progress, kind: int, row: Array, choice: Choices) -> Progress:
+def _recorded(progress: ReverseState, kind: int, row: Array, choice: Choices) -> ReverseState:
     if progress.record is None:
         return progress
     record = list(progress.record)

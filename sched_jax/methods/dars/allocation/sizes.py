@@ -4,16 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ....backend.counts import divide_up
+from ....backend.lanes import materialised, select
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import first_true, gather, get_row, greatest
+from ....backend.segments import segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ....ops.counts import divide_up
-from ....ops.lanes import materialised, select
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import first_true, gather, get_row, greatest
-from ....ops.segments import segment_reduce
 from ....placement.forecast import pace_of
 from ....sim.interface import Observation
 from .draft import Draft, Fabric
-from .inputs import Features, Job, stacked
+from .inputs import Features, JobInputs, stacked
 from .masking import Behind
 
 # The options form a table. Its rows are the GPU types, and then any mix of them. These are its
@@ -43,7 +43,7 @@ def in_pools(cluster: Cluster) -> Bool[Array, "pools nodes"]:
     return (cluster.gpu_type == pools) | (pools == len(cluster.gpu_types))
 
 
-def _ladder(observation: Observation, job: Job, column: Array) -> Int[Array, " columns"]:
+def _ladder(observation: Observation, job: JobInputs, column: Array) -> Int[Array, " columns"]:
     """Lists the job's sizes that lie within a node or fill whole nodes, thinned if too many."""
     bays, request = observation.cluster.node_size, job.request
 
@@ -101,7 +101,7 @@ def size_options(
     observation: Observation,
     fabric: Fabric,
     draft: Draft,
-    job: Job,
+    job: JobInputs,
     behind: Behind,
     masked: Int[Array, ""],
     goal: Features,
@@ -229,7 +229,7 @@ def _speed_on(
 
 def _context(
     observation: Observation,
-    job: Job,
+    job: JobInputs,
     behind: Behind,
     later: Array,
     holds: Array,
@@ -286,7 +286,7 @@ def _context(
 
 
 def allowed_sizes(
-    cluster: Cluster, draft: Draft, job: Job, sizes: Sizes, others_run: Bool[Array, ""]
+    cluster: Cluster, draft: Draft, job: JobInputs, sizes: Sizes, others_run: Bool[Array, ""]
 ) -> Bool[Array, " options"]:
     """Rules out what no longer fits. A job may not wait if that would leave the cluster idle."""
     holds = get_row(draft.gpus, job.turn)

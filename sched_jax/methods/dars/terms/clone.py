@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
+from ....backend.compiler import guarded_jit
+from ....learn.nets.diffusion import denoising_errors
 from ....learn.task import TrainState, decayed
-from ....nets.diffusion import denoising_errors
-from ....nets.weights import Params
-from ....runtime.compiler import guarded_jit
+from ....policies.weights import Params
 from .experience import Experience, Task
 
 _BATCH = 32

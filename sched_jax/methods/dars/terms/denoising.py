@@ -12,14 +12,14 @@ from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ....backend.compiler import guarded_jit
+from ....backend.devices import on_cpu
+from ....backend.lanes import serial
+from ....backend.rows import gather
 from ....errors import check_count
 from ....learn.episodes import start_with_key
-from ....nets import diffusion
-from ....ops.lanes import serial
-from ....ops.rows import gather
+from ....learn.nets import diffusion
 from ....report.plots import TWO_COLUMNS, new_figure
-from ....runtime.compiler import guarded_jit
-from ....runtime.devices import on_cpu
 from ....scenario.matching import build_for
 from ....scenario.presets import Scenario
 from ....sim.core import Episode, Sim

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ....ops.lanes import Flag, highest_of_lanes, is_serial
-from ....ops.rows import first_true, gather, get_row, greatest, set_row
+from ....backend.lanes import Flag, highest_of_lanes, is_serial
+from ....backend.rows import first_true, gather, get_row, greatest, set_row
 from ....policies.knapsack import Offer
 
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
+from ....backend.pytree import PyTreeNode
+from ....learn.nets.diffusion import DenoiseFn
 from ....learn.task import PairedTask
-from ....nets.diffusion import DenoiseFn
-from ....nets.weights import Params
-from ....ops.pytree import PyTreeNode
+from ....policies.weights import Params
 
 Action = Float[Array, "agents width"]
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from ....backend.rows import gather
 from ....cluster.cluster import mean_over_nodes
-from ....nets.diffusion import DenoiseFn, embed_level
-from ....nets.sets import Dense, times
-from ....nets.weights import Params
-from ....ops.rows import gather
+from ....learn.nets.diffusion import DenoiseFn, embed_level
+from ....learn.nets.sets import Dense, times
+from ....policies.weights import Params
 from .projection import NUM_TERMS
 from .view import GOAL_FEATURES, JOB_FEATURES, NODE_FEATURES, View
 

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import get_row, update_rows
 from ....errors import PolicyError
 from ....learn.goals import Objective
-from ....nets import diffusion
-from ....nets.weights import Params, Weights
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import get_row, update_rows
+from ....learn.nets import diffusion
 from ....policies.base import knob, static_knob
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
+from ....policies.weights import Params, Weights
 from ....sim.interface import Decision, Observation, Policy, Services
 from . import network
 from .network import Rows
@@ -26,7 +26,7 @@ MAX_NODES = 1024  # it holds a node-by-node matrix
 SAMPLERS = ("ddim", "ddpm", "gaussian")
 
 
-class Memory(PyTreeNode):
+class TermsMemory(PyTreeNode):
     queue: Queue
     closeness: Float[Array, "nodes nodes"]
     # A job's noise is drawn once: new noise at each decision would resize it, at a pause a time.
@@ -57,22 +57,22 @@ class Dars(Policy):
     def services(self) -> Services:
         return Services(self.adapt_batch, one_gpu_type=True, resizes=True, max_nodes=MAX_NODES)
 
-    def init(self, observation: Observation) -> Memory:
+    def init(self, observation: Observation) -> TermsMemory:
         slots, cluster = observation.num_slots, observation.cluster
         closeness = without_padding(cluster, jnp.where(self.topology, closeness_of(cluster), 1))
         noise = jnp.zeros((slots, self.draws, NUM_TERMS + cluster.num_nodes), jnp.float32)
-        return Memory(Queue.empty(slots), closeness, noise)
+        return TermsMemory(Queue.empty(slots), closeness, noise)
 
     def decide(
-        self, memory: Memory, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Memory, Decision]:
+        self, memory: TermsMemory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[TermsMemory, Decision]:
         memory, view, standing = self.look(memory, observation, key)
         sample = self.sample(view, self.noise_of(memory, view))
         return memory, self.carry_out(memory, observation, standing, sample)
 
     def look(
-        self, memory: Memory, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Memory, View, Standing]:
+        self, memory: TermsMemory, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[TermsMemory, View, Standing]:
         def draw(slot: Array, noise: Array) -> tuple[Array, Array]:
             job_key = jax.random.fold_in(key, get_row(observation.arrival_rank, slot))
             return slot, jax.random.normal(job_key, noise.shape[1:])
@@ -86,7 +86,9 @@ class Dars(Policy):
         seen = observation.replace(link_load=observation.link_load * self.topology)
         return memory, *describe(seen, candidates(memory.queue, seen), memory.closeness, goal)
 
-    def noise_of(self, memory: Memory, view: View) -> Float[Array, "draws jobs terms_and_nodes"]:
+    def noise_of(
+        self, memory: TermsMemory, view: View
+    ) -> Float[Array, "draws jobs terms_and_nodes"]:
         by_job = view.members.map(
             lambda slot: get_row(memory.noise, slot), memory.queue.order[: len(view.jobs)]
         )
@@ -99,7 +101,7 @@ class Dars(Policy):
         return diffusion.sample(network.denoiser(self.params, view), noise, self.steps)
 
     def carry_out(
-        self, memory: Memory, observation: Observation, standing: Standing, sample: Rows
+        self, memory: TermsMemory, observation: Observation, standing: Standing, sample: Rows
     ) -> Decision:
         queue = candidates(memory.queue, observation)
         return Decision(project(observation, queue, standing, memory.closeness, sample))

@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 from jaxtyping import Float, PRNGKeyArray
 
+from ....backend.compiler import guarded_jit
 from ....learn.task import TrainState, decayed
-from ....nets.weights import Params
-from ....runtime.compiler import guarded_jit
+from ....policies.weights import Params
 from .experience import Experience, Task
 
 _DISCOUNT = 0.95

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ....backend.counts import divide_up
+from ....backend.rows import first_best, gather, get_row
 from ....cluster.cluster import mean_over_nodes
-from ....nets.sets import Members, times
-from ....ops.counts import divide_up
-from ....ops.rows import first_best, gather, get_row
+from ....learn.nets.sets import Members, times
 from ....placement.place import rearrange, take_nodes
 from ....placement.placers import Need
 from ....policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds

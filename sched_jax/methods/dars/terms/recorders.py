@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from ....nets.weights import Params, Weights
-from ....ops.rows import get_row
+from ....backend.rows import get_row
 from ....policies.knapsack import work_left
 from ....policies.waterfill import Waterfill
+from ....policies.weights import Params, Weights
 from ....sim.interface import Decision, Observation, Policy, Services
 from . import network
 from .network import Rows
-from .policy import Dars, Memory
+from .policy import Dars, TermsMemory
 from .projection import NUM_TERMS, Terms, encode
 from .view import Standing, View
 
@@ -54,7 +54,12 @@ class Explorer(Policy):
         return (memory, (view.replace(**by_job), sample[:RECORDED_JOBS])), decision
 
     def _act(
-        self, memory: Memory, seen: Observation, view: View, standing: Standing, key: PRNGKeyArray
+        self,
+        memory: TermsMemory,
+        seen: Observation,
+        view: View,
+        standing: Standing,
+        key: PRNGKeyArray,
     ) -> tuple[Rows, Decision]:
         sample = explore(self.dars, self.dars.params, view, key)
         return sample, self.dars.carry_out(memory, seen, standing, sample)
@@ -69,7 +74,12 @@ class Teacher(Explorer):
     rule: Waterfill
 
     def _act(
-        self, memory: Memory, seen: Observation, view: View, standing: Standing, key: PRNGKeyArray
+        self,
+        memory: TermsMemory,
+        seen: Observation,
+        view: View,
+        standing: Standing,
+        key: PRNGKeyArray,
     ) -> tuple[Rows, Decision]:
         rule, queue, work = self.rule, memory.queue, work_left(seen)
         rule = rule.replace(priority_exponent=jnp.maximum(rule.priority_exponent, view.goal[1]))

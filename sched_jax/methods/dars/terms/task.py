@@ -11,10 +11,10 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ....learn.episodes import Episodes, Plan, Totals, new_replicas, stacked
 from ....learn.goals import Objective
+from ....learn.nets.diffusion import DenoiseFn
 from ....learn.unfinished import check_overflows, ranked_last
-from ....nets.diffusion import DenoiseFn
-from ....nets.weights import Params, Weights
 from ....policies.waterfill import Waterfill
+from ....policies.weights import Params, Weights
 from . import network
 from .experience import Action, Experience
 from .policy import Dars

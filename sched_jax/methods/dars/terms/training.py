@@ -17,9 +17,9 @@ from ....learn.recipe import load_range
 from ....learn.run import Curve, Run, TrainArgs, progress_line, training_and_validation
 from ....learn.task import Trainer
 from ....learn.unfinished import check_overflows, validation_losses
-from ....nets.weights import Params, Weights
 from ....policies.base import knob, static_knob
 from ....policies.waterfill import Waterfill
+from ....policies.weights import Params, Weights
 from ....report.curves import write_curve
 from ....scenario.knobs import knobs_of, with_checked
 from ....scenario.matching import build_for

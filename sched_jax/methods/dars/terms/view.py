@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather, get_row, set_row
+from ....backend.segments import running_sums, segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ....nets.sets import Members, times
-from ....ops.pytree import PyTreeNode
-from ....ops.rows import gather, get_row, set_row
-from ....ops.segments import running_sums, segment_reduce
+from ....learn.nets.sets import Members, times
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
 from ....sim.interface import Observation

@@ -1,0 +1,150 @@
+"""The figures of DARS (Yuan et al., IEEE TMC 2025), and its claims."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from sched_jax.methods.dars.allocation.picture import draw_allocations, revealing_steps
+from sched_jax.methods.dars.allocation.policy import AllocationDars
+from sched_jax.methods.dars.terms.denoising import denoising_steps, draw_strip
+from sched_jax.methods.dars.terms.policy import Dars
+from sched_jax.registry import make_policy
+from sched_jax.report.charts import Chart, Panel
+from sched_jax.report.table import change
+from sched_jax.scenario.building import make_scenario
+from sched_jax.sim.interface import Policy
+
+from .claims import Claim, Paper, decided, falls, rises
+from .dars_allocation import COSTS, allocating
+from .experiment import Setup, figure
+from .networks import LEARNERS
+from .points import Point, mean, relative, samples
+
+if TYPE_CHECKING:
+    pass
+
+_SCENARIO, _RIVAL = "contended", "forecaster"  # the best heuristic there
+_SHARE = 1 / 8  # of the replicas, since one takes a second
+_METRICS = {
+    "Mean JCT": ("mean_jct", 1.0),
+    "Utility": ("utility", 1.0),
+    "Bandwidth": ("cross_rack_bytes", 1e12),
+}
+_UTILITY, _BYTES = "mean utility", "bytes across racks (TB)"
+_FRUGAL = "dars, for utility at bandwidth_weight=0.1"
+_NOTE = "In contended. Bars are 95% intervals over replicas."
+
+
+def _for_utility(setup: Setup, weight: float) -> Policy:
+    return allocating(setup, _SCENARIO, objective="utility", bandwidth_weight=weight)
+
+
+def _against_the_rival(setup: Setup, settings: Mapping[float, dict[str, Any]]) -> Iterator[Point]:
+    policies = {"dars": allocating(setup, _SCENARIO), _FRUGAL: _for_utility(setup, 0.1)}
+    policies[_RIVAL] = make_policy(_RIVAL, _SCENARIO)
+    for x, changes in settings.items():
+        runs = setup.scaled(_SHARE).run(_SCENARIO, policies, **changes)
+        for panel, (metric, unit) in _METRICS.items():
+            for name, rows in runs.items():
+                yield mean((panel, name, x), rows, metric, unit, (_RIVAL, runs[_RIVAL]))
+
+
+def _chart(x: str) -> Chart:
+    labels = ("mean JCT (s)", _UTILITY, _BYTES)
+    return Chart({panel: Panel(x, y) for panel, y in zip(_METRICS, labels, strict=True)}, 3)
+
+
+@figure("DARS against load", _chart("offered load (share of GPUs)"), _NOTE)
+def dars_load(setup: Setup) -> Iterator[Point]:
+    return _against_the_rival(setup, {load: {"load": load} for load in (0.4, 0.5, 0.63)})
+
+
+@figure("DARS against cluster size", _chart("GPUs"), f"It was trained on 256 GPUs. {_NOTE}")
+def dars_size(setup: Setup) -> Iterator[Point]:
+    nodes = (48, 64) if setup.is_quick else (48, 64, 96, 128)
+    return _against_the_rival(setup, {4 * n: {"cluster": {"nodes": n}} for n in nodes})
+
+
+@figure(
+    "DARS: a network trained with 32 steps, run with others",
+    Chart(
+        dict.fromkeys(COSTS, Panel("denoising steps", "change from one step (%)", log="x", level=0))
+    ),
+    _NOTE,
+)
+def dars_steps(setup: Setup) -> Iterator[Point]:
+    counts = (1, 4, 32) if setup.is_quick else (1, 2, 4, 8, 32)
+    runs = setup.scaled(_SHARE).run(
+        _SCENARIO, {steps: allocating(setup, _SCENARIO, steps=steps) for steps in counts}
+    )
+    for panel, metric in COSTS.items():
+        for steps, rows in runs.items():
+            yield relative((panel, "", steps), rows, ("one step", runs[1]), metric)
+
+
+@figure(
+    "DARS: utility against bandwidth",
+    Chart({"": Panel(_BYTES, _UTILITY)}),
+    f"{_NOTE} Only dars can keep a large job in one rack, by mixing GPU types.",
+)
+def dars_frontier(setup: Setup) -> Iterator[Point]:
+    ours = {weight: _for_utility(setup, weight) for weight in (0.0, 0.1, 0.5, 1.0)}
+    theirs = {x: make_policy(_RIVAL, _SCENARIO, traffic_penalty=x) for x in (4.0, 16.0, 64.0)}
+    names = ("dars, as its bandwidth_weight rises", f"{_RIVAL}, as its traffic_penalty rises")
+    for series, policies in zip(names, (ours, theirs), strict=True):
+        for knob, rows in setup.scaled(_SHARE).run(_SCENARIO, policies).items():
+            sent = mean(("", series, knob), rows, *_METRICS["Bandwidth"])
+            point = mean(("", series, sent["y"]), rows, "utility")
+            yield point | {"x_low": sent["low"], "x_high": sent["high"], "knob": str(knob)}
+
+
+@figure(
+    "DARS: learning curves, from random weights",
+    Chart({"": Panel("training episodes", "validation JCT against waterfill (%)", level=0)}),
+    "In pollux. Bars are 95% intervals over three seeds.",
+    reads_a_log=True,
+)
+def dars_learning(setup: Setup) -> Iterator[Point]:
+    curves = setup.networks.learning_curves().query("episodes > 0")
+    for (learner, episodes), rows in curves.groupby(["learner", "episodes"], sort=False):
+        ours, at = samples(1 + rows["mean_jct"]), ("", learner, episodes)
+        yield relative(at, ours, ("waterfill", ours.assign(value=1.0)), "value")
+
+
+def _beats_ppo_and_sac(table: pd.DataFrame) -> tuple[str, str]:
+    last = table[table["x"] == table["x"].iloc[-1]].set_index("series")
+    own, others = last.loc[next(iter(LEARNERS))], last.loc[["PPO", "SAC"]]
+    ours = f"{change(own)}; theirs {others['change'].min():+.1%}"
+    return ours, decided(own["high"] < others["low"].min(), own["low"] > others["high"].min())
+
+
+@figure("DARS: an allocation being denoised", draw_allocations, "One decision in contended.")
+def dars_allocation(setup: Setup) -> list[Point]:
+    dars = allocating(setup, _SCENARIO)
+    assert isinstance(dars, AllocationDars)
+    return list(revealing_steps(make_scenario(_SCENARIO), dars, setup.seed).to_dict("records"))
+
+
+@figure("DARS with space=terms: one decision", draw_strip, "In pollux.")
+def denoising(setup: Setup) -> list[Point]:
+    dars = setup.networks.policy("dars", "pollux", space="terms")
+    assert isinstance(dars, Dars)
+    return list(denoising_steps(make_scenario("pollux"), dars, setup.seed).to_dict("records"))
+
+
+FIGURES = [dars_learning, dars_load, dars_size, dars_steps, dars_frontier]
+FIGURES += [denoising, dars_allocation]
+PAPER = Paper(
+    "DARS",
+    "all but the idea and the two objectives. The best heuristic is tuned for mean JCT.",
+    [
+        Claim(
+            "Lower mean JCT than the best heuristic", dars_load, falls(("Mean JCT", "dars", "0.63"))
+        ),
+        Claim("More utility than it", dars_load, rises(("Utility", "dars", "0.63"))),
+        Claim("Fewer bytes across racks", dars_load, falls(("Bandwidth", _FRUGAL, "0.63"))),
+        Claim("A diffusion actor beats PPO and SAC", dars_learning, _beats_ppo_and_sac),
+        Claim("Run with 32 steps, it beats one step", dars_steps, falls(("Mean JCT", "", "32"))),
+    ],
+)

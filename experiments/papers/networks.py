@@ -1,0 +1,157 @@
+"""Finds the experiments' learned policies: in the shipped files, in a folder, or by training."""
+
+import itertools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sched_jax.backend.digests import file_digest, value_digest
+from sched_jax.errors import InputError
+from sched_jax.io.tensors import read_tensors
+from sched_jax.learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
+from sched_jax.learn.resuming import is_from_other_code, read_resume
+from sched_jax.methods.dars.checkpoints import network_for
+from sched_jax.methods.meta.checkpoints import shipped_file
+from sched_jax.methods.meta.policy import Meta
+from sched_jax.methods.meta.recipe import PRIORS
+from sched_jax.registry import POLICIES, make_policy
+from sched_jax.report.progress import log
+from sched_jax.run.training import train
+from sched_jax.scenario.building import make_scenario
+from sched_jax.scenario.provenance import versions
+from sched_jax.sim.interface import Policy
+
+from .stages import FIRST_STAGE, STAGES
+
+SHIPPED = Path(__file__).parent / "shipped"
+# The method, denoising steps and best rate of each learning curve. The rivals decide in one step.
+LEARNERS = {
+    "DARS, by PPO": ("ppo", 32, 0.008),
+    "DARS, by actor-critic": ("actor_critic", 32, 0.003),
+    "PPO": ("ppo", 1, 0.02),
+    "SAC": ("sac", 1, 0.001),
+}
+_SEEDS = (0, 1, 2)
+_CONTROL = {"episodes": 1600, "loads": [1, 2], "window": 32, "validations": 5}
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The checkpoints of `meta` that its experiments compare, by prior and training seed."""
+
+    paths: dict[tuple[str, int], Path]
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({seed for _, seed in self.paths})
+
+    def policy(self, prior: str, seed: int | None = None, scenario: Any = "interference") -> Meta:
+        path = self.paths[prior, self.seeds[0] if seed is None else seed]
+        policy = make_policy("meta", scenario, checkpoint=path)
+        assert isinstance(policy, Meta)
+        return policy
+
+    @staticmethod
+    def under(folder: Path) -> "Controls":
+        """Finds them in a folder. If it has only those of other methods, the shipped ones serve."""
+        trained = {}
+        for path in sorted(folder.rglob(CHECKPOINT_FILE)):
+            header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
+            if header["policy"] == "meta":
+                config = header["config"]
+                is_inferring = config["train"]["method"] == "inference"
+                trained[config["train"]["prior"] if is_inferring else "", config["seed"]] = path
+        found = Controls({key: path for key, path in trained.items() if key[0]})
+        if not trained or len(found.paths) != len(PRIORS) * len(found.seeds):
+            raise InputError(
+                f"controls={folder}: needs checkpoints of meta with each train.prior, for each of "
+                "their seeds; see docs/meta.md"
+            )
+        return found if found.paths else Shipped().controls()
+
+
+class Shipped:
+    """Gives the networks that ship with the package."""
+
+    def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
+        return make_policy(name, scenario, **knobs)
+
+    def learning_curves(self) -> pd.DataFrame:
+        """Gives DARS's validations, by learner and seed."""
+        return pd.read_csv(SHIPPED / "dars_curves.csv")
+
+    def controls(self) -> Controls:
+        paths = {(prior, 0): SHIPPED / f"{prior}_interference.safetensors" for prior in PRIORS}
+        return Controls(paths | {("learned", 0): shipped_file("meta")})
+
+
+@dataclass(frozen=True)
+class Retrained(Shipped):
+    """Trains each network on first use, under `folder`, and goes on from there after a kill."""
+
+    folder: Path
+
+    def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
+        if name == "dars":
+            space = make_policy(name, scenario, **knobs).space  # type: ignore[attr-defined]
+            knobs["checkpoint"] = self._network(*network_for(space, scenario))
+        elif POLICIES[name].trainer:
+            home = scenario if (name, scenario) in STAGES else "interference"
+            knobs["checkpoint"] = self._network(name, home)
+        return make_policy(name, scenario, **knobs)
+
+    def learning_curves(self) -> pd.DataFrame:
+        curves, goal = [], {"space": "allocation", "objective": "jct", "bandwidth_weight": 0}
+        for (learner, (method, steps, rate)), seed in itertools.product(LEARNERS.items(), _SEEDS):
+            recipe = _CONTROL | {"method": method, "rate": rate}
+            options = {"knobs": goal | {"steps": steps}, "recipe": recipe}
+            label = f"curves/{method}_{steps}_{seed}"
+            path = self._train(label, "dars", "pollux", replicas=64, seed=seed + 1, **options)
+            curve = pd.read_csv(path.with_name("curve.csv"))[["episodes", "seconds", "mean_jct"]]
+            curves.append(curve.assign(learner=learner, seed=seed + 1))
+        return pd.concat(curves, ignore_index=True)
+
+    def controls(self) -> Controls:
+        for prior, seed in itertools.product(PRIORS, _SEEDS):
+            label = f"controls/{prior}_{seed}"
+            self._train(label, "meta", "interference", recipe={"prior": prior}, seed=seed)
+        return Controls.under(self.folder / "controls")
+
+    def _network(self, name: str, scenario: str) -> Path:
+        path = None
+        if name == "allocation":
+            path = self._train(name, "dars", "pollux", knobs={"space": name}, **FIRST_STAGE)
+        for number, stage in enumerate(STAGES[name, scenario], 1):
+            knobs, stage = {} if path is None else {"checkpoint": path}, dict(stage)
+            place = make_scenario(scenario, workload=stage.pop("workload", None))
+            label, policy = f"{name}_{scenario}_{number}", "dars" if name == "allocation" else name
+            path = self._train(label, policy, place, knobs=knobs, **stage)
+        assert path is not None
+        return path
+
+    def _train(self, label: str, name: str, scenario: Any, **options: Any) -> Path:
+        """Trains a network, unless this code has already trained it from the same start."""
+        folder = self.folder / label
+        marker, start = folder / "finished", options.get("knobs", {}).get("checkpoint")
+
+        def record() -> bytes:
+            files = [folder / CHECKPOINT_FILE, folder / "curve.csv", *([start] if start else [])]
+            return value_digest([versions(), *map(file_digest, files)]).encode()
+
+        if not (marker.exists() and marker.read_bytes() == record()):
+            if marker.exists() or not _can_go_on(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            log(f"Training {label}")
+            train(name, scenario, folder, progress=True, **options)
+            marker.write_bytes(record())
+        return folder / CHECKPOINT_FILE
+
+
+def _can_go_on(folder: Path) -> bool:
+    try:
+        return not is_from_other_code(read_resume(folder)[0])
+    except InputError:
+        return False

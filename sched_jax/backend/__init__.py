@@ -1,0 +1,1 @@
+"""Array building blocks, compiling and devices: the only home of XLA's tricks."""

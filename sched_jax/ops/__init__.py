@@ -1,1 +1,0 @@
-"""Array building blocks that know nothing of scheduling."""

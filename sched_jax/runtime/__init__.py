@@ -1,1 +1,0 @@
-"""Compiles programs, and runs them on devices and hosts."""

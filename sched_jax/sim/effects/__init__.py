@@ -1,0 +1,1 @@
+"""The effects, and the code that carries them out."""

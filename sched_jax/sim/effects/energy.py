@@ -1,0 +1,31 @@
+"""The energy that a cluster's GPUs draw."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from ...backend.rows import gather
+from ...backend.split import Split
+from ..interface import Observation
+from .base import Effect
+
+_KWH_PER_JOULE = 1 / 3.6e6  # a factor, since XLA rounds a division differently in a batch
+
+
+class Energy(Effect):
+    """Adds up the GPUs' power. Watts are whole numbers, so that no order of addition matters."""
+
+    busy_watts: Int[Array, "models types"]
+    idle_watts: Int[Array, " types"]
+
+    def init(self, seen: Observation, key: PRNGKeyArray) -> Split:
+        return Split.of(0.0)
+
+    def accrue(self, memory: Split, seen: Observation, seconds: Float[Array, ""]) -> Split:
+        kind, model = seen.cluster.gpu_type[:, None], gather(seen.request.model, seen.gpu_job)
+        busy = gather(self.busy_watts.ravel(), model * len(self.idle_watts) + kind)
+        idle = seen.cluster.has_gpu * gather(self.idle_watts, kind)
+        return memory.plus(jnp.where(seen.gpu_job >= 0, busy, idle).sum() * seconds)
+
+    def metrics(self, memory: Split) -> dict[str, Array]:
+        return {"energy_kwh": memory.high * _KWH_PER_JOULE}
