@@ -11,8 +11,7 @@ from sched_jax.io.versioned import DamagedError
 from sched_jax.report.page import PAGE
 from sched_jax.run.results import check_out, read_replicas
 from sched_jax.run.run_file import RUN_FILE, damaged_file, read_run
-from sched_jax.scenario.presets import differing_setting
-from sched_jax.scenario.provenance import versions
+from sched_jax.scenario.provenance import differing_setting, versions
 
 from . import user_files
 

@@ -20,8 +20,7 @@ from ..io.tensors import Arrays, read_tensors
 from ..io.versioned import DamagedError
 from ..report.progress import log
 from ..scenario.conf_files import flattened
-from ..scenario.presets import differing_setting
-from ..scenario.provenance import versions
+from ..scenario.provenance import differing_setting, versions
 from .checkpoints import CHECKPOINT_FILE, OWN_POLICY, WEIGHTS_VERSION
 
 RESUME_VERSION = 1

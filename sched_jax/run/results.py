@@ -16,7 +16,7 @@ from ..io.folders import check_writable, claimed, staged
 from ..io.versioned import DamagedError, damaged
 from ..report import breakdowns, replay, stats, table
 from ..report.page import OWN_FILES, Report
-from ..scenario.presets import differing_setting
+from ..scenario.provenance import differing_setting
 from .run_file import FORMAT_VERSION as FORMAT_VERSION
 from .run_file import RUN_FILE, read_run, write_run
 

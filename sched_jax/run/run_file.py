@@ -7,6 +7,7 @@ from types import NoneType
 from typing import Any
 
 from ..backend.digests import file_digest
+from ..io.migrations import migrate_run
 from ..io.versioned import damaged, read_versioned
 
 FORMAT_VERSION = 1
@@ -47,13 +48,13 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Reads a folder's `run.json`, and names the first key that is missing or of the wrong type."""
     path = folder / RUN_FILE
     run = read_versioned(path, "results", FORMAT_VERSION)
+    run = migrate_run(run)
+    # These keys are written only where they are used.
     filled: dict[str, Any] = {"files": {}, "user_files": {}, "racks": []} | run
     if isinstance(run.get("config"), dict):
         filled["config"] = {"vary": {}, "metrics": {}} | run["config"]
     if key := _bad_key(filled, _SCHEMA, ""):
         raise damaged(path, "results", f"{key.lstrip('.')} is missing or of the wrong type")
-    run["config"].setdefault("trace", None)
-    run["workload"].setdefault("offered_load", None)
     return run
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,39 +93,3 @@ def _shipped(name: str) -> Scenario:
 _IN_FIGURES = ["pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline"]
 _IN_FIGURES += ["contended", "llm", "production"]
 SCENARIOS = {name: _shipped(name) for name in dict.fromkeys([*_IN_FIGURES, *names_in("scenario")])}
-
-
-def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
-    """Finds the first key on which a stored run differs, given the defaults of keys added since."""
-    defaults = json.loads(json.dumps(dataclasses.asdict(Scenario(name=""))))
-    defaults["physics"]["sharing"] = "additive"  # the only rule before there was a choice
-
-    def completed(key: str, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        if key == "policies":
-            return {label: _LATER_KNOBS | knobs for label, knobs in value.items()}
-        if key == "physics" and not value.get("network", True):
-            value = value | {"sharing": None}  # without a network, no link is shared
-        return defaults[key] | value if isinstance(defaults.get(key), dict) else value
-
-    def differs(key: str) -> bool:
-        if key == "batching" or (key == "profiles_digest" and key not in stored):
-            return False  # no result depends on the first, and older runs did not record the second
-        old, new = (completed(key, settings.get(key)) for settings in (stored, config))
-        # As text, because a knob that is NaN would otherwise differ from itself.
-        same = old == new or json.dumps(old) == json.dumps(new)
-        return not (same or (old in (None, {}) and new in (None, {})))
-
-    return next(filter(differs, dict.fromkeys([*config, *stored])), None)
-
-
-_LATER_KNOBS = {"mapper": "heavy_edge", "by_arrival": False}
-_LATER_KNOBS |= {
-    "migrations": 0,
-    "migration_cost": 60.0,
-    "moves": 1,
-    "measure_every": 1,
-    "forgetting": 0.005,
-}
-_LATER_KNOBS |= {"objective": "max_min", "replan": 0.0}

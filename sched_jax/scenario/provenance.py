@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import json
 import os
 import platform
 from collections.abc import Collection, Mapping
@@ -21,6 +22,7 @@ from ..backend.digests import PREFIX, as_numpy, captured, file_digest, value_dig
 from ..backend.option import Option
 from ..backend.pytree import PyTreeNode
 from ..cluster.layout import Layout
+from ..io.migrations import migrate_settings
 from ..placement.own import Placer
 from ..policies.weights import Digested
 from ..sim.effects.base import Effect
@@ -86,6 +88,24 @@ def describe(
     if scenario.effects:
         config["effects"] = scenario.effects
     return dict(_plain(config | options))
+
+
+def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Finds the first key on which a stored run's config differs from this one."""
+    defaults = json.loads(json.dumps(dataclasses.asdict(Scenario(name=""))))
+    stored = migrate_settings(stored, defaults, config)
+
+    def text(key: str, settings: Mapping[str, Any]) -> str:
+        value = settings.get(key)
+        if key == "physics" and isinstance(value, dict) and not value.get("network", True):
+            value = value | {"sharing": None}  # without a network, no link is shared
+        # As text, because a knob that is NaN would otherwise differ from itself.
+        return json.dumps(None if value == {} else value, sort_keys=True)
+
+    def differs(key: str) -> bool:
+        return stored.get(key) != config.get(key) and text(key, stored) != text(key, config)
+
+    return next(filter(differs, dict.fromkeys([*config, *stored])), None)
 
 
 def versions() -> dict[str, str]:

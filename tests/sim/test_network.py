@@ -14,8 +14,7 @@ import pytest
 from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.errors import InputError
 from sched_jax.scenario.building import make_scenario
-from sched_jax.scenario.presets import differing_setting
-from sched_jax.scenario.provenance import describe
+from sched_jax.scenario.provenance import describe, differing_setting
 from sched_jax.scenario.simulator import build
 from sched_jax.sim.interface import Services
 from sched_jax.sim.job_models import Ring
