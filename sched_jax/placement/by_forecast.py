@@ -8,6 +8,7 @@ from ..backend.rows import first_best, gather, get_row
 from ..backend.segments import among_equals
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..sim.interface import Observation
+from ..sim.sharing import bandwidth_beside
 from .forecast import Demands
 from .placers import ModelPlacer, Need, NextNode, best_fit
 
@@ -26,7 +27,7 @@ class _ByDemands(ModelPlacer):
 
     def remember(self, memory: Array | None, gpu_job: Int[Array, "nodes bays"]) -> Array:
         """Keeps the links' loads, to which each job adds its own."""
-        return self.demands.link_load(gpu_job) + (0 if memory is None else memory)
+        return self.demands.traffic(gpu_job).link_load + (0 if memory is None else memory)
 
     def for_job(self, observation: Observation, start: Need) -> NextNode:
         cluster, links = observation.cluster, observation.cluster.topology
@@ -49,13 +50,16 @@ class _ByDemands(ModelPlacer):
             slowest = jnp.where(lacks, slowness.max(), slowest)
             spans_nodes = held.any() | (here < need.gpus)
             spans_racks = (in_use < need.taken.sum()) | (in_rack < need.gpus)
-            bandwidth, harm = links.inside_node, jnp.zeros_like(slowness)
+            alone = jnp.minimum(links.inside_node, jnp.where(spans_nodes, nic[0], jnp.inf))
+            alone = jnp.minimum(alone, jnp.where(spans_racks, uplink[0], jnp.inf))
+            bandwidth, harm = alone, jnp.zeros_like(slowness)
             from_rack = jnp.clip(in_rack, 1, need.gpus)
             for (capacity, busy), crosses, is_new, share in (
                 (nic, spans_nodes, True, here / start.gpus),
                 (uplink, spans_racks, in_use == 0, from_rack / start.gpus),
             ):
-                bandwidth = jnp.minimum(bandwidth, jnp.where(crosses, capacity / (1 + busy), 1e30))
+                shared = bandwidth_beside(busy, capacity, alone)
+                bandwidth = jnp.where(crosses, jnp.minimum(bandwidth, shared), bandwidth)
                 # The jobs on a link lose about its load times this job's. A piece that is a small
                 # share of the job implies more links like it, and each is a chance to collide.
                 harm += jnp.where(crosses & is_new, (busy + 0.1) / capacity / share, 0)

@@ -1,8 +1,8 @@
 """Predicts how fast jobs would run in a placement, from what a policy can observe.
 
 A job's time for a second of work is its compute plus its all-reduce. Its slowest GPU stretches the
-first, and its narrowest and busiest link the second. Every job is taken to be a ring, and jobs that
-share a node are taken not to interfere.
+first, and the links that it shares the second, by the engine's own rule. Every job is taken to be a
+ring, and jobs that share a node are taken not to interfere.
 """
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from ..backend.rows import gather
 from ..cluster.cluster import Cluster
 from ..sim.interface import Observation
 from ..sim.rings import Edge, Rings, trace_rings
+from ..sim.sharing import share_links
 
 _MOST_SENDING = 0.9  # of an ideally placed job's time; estimates of its speed could imply more
 
@@ -26,6 +27,16 @@ class Pace(PyTreeNode):
 
     def seconds(self, slowness: Array | float, bandwidth: Array) -> Array:
         return self.compute * slowness + self.edge_bytes / bandwidth
+
+
+class _Step(PyTreeNode):
+    """A second of work on the GPUs that a job has, in the form that `share_links` times."""
+
+    compute: Float[Array, " slots"]
+    edge_bytes: Float[Array, " slots"]
+
+    def seconds(self, bandwidth: Float[Array, " slots"]) -> Float[Array, " slots"]:
+        return self.compute + self.edge_bytes / bandwidth
 
 
 def pace_of(
@@ -49,6 +60,10 @@ class Forecast(PyTreeNode):
     seconds: Float[Array, " slots"]  # for a second of work; it means nothing without GPUs
     ideal: Float[Array, " slots"]  # the same if the job were alone and ideally linked
     link_load: Float[Array, " links"]  # the share of its capacity that its jobs would use alone
+
+
+class Traffic(PyTreeNode):
+    link_load: Float[Array, " links"]  # as in a `Forecast`
     sending: Float[Array, " slots"]  # bytes a second over each edge of its ring, if it were alone
 
 
@@ -66,33 +81,28 @@ class Demands(PyTreeNode):
         ideal = pace.seconds(1.0, cluster.best_case(jnp.maximum(gpus, 1))[1])
         return Demands(cluster, pace, slowness_by_type(observation), ideal)
 
-    def _alone(self, gpu_job: Int[Array, "nodes bays"]) -> tuple[Rings, Array, Array, Array]:
-        """Gives the rings, each job's slowness and rate of sending, and the links' loads."""
+    def _alone(self, gpu_job: Int[Array, "nodes bays"]) -> tuple[Rings, _Step, Array, Array]:
+        """Gives the rings and the steps, and each job's bandwidth and rate of sending if alone."""
         rings = trace_rings(self.cluster, gpu_job, len(self.ideal))
+        is_mixed = len(self.cluster.gpu_types) > 1
 
         def limits(edge: Edge) -> tuple[Array, Array | None]:
-            is_mixed = len(self.cluster.gpu_types) > 1
-            return edge.bandwidth(edge.capacity), -edge.on_its_type(
-                self.slowness
-            ) if is_mixed else None
+            negated = -edge.on_its_type(self.slowness) if is_mixed else None
+            return edge.bandwidth(edge.capacity), negated
 
         alone, negated = rings.least(limits)
-        slowness = jnp.float32(1) if negated is None else -negated
-        rate = self.pace.edge_bytes / self.pace.seconds(slowness, alone)
-        return rings, slowness, rate, rings.load(lambda edge: edge.of_job(rate) / edge.capacity)
+        step = _Step(self.pace.compute * (1 if negated is None else -negated), self.pace.edge_bytes)
+        return rings, step, alone, step.edge_bytes / step.seconds(alone)
 
-    def link_load(self, gpu_job: Int[Array, "nodes bays"]) -> Float[Array, " links"]:
-        return self._alone(gpu_job)[3]
+    def traffic(self, gpu_job: Int[Array, "nodes bays"]) -> Traffic:
+        rings, _, _, rate = self._alone(gpu_job)
+        return Traffic(rings.load(lambda edge: edge.of_job(rate) / edge.capacity), rate)
 
     def forecast(self, gpu_job: Int[Array, "nodes bays"]) -> Forecast:
         """Predicts the time of each job that has its GPUs in this allocation."""
-        rings, slowness, rate, load = self._alone(gpu_job)
-
-        def bandwidth(edge: Edge) -> Array:
-            others = edge.of_others(load, edge.of_job(rate) / edge.capacity)
-            return edge.bandwidth(edge.capacity / (1 + others))
-
-        return Forecast(self.pace.seconds(slowness, rings.least(bandwidth)), self.ideal, load, rate)
+        rings, step, alone, _ = self._alone(gpu_job)
+        shared = share_links(rings, step, alone)
+        return Forecast(shared.seconds, self.ideal, shared.load)
 
 
 def forecast(

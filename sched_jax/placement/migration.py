@@ -102,7 +102,7 @@ def migrate(
     def goes_on(carry: Carry) -> Array:
         return ((carry[2] < len(gpus)) | (carry[3] < 0)) & (carry[3] < 2 * tries)
 
-    blank = Forecast(demands.ideal, demands.ideal, observation.link_load, demands.ideal)
+    blank = Forecast(demands.ideal, demands.ideal, observation.link_load)
     start = (
         _Plan(observation.gpu_job, blank, changed),
         running,

@@ -16,6 +16,7 @@ from ..backend.rows import first_best, gather, get_row
 from ..backend.segments import Reduction, among_equals
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..sim.interface import Observation
+from ..sim.sharing import bandwidth_beside
 
 AT_HOME = 2**21  # above every score of `best_fit`
 
@@ -96,7 +97,7 @@ def rack_scores(observation: Observation, need: Need) -> Int[Array, " nodes"]:
 def spare_bandwidths(observation: Observation) -> list[Float[Array, " nodes"]]:
     """Gives the bandwidth that a further job would get on each node's NIC, and on its uplink."""
     links = observation.cluster.topology
-    spare = links.capacity / (1 + observation.link_load)
+    spare = bandwidth_beside(observation.link_load, links.capacity)
     return [gather(spare, links.link_above[level]) for level in (NIC_LEVEL, RACK_LEVEL)]
 
 

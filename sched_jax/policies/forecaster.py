@@ -14,6 +14,7 @@ from ..placement.migration import MAX_MIGRATIONS
 from ..placement.place import held_type
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Observation, Services
+from ..sim.sharing import bandwidth_beside
 from .base import Elastic, Grant, knob, static_knob
 from .knapsack import Offer, choose, is_regular, pools, sizes_and_speeds, work_left
 from .queue import Queue
@@ -44,8 +45,8 @@ class Forecaster(Elastic):
         slowness, in_a_rack = slowness_by_type(observation), _most_in_a_rack(observation)
         uplink, hour = links.widest(RACK_LEVEL), 3600 * observation.time_scale
         uplink_load = gather(now.link_load, links.link_above[RACK_LEVEL])
-        across_racks = uplink / (1 + stable_mean(uplink_load, cluster.has_gpu.any(axis=1)))
-        across_racks = jnp.minimum(across_racks, links.widest(NIC_LEVEL))
+        met = stable_mean(uplink_load, cluster.has_gpu.any(axis=1))
+        across_racks = bandwidth_beside(met, uplink, jnp.minimum(uplink, links.widest(NIC_LEVEL)))
 
         def offer(position: Array, slot: Array) -> Offer:
             gpus, usable, _ = sizes_and_speeds(observation, slot)

@@ -14,8 +14,8 @@ from ..backend.segments import segment_reduce
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from .interface import IDLE
 from .placed import Placement
-from .rings import Edge, Rings, trace_rings
-from .sharing import added_sending_time, damped_square, others_sending
+from .rings import trace_rings
+from .sharing import share_links
 from .state import Rates, Slots, World
 
 _ROUNDING = 2e-6
@@ -42,24 +42,7 @@ def placed_rates(
     step = placed.step
 
     alone = rings.least(lambda edge: edge.bandwidth(edge.capacity))
-    sending = step.edge_bytes / alone / step.seconds(alone)
-    link_load = rings.load(lambda edge: edge.of_job(sending))
-
-    def added_up(edge: Edge) -> Array:
-        others = edge.of_others(link_load, edge.of_job(sending))
-        return edge.bandwidth(edge.capacity / (1 + contention * others))
-
-    if world.physics.sharing == "additive":
-        seconds = step.seconds(rings.least(added_up))
-    else:
-        seconds = step.seconds(_queued_bandwidth(rings, alone, sending, contention))
-
-    # Those shares can add up to more than a link carries; its jobs then slow down alike.
-    rate = step.edge_bytes / seconds
-    usage = rings.load(lambda edge: edge.of_job(rate) / edge.capacity)
-    overload = -rings.least(lambda edge: edge.least(-gather(usage, edge.link)))
-    seconds *= 1 + jnp.minimum(contention, 1) * jnp.maximum(overload - 1, 0)
-
+    seconds, _, link_load = share_links(rings, step, alone, world.physics.sharing, contention)
     if placed.on_fixed_shares is not None:
         seconds = when(world.physics.fixed_nic_share, placed.on_fixed_shares, seconds)
     running = slots.gpus > 0
@@ -97,27 +80,6 @@ def _of_running(
 
     rates: Rates = update_rows(is_own, of_row, start)
     return rates.replace(link_load=found.link_load)
-
-
-def _queued_bandwidth(
-    rings: Rings, alone: Float[Array, " slots"], sending: Float[Array, " slots"], contention: float
-) -> Float[Array, " slots"]:
-    """Gives the mean bandwidth of each job, on its narrowest link, while it sends."""
-
-    def reach(edge: Edge) -> Array:
-        return jnp.minimum(edge.of_job(alone) / edge.capacity, 1)
-
-    def parts(edge: Edge) -> tuple[Array, Array]:
-        load = edge.of_job(sending) * reach(edge)
-        return load, damped_square(load)
-
-    def bandwidth(edge: Edge) -> Array:
-        queue = others_sending(*map(edge.of_others, totals, parts(edge)))
-        added = contention * added_sending_time(queue, reach(edge))
-        return edge.bandwidth(edge.of_job(alone) / (1 + added))
-
-    totals = rings.load(parts)
-    return rings.least(bandwidth)
 
 
 def ideal_rates(world: World, slots: Slots, before: Rates) -> Rates:

@@ -1,17 +1,92 @@
-"""How many other jobs a sender meets on a link, by mean value analysis of a closed queue.
+"""How jobs share links. The engine and every forecast of speeds use this one rule.
 
+The number of other jobs that a sender meets comes from mean value analysis of a closed queue.
 Each job alternates between computing and sending, and those that send share the link evenly. The
 other jobs are replaced by identical ones, which two sums over them suffice to describe.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from ..backend.lanes import when
+from ..backend.rows import gather, greatest
+from .placed import StepTime
+from .rings import Edge, Rings
+
 # Both were chosen against the exact solution and SimGrid; see docs/validation.md.
 _DAMPING = 4.0
 _ROUNDS = 3
 _LEAST_LOAD = 1e-3  # of the typical job; smaller ones are lost in the rounding of the sums
+_NEARLY_FULL = 0.999
+
+
+class Shared(NamedTuple):
+    """The outcome of sharing the network."""
+
+    seconds: Float[Array, " slots"]  # of each job's step
+    load: Float[Array, " links"]  # the share of its capacity that its jobs would use alone
+    senders: Float[Array, " links"]  # the sum over its jobs of the share of a step spent sending
+
+
+def share_links(
+    rings: Rings,
+    step: StepTime,
+    alone: Float[Array, " slots"],
+    rule: str = "queue",
+    contention: float = 1.0,
+) -> Shared:
+    """Times each job's step beside the others, given the bandwidth that it would have alone."""
+    sending = step.edge_bytes / alone / step.seconds(alone)
+
+    def reach(edge: Edge) -> Array:
+        return jnp.minimum(edge.of_job(alone) / edge.capacity, 1)
+
+    def parts(edge: Edge) -> tuple[Array, Array]:
+        load = edge.of_job(sending) * reach(edge)
+        return load, damped_square(load)
+
+    senders, totals = rings.load(lambda edge: (edge.of_job(sending), parts(edge)))
+
+    def bandwidth(edge: Edge) -> Array:
+        if rule == "additive":
+            others = edge.of_others(senders, edge.of_job(sending))
+            return edge.bandwidth(edge.capacity / (1 + contention * others))
+        queue = others_sending(*map(edge.of_others, totals, parts(edge)))
+        added = contention * added_sending_time(queue, reach(edge))
+        return edge.bandwidth(edge.of_job(alone) / (1 + added))
+
+    seconds = step.seconds(rings.least(bandwidth))
+
+    def within_capacity() -> Array:
+        """Those shares can add up to more than a link carries; its jobs then slow down alike."""
+        rate = step.edge_bytes / seconds
+        usage = rings.load(lambda edge: edge.of_job(rate) / edge.capacity)
+
+        def slowed() -> Array:
+            overload = -rings.least(lambda edge: edge.least(-gather(usage, edge.link)))
+            return seconds * (1 + jnp.minimum(contention, 1) * jnp.maximum(overload - 1, 0))
+
+        return when(greatest(usage) > 1, slowed, seconds)
+
+    may_overflow = greatest(totals[0]) > _NEARLY_FULL
+    return Shared(when(may_overflow, within_capacity, seconds), totals[0], senders)
+
+
+def bandwidth_beside(
+    load: Float[Array, "*#shape"] | float,
+    capacity: Float[Array, "*#shape"],
+    alone: Float[Array, "*#shape"] | None = None,
+) -> Float[Array, "*shape"]:
+    """Gives the bandwidth that one more job would get on a link, whose other jobs count as one.
+
+    `alone` is the job's bandwidth on an idle network. Without it, the job can fill the link.
+    """
+    if alone is None:
+        return capacity / (1 + load)  # which the next line comes to, at a reach of 1
+    return alone / (1 + added_sending_time(jnp.asarray(load), jnp.minimum(alone / capacity, 1)))
 
 
 def damped_square(load: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

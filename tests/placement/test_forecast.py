@@ -1,11 +1,14 @@
 """Forecasts of speed, the placer that uses them, and migrations."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
 
 import sched_jax as sj
 from sched_jax.placement.forecast import forecast
+from sched_jax.workload import catalog
 
 # Two racks of two nodes, on links that slow `bert` several times.
 SCENARIO = sj.make_scenario(cluster={"nodes": 4, "nodes_per_rack": 2, "uplink_gbps": 2})
@@ -34,6 +37,19 @@ def test_forecasts_rank_placements_as_the_engine_does():
     predicted, true = np.array([(predict(seen), seen.speed[0]) for seen in observations]).T
     assert predicted[0] == pytest.approx(1) and (np.diff(true) < 0).all()
     assert (np.diff(predicted) < 0).all() and predicted == pytest.approx(true, rel=0.25)
+
+
+def test_the_forecast_is_exact_for_jobs_that_do_not_overlap_compute_and_traffic(tmp_path):
+    model = catalog.shipped()["models"]["bert"] | {"overlap": 1.0}
+    (tmp_path / "own").write_text(json.dumps({"format_version": 1, "models": {"bert": model}}))
+    cluster = {"nodes": 4, "nodes_per_rack": 2, "uplink_gbps": 2}
+    scenario = sj.make_scenario(cluster=cluster, workload={"profiles": tmp_path / "own"})
+    nodes = [[0] * 2 + [2] * 3, [0, 2, 3, 3, 3], [1, 1, 1, 1, 3], [0]]
+    rows = [{"num_gpus": len(n), "nodes": n, "remaining": 5000, "model": "bert"} for n in nodes]
+    seen = sj.make_observation(rows, scenario)
+    seconds = jax.jit(lambda seen: forecast(seen, seen.gpu_job, seen.gpus).seconds)(seen)
+    assert max(seen.speed[:3]) < 0.5
+    np.testing.assert_allclose(1 / seconds[:4], seen.speed[:4], rtol=0.01)
 
 
 def test_a_scattered_job_moves_to_an_idle_node_and_the_others_stay():

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from ...backend.pytree import PyTreeNode
 from ...cluster.cluster import NIC_LEVEL, Cluster
 from ...sim.rings import Edge, Rings, trace_rings
+from ...sim.sharing import bandwidth_beside
 
 # The time that a narrower link adds, and that sharing it adds; further nodes; slower GPUs.
 SPREAD_TERMS = 4
@@ -73,7 +74,7 @@ def spread_of(
     (rings, load), sending = tenants.load_links(cluster, gpu_job), tenants.sending(cluster)
 
     def limits(edge: Edge) -> tuple[Array, Array, Array]:
-        shared = edge.capacity / (1 + edge.of_others(load, edge.of_job(sending)))
+        shared = bandwidth_beside(edge.of_others(load, edge.of_job(sending)), edge.capacity)
         return edge.least(edge.capacity), edge.least(shared), -edge.on_its_type(tenants.slowness)
 
     narrowest, busiest, pace = rings.least(limits)

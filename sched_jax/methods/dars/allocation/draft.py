@@ -14,8 +14,9 @@ from ....backend.pytree import PyTreeNode
 from ....backend.rows import gather, get_row, least, set_row
 from ....backend.segments import segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Topology
-from ....placement.forecast import Pace, forecast
+from ....placement.forecast import Demands, Pace
 from ....sim.interface import IDLE, Observation
+from ....sim.sharing import bandwidth_beside
 
 FREE, FIXED = -1, -2  # in place of a turn; a fixed GPU is absent, or its job is not redrawn
 
@@ -58,11 +59,14 @@ class Fabric(PyTreeNode):
         return jnp.stack([(gpus > 0) & (gpus < held.sum()) for gpus in below])
 
     def bandwidth_of(
-        self, crossed: Bool[Array, "levels nodes"], load: Array | float
+        self, crossed: Bool[Array, "levels nodes"], load: Float[Array, "levels nodes"] | None = None
     ) -> Float[Array, ""]:
-        """Forecasts the bandwidth of a job on its narrowest link, beside the others' load."""
-        shares = jnp.where(crossed, self.capacity / (1 + load), jnp.inf)
-        return jnp.minimum(least(shares), self.topology.inside_node.max())
+        """Forecasts the bandwidth of a job that crosses these links, beside any others' load."""
+        narrowest = least(jnp.where(crossed, self.capacity, jnp.inf))
+        alone = jnp.minimum(narrowest, self.topology.inside_node.max())
+        if load is None:
+            return alone
+        return least(jnp.where(crossed, bandwidth_beside(load, self.capacity, alone), alone))
 
 
 class Draft(PyTreeNode):
@@ -80,7 +84,7 @@ class Draft(PyTreeNode):
         masked = jnp.where(turns < count, slots, -1)
         turn_of = segment_reduce("max", turns, masked, observation.num_slots, FIXED)
         turn = jnp.where(holder == IDLE, FREE, gather(turn_of, holder))
-        running = forecast(observation, observation.gpu_job, observation.gpus)
+        running = Demands.of(observation, observation.gpus).traffic(observation.gpu_job)
         load = gather(running.link_load, observation.cluster.topology.link_above)
         return Draft(
             jnp.where(observation.cluster.has_gpu.T, turn, FIXED),
@@ -129,7 +133,7 @@ class Draft(PyTreeNode):
         """Puts the traffic of a job that has just been placed on its links."""
         held = self.held_by(turn)
         crossed, slowest = fabric.crossed_by(held), -least(jnp.where(held > 0, -slowness, -1))
-        seconds = pace.seconds(slowest, fabric.bandwidth_of(crossed, 0.0))
+        seconds = pace.seconds(slowest, fabric.bandwidth_of(crossed))
         sending = pace.edge_bytes / seconds * fabric.is_visible
         return self.replace(
             sending=set_row(self.sending, turn, sending),

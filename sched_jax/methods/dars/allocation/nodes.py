@@ -12,6 +12,7 @@ from ....backend.pytree import PyTreeNode
 from ....backend.rows import gather, get_row, greatest
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....placement.forecast import Pace
+from ....sim.sharing import bandwidth_beside
 from .draft import Draft, Fabric
 from .inputs import Features, JobInputs, stacked
 
@@ -64,10 +65,12 @@ def node_features(
     spans_racks = (rack_held < taken) | (rack_open < lacking)
     nic_load, uplink_load = draft.load[NIC_LEVEL], draft.load[RACK_LEVEL]
     nic, uplink = fabric.capacity[NIC_LEVEL], fabric.capacity[RACK_LEVEL]
-    bandwidth = jnp.minimum(need.reach, fabric.topology.inside_node)
-    bandwidth = jnp.where(spans_nodes, jnp.minimum(bandwidth, nic / (1 + nic_load)), bandwidth)
-    bandwidth = jnp.where(
-        spans_racks, jnp.minimum(bandwidth, uplink / (1 + uplink_load)), bandwidth
+    alone = jnp.minimum(need.reach, fabric.topology.inside_node)
+    alone = jnp.minimum(alone, jnp.where(spans_nodes, nic, jnp.inf))
+    alone = jnp.minimum(alone, jnp.where(spans_racks, uplink, jnp.inf))
+    bandwidth = jnp.minimum(
+        bandwidth_beside(spans_nodes * nic_load, nic, alone),
+        bandwidth_beside(spans_racks * uplink_load, uplink, alone),
     )
     slowness = jnp.maximum(job.node_slowness, greatest(jnp.where(held > 0, job.node_slowness, 1)))
     seconds = need.pace.seconds(slowness, bandwidth)

@@ -12,6 +12,7 @@ from ....backend.segments import segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....placement.forecast import pace_of
 from ....sim.interface import Observation
+from ....sim.sharing import bandwidth_beside
 from .draft import Draft, Fabric
 from .inputs import Features, JobInputs, stacked
 from .masking import Behind
@@ -142,7 +143,9 @@ def size_options(
     def outlook(room: _Room) -> tuple[Array, Array, Array]:
         """Forecasts each option's share of the job's best speed, its racks, and their load."""
         racks, load = materialised(room.spread_of(gpus, uplink_load), turn)
-        bandwidth = jnp.where(racks > 1, jnp.minimum(uplink / (1 + load), nic), nic)
+        bandwidth = jnp.where(
+            racks > 1, bandwidth_beside(load, uplink, jnp.minimum(uplink, nic)), nic
+        )
         bandwidth = jnp.where(gpus > room.in_a_node, bandwidth, fabric.topology.inside_node.max())
         seconds = pace.seconds(slowness, jnp.where(is_keep, kept_bandwidth, bandwidth))
         speed = jnp.where(gpus > 0, 1 / (seconds * job.best_speed), 0)
