@@ -73,6 +73,8 @@ class Cluster(PyTreeNode):
     largest_pool: int = struct.field(pytree_node=False)  # the most GPUs of one type
     # In a batch of different clusters, the smaller ones end in nodes that only pad the arrays.
     is_real: Bool[Array, " nodes"] | None = None
+    # The sets of nodes to which jobs are limited, for `Request.nodes`. The first has every node.
+    node_sets: Bool[Array, "sets nodes"] | None = None
 
     @property
     def num_nodes(self) -> int:

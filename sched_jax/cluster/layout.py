@@ -16,6 +16,24 @@ class PartitionTimes(NamedTuple):
     default_time: float
 
 
+class NodeLabels(NamedTuple):
+    """What else a cluster's files say that limits where a job may run."""
+
+    features: Mapping[str, Bool[np.ndarray, " nodes"]] = {}  # by name, in lower case
+    gpu_names: Mapping[str, Bool[np.ndarray, " nodes"]] = {}  # the types, as the site names them
+    default_partition: str = ""
+    exclusive: tuple[
+        str, ...
+    ] = ()  # the partitions whose jobs get whole nodes; '' for no partition
+    has_cpus: bool = False  # whether the files count the nodes' CPUs
+
+    def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "NodeLabels":
+        return self._replace(
+            features={name: has_node[nodes] for name, has_node in self.features.items()},
+            gpu_names={name: has_node[nodes] for name, has_node in self.gpu_names.items()},
+        )
+
+
 class Layout:
     """The switches above each node, the bandwidths measured between nodes, and the partitions.
 
@@ -31,9 +49,10 @@ class Layout:
         partitions: Mapping[str, Bool[np.ndarray, " nodes"]],
         partition_times: Mapping[str, PartitionTimes],  # the default partition's also under ''
         names: Sequence[str],  # of the nodes, or none
+        labels: NodeLabels,
     ) -> None:
         self.switches, self.measured_gbps, self.notes = switches, measured_gbps, tuple(notes)
-        self.slurm_knobs, self.names = dict(slurm_knobs), tuple(names)
+        self.slurm_knobs, self.names, self.labels = dict(slurm_knobs), tuple(names), labels
         self.partitions, self.partition_times = dict(partitions), dict(partition_times)
 
     def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "Layout":
@@ -42,6 +61,7 @@ class Layout:
         copies = copy.copy(self)
         copies.partitions = {name: has_node[nodes] for name, has_node in self.partitions.items()}
         copies.names = self.names and tuple(self.names[node] for node in nodes)
+        copies.labels = self.labels.of_nodes(nodes)
         if self.switches is not None:
             levels = [np.unique(level[nodes], return_inverse=True)[1] for level in self.switches]
             copies.switches = np.array(levels, np.int32)
@@ -51,4 +71,7 @@ class Layout:
         arrays = (self.switches, self.measured_gbps, *self.partitions.values())
         content = b"".join(array.tobytes() for array in arrays if array is not None)
         content += ",".join([*self.partitions, *self.names]).encode()
+        if self.labels.features or self.labels.exclusive:
+            content += b"".join(nodes.tobytes() for nodes in self.labels.features.values())
+            content += ",".join([*self.labels.features, *self.labels.exclusive]).encode()
         return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"

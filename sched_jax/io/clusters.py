@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..cluster.layout import Layout
+from ..cluster.features import is_of_type
+from ..cluster.layout import Layout, NodeLabels
 from ..errors import InputError, as_tuple
 from .text import read_text
 from .topologies import (
@@ -24,6 +25,7 @@ from .topologies import (
 from .topologies.description import MAX_BYTES, Description
 
 _PASTED = re.compile(r"(?m)\x1b\[[\d;]*m|^```\w*")  # a terminal's colours, and Markdown's fences
+_MAX_FEATURE_CELLS = 2**28
 # A test of a file's text, and the reader for it. The first that passes is used.
 _READERS = (
     (slurm_json.is_slurm_json, slurm_json.read_slurm_json),
@@ -61,9 +63,11 @@ def cluster_keys(
     knobs = {key: value for file in files for key, value in file.slurm_knobs.items()}
     notes = [note for file in files for note in file.notes]
     nodes, switches, measured = _joined(files, notes), None, None
+    labels = NodeLabels()
     if nodes is not None:
         if "switches" in nodes:
             nodes, switches = _in_network_order(nodes)
+        labels = _labels(files, nodes)
         if "gpu_type" in nodes:
             default = str(defaults["gpu_type"])
             nodes["gpu_type"] = _with_profiles(nodes, known_types, default, notes)
@@ -82,24 +86,36 @@ def cluster_keys(
             raise InputError(f"{file.path}: has {len(measured):,} rows for {keys['nodes']} nodes")
         keys = _under_matrix(measured, switches is None) | keys
     times = {name: own for file in files for name, own in file.partition_times.items()}
-    partitions = {} if nodes is None else _partitions(files, nodes, notes)
+    partitions = {} if nodes is None else _partitions(files, nodes)
     tables = [*(file.measured_gbps for file in files), nodes]
-    labels = [table.index for table in tables if table is not None][-1:]
-    names = [str(name) for own in labels if not isinstance(own, pd.RangeIndex) for name in own]
-    layout = Layout(switches, measured, notes, knobs, partitions, times, names)
+    indices = [table.index for table in tables if table is not None][-1:]
+    names = [str(name) for own in indices if not isinstance(own, pd.RangeIndex) for name in own]
+    layout = Layout(switches, measured, notes, knobs, partitions, times, names, labels)
     return keys | {"layout": layout}
 
 
-def _partitions(
-    files: Sequence[Description], nodes: pd.DataFrame, notes: list[str]
-) -> dict[str, np.ndarray]:
+def _partitions(files: Sequence[Description], nodes: pd.DataFrame) -> dict[str, np.ndarray]:
     """Marks the nodes of each partition."""
     listed = {name: own for file in files for name, own in file.partitions.items()}
-    partitions = {name: np.asarray(nodes.index.isin(own)) for name, own in listed.items()}
-    has_gpus = np.asarray(nodes.get("gpus_per_node", np.ones(len(nodes)))) > 0
-    if any(own[has_gpus].any() and not own[has_gpus].all() for own in partitions.values()):
-        notes.append("The partitions have different GPU nodes, but here a job may run on any node.")
-    return partitions
+    return {name: np.asarray(nodes.index.isin(own)) for name, own in listed.items()}
+
+
+def _labels(files: Sequence[Description], nodes: pd.DataFrame) -> NodeLabels:
+    listed = {name: own for file in files for name, own in file.features.items()}
+    if len(listed) * len(nodes) > _MAX_FEATURE_CELLS:
+        raise InputError(
+            f"cluster.file: {len(listed):,} features times {len(nodes):,} nodes are past the limit "
+            f"of {_MAX_FEATURE_CELLS:,}; delete the features that no job asks for"
+        )
+    kinds = nodes.get("gpu_type", pd.Series("", nodes.index)).fillna("")
+    defaults = [file.default_partition for file in files if file.default_partition]
+    return NodeLabels(
+        {name: np.asarray(nodes.index.isin(own)) for name, own in listed.items()},
+        {name: np.asarray(kinds == name) for name in kinds.unique() if name},
+        "".join(defaults[-1:]),
+        tuple(name for file in files for name in file.exclusive_partitions),
+        "cpus_per_node" in nodes and bool(nodes["cpus_per_node"].notna().all()),
+    )
 
 
 def _unused(files: Sequence[Description]) -> list[str]:
@@ -154,9 +170,7 @@ def _with_profiles(
     nodes: pd.DataFrame, known: Collection[str], default: str, notes: list[str]
 ) -> pd.Series:
     def known_as(name: str) -> str | None:
-        plain = re.sub(r"nvidia|tesla|geforce|[dh]gx|[\W_]", "", name.lower())
-        plain = re.sub("^(?=2080)", "rtx", plain)
-        return next((kind for kind in known if re.match(rf"{kind}(?!0)", plain)), None)
+        return next((kind for kind in known if is_of_type(name, kind)), None)
 
     has_gpus = nodes.get("gpus_per_node", pd.Series(1, nodes.index)) > 0
     kinds = nodes["gpu_type"].map(known_as).where(has_gpus)

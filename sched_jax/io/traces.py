@@ -14,7 +14,16 @@ from . import cells
 from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_json, sacct_text
 from .formats.json_lists import is_json, without_banner
 from .formats.leftovers import carry_over, window_start
-from .formats.records import OPTIONAL_NUMBERS, OPTIONAL_TEXT, OWNERS, TERMS, ReadSpec, Records
+from .formats.records import (
+    NODE_NUMBERS,
+    NODE_TEXT,
+    OPTIONAL_NUMBERS,
+    OPTIONAL_TEXT,
+    OWNERS,
+    TERMS,
+    ReadSpec,
+    Records,
+)
 from .frames import frame_table, with_index_as_columns
 from .parquet import is_parquet, read_parquet
 from .table import closest_layout, has_header, normal, parse_table
@@ -67,7 +76,9 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     trace = Trace(
         file,
         records.format,
-        jobs[_COLUMNS + _further_columns(jobs)].assign(submit_time=jobs["submit_time"] - first),
+        jobs[_COLUMNS + _further_columns(jobs, spec)].assign(
+            submit_time=jobs["submit_time"] - first
+        ),
         records.skipped,
         records.ignored_columns,
         tuple(records.notes),
@@ -75,14 +86,17 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
         {key: jobs[key][jobs[key] != ""].value_counts().to_dict() for key in ("state", "vc")},
         encoding,
         records.row_name,
+        spec.ignore,
     )
     _check(trace)
     return trace
 
 
-def _further_columns(jobs: pd.DataFrame) -> list[str]:
-    numbers = [key for key in TERMS if key in jobs and jobs[key].notna().any()]
-    return numbers + [key for key in OWNERS[:2] if key in jobs and (jobs[key] != "").any()]
+def _further_columns(jobs: pd.DataFrame, spec: ReadSpec) -> list[str]:
+    numbers = [key for key in (*TERMS, *NODE_NUMBERS) if key in jobs and jobs[key].notna().any()]
+    text = [key for key in (*OWNERS, *NODE_TEXT) if key in jobs and (jobs[key] != "").any()]
+    # A partition that does not limit its jobs' nodes still has its time limits.
+    return [key for key in numbers + text if key not in spec.ignore or key == "partition"]
 
 
 def _priorities(path: Path, jobs: pd.DataFrame, by_qos: Mapping[str, float]) -> pd.Series:

@@ -57,7 +57,9 @@ def describe(
     trace, profiles = scenario.trace, scenario.workload.profiles
     trace_digest, plain = None, Scenario(name="")
     if trace is not None:
-        unused = ["line", *["tenant", "vc"] * (scenario.tenants == plain.tenants)]
+        layout = scenario.cluster.layout
+        uses_vc = scenario.tenants != plain.tenants or (layout is not None and layout.partitions)
+        unused = ["line"] if uses_vc else ["line", "vc"]
         rows = pd.util.hash_pandas_object(trace.jobs.drop(columns=unused, errors="ignore"))
         trace_digest = hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()
     config = {

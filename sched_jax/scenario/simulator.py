@@ -24,6 +24,7 @@ from ..sim.state import Knowledge, World
 from ..workload import catalog
 from ..workload.sources import Workload, custom, generated, replayed
 from .building import make_scenario
+from .node_sets import with_node_sets
 from .presets import Scenario
 
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
@@ -73,6 +74,8 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = replayed(
             scenario.trace, spec, models, cluster, scenario.load, scenario.resample, predictor
         )
+        layout = scenario.cluster.at_scale().layout
+        cluster, workload = with_node_sets(cluster, layout, workload, scenario.trace)
     elif spec.generator is not None:
         workload = custom(spec, models, cluster, scenario.load)
     else:

@@ -14,6 +14,20 @@ MIN_SECONDS = 1e-3  # of a duration
 TARGET_PER_DURATION = 2.0
 
 
+class NodeRequest(PyTreeNode):
+    """On which nodes a job may run, and on how many. The engine refuses a decision that breaks it.
+
+    Most jobs have one choice of nodes. A job that lists several partitions has a choice for each,
+    and all its nodes must be in the same one. A shorter list of choices repeats its last.
+    """
+
+    sets: Int[Array, "*jobs choices"]  # rows of `Cluster.node_sets`; row 0 has every node
+    count: Int[Array, "*jobs"]  # it runs on just so many nodes; 0: on any number
+    # The most GPUs that placers give it on one node, so that its parts are as equal as can be.
+    gpus_per_node: Int[Array, "*jobs"]
+    exclusive: Bool[Array, "*jobs"]  # no other job may be on its nodes, even if GPUs are left
+
+
 class Request(PyTreeNode):
     """What a job's owner tells the scheduler."""
 
@@ -32,6 +46,12 @@ class Request(PyTreeNode):
     time_limit: Float[Array, "*jobs"] | None = None  # seconds for which it may hold GPUs
     deadline: Float[Array, "*jobs"] | None = None  # seconds from its submission
     tenant: Int[Array, "*jobs"] | None = None
+    nodes: NodeRequest | None = None  # None: every job may run on any nodes
+    # These three and `user` are indices into the lists of `Workload.names`. The partitions are in
+    # the order of `nodes.sets`, with -1 for an unknown one. They are None unless there are several.
+    partition: Int[Array, "*jobs choices"] | None = None
+    account: Int[Array, "*jobs"] | None = None
+    qos: Int[Array, "*jobs"] | None = None
 
 
 class Jobs(PyTreeNode):

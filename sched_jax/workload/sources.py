@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -37,6 +38,15 @@ _SAMPLED_JOBS = 8192  # of a user's function, from which its load is estimated
 _LAWS = {"pollux": None, **dict.fromkeys(RECURRING, "recurring")}
 
 
+class Names(NamedTuple):
+    """What the indices in the jobs' `Request`s stand for. A job that has none of a kind has ''."""
+
+    users: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()  # from the trace's column `account`, or else `tenant`
+    qos: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()  # in the order of the cluster's `Layout.partitions`
+
+
 @dataclass(frozen=True)
 class Workload:
     source: Source
@@ -48,6 +58,7 @@ class Workload:
     seats: int = 0  # for parameter servers, on a node
     first_row: int = 0  # of a trace; those before it are only history
     tenants: tuple[str, ...] = ()  # their names
+    names: Names = field(default_factory=Names)
     # The offered load without the work that would fall after the last submission.
     load_in_span: float = field(kw_only=True)
     # Whether a row of `table` has its duration from its model's profile on this cluster.
@@ -264,6 +275,18 @@ def _sample(source: Custom) -> Jobs:
     return jax.vmap(source.draw, (0, None))(keys, jax.numpy.int32(0))
 
 
+def _with_owners(jobs: Jobs, rows: pd.DataFrame) -> tuple[Jobs, Names]:
+    """Numbers the accounts and QOS in order of their first job, as the users already are."""
+    request, names = jobs.request, {"users": tuple(rows["user"].unique())}
+    account = "account" if "account" in rows else "tenant"
+    for column, key, plural in ((account, "account", "accounts"), ("qos", "qos", "qos")):
+        if column in rows:
+            numbers, own = pd.factorize(rows[column])
+            request = request.replace(**{key: jax.device_put(numbers.astype(np.int32))})
+            names[plural] = tuple(own)
+    return jobs.replace(request=request), Names(**names)
+
+
 def replayed(
     trace: Trace,
     spec: WorkloadSpec,
@@ -310,6 +333,7 @@ def replayed(
         notes.append(f"The first {first:,} jobs are history, and not simulated (workload.history).")
     jobs, profiles, names = ring_jobs(rows[first:], models, spec, cluster)
 
+    jobs, owners = _with_owners(jobs, rows[first:])
     clock = rows["submit_time"].to_numpy() - rows["submit_time"].iloc[first]
     submit = clock[first:]
     busy_seconds = float(_gpu_seconds(jobs).sum()) / cluster.num_gpus
@@ -340,6 +364,7 @@ def replayed(
         notes,
         names,
         first_row=first,
+        names=owners,
         load_in_span=_load_in_span(jobs, submit, cluster),
         timed_by_model=timed_by_model(rows[first:]),
     )

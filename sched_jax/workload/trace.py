@@ -11,6 +11,7 @@ import pandas as pd
 from ..cluster.layout import PartitionTimes
 from ..errors import InputError
 
+ANY_PARTITION = "*"  # for a job that may span partitions; '' is the default one
 _GRACE = 300.0  # seconds for which Slurm may let a job run past its limit
 
 
@@ -28,6 +29,15 @@ class Trace:
     labels: dict[str, dict[str, int]]  # how many jobs have each `state`, and each `vc`
     encoding: str | None = None  # of a text file
     row_name: str = "line"  # what the column `line` counts
+    ignored_limits: tuple[str, ...] = ()  # on where jobs run, which `read.ignore` lifts
+
+    def text(self, column: str) -> pd.Series:
+        """Gives a column of names, which are all '' if the trace lacks it."""
+        return self.jobs.get(column, pd.Series("", self.jobs.index))
+
+    def numbers(self, column: str) -> np.ndarray:
+        """Gives a column of numbers, which are all NaN if the trace lacks it."""
+        return np.asarray(self.jobs.get(column, np.full(len(self.jobs), np.nan)), np.float64)
 
     @property
     def remarks(self) -> list[str]:
@@ -39,7 +49,8 @@ class Trace:
     def with_partition_limits(self, times: Mapping[str, PartitionTimes]) -> "Trace":
         """Gives each job without a time limit that of its partition, unless it ran for longer."""
         jobs = self.jobs
-        partition = jobs.get("vc", pd.Series("", jobs.index))
+        partition = self.text("partition" if "partition" in jobs else "vc")
+        partition = partition.str.replace(",.*", "", regex=True)  # the first of several
         limits = given = jobs.get("time_limit", pd.Series(np.nan, jobs.index))
         # Slurm records a DefaultTime as the job's own limit, so Partition_Limit is the MaxTime.
         for key in ("max_time",) if self.format == "sacct" else ("default_time", "max_time"):

@@ -224,7 +224,7 @@ def test_every_scheduling_key_that_is_left_out_is_named(read):
     modelled = SITE + PARTITIONS + "SchedulerType=sched/backfill\nSelectType=select/cons_tres\n"
     modelled += "PriorityWeightAge=10\nPreemptMode=OFF\nSlurmdPort=6818\nPriorityWeightAssoc=0\n"
     modelled += "PartitionName=open State=UP AllowGroups=ALL MaxNodes=UNLIMITED PriorityTier=1\n"
-    assert "leaves out" not in read(modelled)[1] and "any node" not in read(modelled)[1]
+    assert "leaves out" not in read(modelled)[1]
     others = "SchedulerParameters=bf_window=60,bf_interval=30,defer\nPriorityFlags=MAX_TRES\n"
     others += "AccountingStorageEnforce=all\nPriorityMaxAge=soon\nNodeName=d Weight=5\n"
     others += "PartitionName=low Nodes=a PriorityTier=0 OverSubscribe=EXCLUSIVE MaxNodes=2\n"
@@ -233,7 +233,6 @@ def test_every_scheduling_key_that_is_left_out_is_named(read):
         "file0: bf_interval, defer, PriorityFlags, AccountingStorageEnforce, PriorityMaxAge, "
         "Weight, PriorityTier, OverSubscribe, MaxNodes."
     ) in notes
-    assert "a job may run on any node" in notes
 
 
 def test_plain_sinfo_names_the_nodes_for_gpus_given_elsewhere(read):

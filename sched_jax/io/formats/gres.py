@@ -51,6 +51,29 @@ def _counts(table: Table, field: str) -> np.ndarray:
     return np.asarray(np.array(counts, np.float64).reshape(-1, 3)[codes])
 
 
+def gpu_types_of(table: Table, notes: list[str]) -> pd.Series:
+    """Gives the types of GPU that each job asked for, or else got, with `|` between them."""
+    fields = [field for field in (REQUESTED, *ALLOCATED) if field in table.columns]
+    codes, distinct = pd.factorize(table.text(fields[0]))
+    # A name is whole only if its count follows.
+    named = [re.findall(r"(?:^|,)(?:gres[/:])?gpu:([^:=,]+)[:=]\d", cell) for cell in distinct]
+    types = np.array(["|".join(dict.fromkeys(own)) for own in named], object)
+    if fields[0] != REQUESTED and len({*types} - {""}) > 1:
+        notes.append(
+            "Each job keeps the type of GPU that it got. With the field ReqTRES, only the jobs "
+            "that asked for a type do."
+        )
+    return pd.Series(types[codes], dtype=str)
+
+
+def amounts_of(table: Table, resource: str) -> np.ndarray:
+    """Gives how many of a resource, such as `node` or `cpu`, each job had, or NaN."""
+    field = "alloctres" if "alloctres" in table.columns else REQUESTED
+    codes, distinct = pd.factorize(table.text(field))
+    found = (re.search(rf"(?:^|,){resource}=([0-9]{{1,9}})(?:,|$)", cell) for cell in distinct)
+    return np.asarray(np.take([float(each[1]) if each else np.nan for each in found], codes))
+
+
 def gpus_of(table: Table, notes: list[str]) -> np.ndarray:
     """Takes each job's GPUs from the first field that shows any."""
     first, *others = [field for field in ALLOCATED if field in table.columns] or [REQUESTED]

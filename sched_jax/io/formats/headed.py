@@ -13,7 +13,8 @@ from ...workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..table import Table, normal
 from .leftovers import NOT_ENDED, skip_runaways
 from .limits import time_limits
-from .records import OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
+from .node_limits import node_limits
+from .records import NODE_LIMITS, OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
 from .times import instants, lengths, run_times, since
 from .totals import without_totals
 
@@ -67,7 +68,7 @@ _LAYOUTS = {
             "end_time": "deletion_time",
             "num_gpus": "num_gpu",
         },
-        {"state": "pod_phase", "vc": "qos"},
+        {"state": "pod_phase", "vc": "qos", "gpu_type": "gpu_spec"},
         marks=("gpu_milli",),
         unused=("cpu_milli", "memory_mib"),
     ),
@@ -90,7 +91,7 @@ _LEAST_AND_WHOLE = {
     "priority": (0, False),
     "target": (MIN_SECONDS, False),
 }
-_TEXT = (*OPTIONAL_TEXT, "tenant", "qos")
+_TEXT = (*OPTIONAL_TEXT, "tenant", "qos", "account")
 _CHRONUS = ("expect_time_list", "best_effort")
 _WORKERS = re.compile(r"(n|num_?)?(worker|inst|instance|replica|pod)s?(_num|_count)?")
 
@@ -111,6 +112,8 @@ def layouts(spec: ReadSpec) -> dict[str, list[str]]:
 def read(table: Table, spec: ReadSpec) -> Records:
     layout = _mapped(spec) if spec.columns else _LAYOUTS[table.layout]
     optional = _same(*_LEAST_AND_WHOLE, *_TEXT, "time_limit", "deadline") | dict(layout.optional)
+    optional = _same(*(key for key in NODE_LIMITS if key not in layout.unused)) | optional
+    optional |= {"constraint": "constraints"} if "constraints" in table.columns else {}
     names = {key: name for key, name in optional.items() if name in table.columns}
     names |= layout.required
     used = {*names.values(), *layout.marks, *layout.unused, "start_time"}
@@ -134,6 +137,7 @@ def read(table: Table, spec: ReadSpec) -> Records:
         table = table.where(~is_odd)
     records.jobs = records.jobs.assign(**_amounts(table, names, spec, notes))
     records.jobs = records.jobs.assign(**_terms(table, names, records, spec))
+    records.jobs = records.jobs.assign(**node_limits(table, names, notes))
     _apply_quirks(table, records, spec)
     if "start_time" in names and "duration" not in names:
         records.skip(records.jobs["duration"].isna(), "no start or end")

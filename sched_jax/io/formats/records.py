@@ -15,12 +15,16 @@ OPTIONAL_NUMBERS = ("min_gpus", "max_gpus", "batch_size", "priority", "target")
 OPTIONAL_TEXT = ("model", "user", "group", "state", "vc")
 # A trace has each of these columns only if the file gives some value of it.
 TERMS = ("time_limit", "deadline", "real_wait")
-OWNERS = ("tenant", "vc", "qos")
+OWNERS = ("tenant", "vc", "qos", "account")
+NODE_TEXT = ("partition", "gpu_type", "constraint")
+NODE_NUMBERS = ("num_nodes", "exclusive", "num_cpus")
+NODE_LIMITS = (*NODE_TEXT, *NODE_NUMBERS[:2])  # on where a job runs
 MAPPABLE = (
     *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time", "num_workers"),
     *OPTIONAL_NUMBERS,
     *OPTIONAL_TEXT,
-    *("time_limit", "deadline", "tenant", "qos"),
+    *("time_limit", "deadline", "tenant", "qos", "account"),
+    *NODE_LIMITS,
 )
 SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "day": 86_400.0}
 
@@ -40,6 +44,7 @@ class ReadSpec:
     vc: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
     max_gpus: int | None = None
+    ignore: tuple[str, ...] = ()  # those of `NODE_LIMITS` that are not to hold
     qos: Mapping[str, float] = field(default_factory=dict)  # the priority of each QOS; others: 1
 
     @staticmethod
@@ -64,8 +69,11 @@ class ReadSpec:
         def names(value: object) -> tuple[str, ...]:
             return tuple(part.strip() for item in as_tuple(value) for part in str(item).split(","))
 
+        for name in names(given.ignore):
+            check_choice("read.ignore", name, NODE_LIMITS)
         return dataclasses.replace(
             given,
+            ignore=names(given.ignore),
             fields=names(given.fields),
             encoding=None if given.encoding is None else str(given.encoding),
             columns={ours: str(theirs) for ours, theirs in given.columns.items()},

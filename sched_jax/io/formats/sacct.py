@@ -1,6 +1,7 @@
 """Makes jobs of the records of Slurm's `sacct`, whether they came as text, JSON or Parquet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,9 @@ import pandas as pd
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS
 from ..table import Table
-from .gres import gpus_of
+from .gres import amounts_of, gpu_types_of, gpus_of
 from .leftovers import NOT_ENDED, skip_runaways
+from .node_limits import node_limits
 from .records import ReadSpec, Records
 from .sacct_fields import COMMAND, ELAPSED, EMPTY_FOR_STEPS, IDS, LABELS
 from .sacct_repeats import join_components, join_pieces, name_attempts, skip_copies
@@ -33,6 +35,7 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
 
     jobs = pd.DataFrame({"line": table.lines, "job_id": table.text(id_field)})
     jobs = jobs.assign(**_labels(table, notes), num_gpus=gpus_of(table, notes))
+    jobs = jobs.assign(**_node_limits(table, notes))
     eligible = _dates(table, "eligible", spec) if "eligible" in table.columns else np.nan
     jobs = jobs.assign(submit_time=_dates(table, submit_field, spec), eligible=eligible)
     jobs["submit_time"] = jobs["submit_time"].fillna(jobs["eligible"])
@@ -111,6 +114,18 @@ def _labels(table: Table, notes: list[str]) -> dict[str, pd.Series]:
                 "one. sacct -P cuts none."
             )
     return labels
+
+
+def _node_limits(table: Table, notes: list[str]) -> dict[str, Any]:
+    fields = [("partition", "partition"), ("constraint", "constraints"), ("exclusive", "exclusive")]
+    fields += [("num_nodes", "nnodes"), ("num_nodes", "allocnodes")]
+    columns = node_limits(table, {key: own for key, own in fields if own in table.columns}, notes)
+    nodes = amounts_of(table, "node")
+    return columns | {
+        "gpu_type": gpu_types_of(table, notes).array,
+        "num_nodes": np.where(np.isnan(nodes), columns.get("num_nodes", np.nan), nodes),
+        "num_cpus": amounts_of(table, "cpu"),
+    }
 
 
 def _dates(table: Table, field: str, spec: ReadSpec) -> np.ndarray:

@@ -9,7 +9,7 @@ from .gres import ALLOCATED, REQUESTED
 
 COMMAND = (
     "sacct -aXDP --format=JobID,JobName,User,Account,Partition,QOS,State,Submit,Eligible,Start,"
-    "Elapsed,Timelimit,AllocTRES"
+    "Elapsed,Timelimit,AllocTRES,ReqTRES,Constraints"
 )
 IDS = ("jobid", "jobidraw")
 GPUS = (*ALLOCATED, REQUESTED)
@@ -19,7 +19,7 @@ LABELS = {"user": "user", "group": "jobname", "vc": "partition", "state": "state
 LABELS |= {"tenant": "account", "qos": "qos"}
 EMPTY_FOR_STEPS = ("user", "partition", "qos", "timelimit", REQUESTED)
 _KEPT = {*IDS, *GPUS, *DATES, *ELAPSED, *LABELS.values(), *EMPTY_FOR_STEPS, "suspended", "cluster"}
-_KEPT |= {"timelimitraw", "deadline"}
+_KEPT |= {"timelimitraw", "deadline", "constraints", "nnodes", "allocnodes", "exclusive"}
 
 
 def field_name(cell: str) -> str:

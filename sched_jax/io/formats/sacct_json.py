@@ -16,7 +16,7 @@ from ..table import Table
 from .json_lists import expecting, objects, slurm_number
 
 _TEXT = {"jobname": "name", "user": "user", "partition": "partition", "cluster": "cluster"}
-_TEXT |= {"account": "account", "qos": "qos"}
+_TEXT |= {"account": "account", "qos": "qos", "constraints": "constraints"}
 _DATES = {"submit": "submission", "eligible": "eligible", "start": "start"}
 _JOBS = re.compile(r'"jobs"\s*:\s*\[')
 _SUBMISSION = re.compile(r'"submission"\s*:')
@@ -37,12 +37,12 @@ def _job_id(job: Any) -> str:
 
 
 def _resources(allocated: Any) -> str:
-    """Spells the resources that bear on GPUs as AllocTRES does."""
+    """Spells the resources that bear on GPUs and nodes as AllocTRES does."""
     return ",".join(
         f"{each['type']}/{each.get('name') or ''}".rstrip("/")
         + f"={slurm_number(each['count']):.0f}"
         for each in allocated or ()
-        if each["type"] in ("gres", "node")
+        if each["type"] in ("gres", "node", "cpu")
     )
 
 
@@ -54,6 +54,7 @@ def _row(path: Path, line: int, job: Any) -> dict[str, Any]:
             "jobid": _job_id(job),
             "state": str(state[0] if isinstance(state, list) else state),
             "alloctres": _resources(job["tres"]["allocated"]),
+            "reqtres": _resources(job["tres"].get("requested") or job["tres"]["allocated"]),
             "elapsedraw": slurm_number(time["elapsed"]),
             "timelimitraw": slurm_number(time.get("limit")),
             **{field: slurm_number(time.get(key)) or np.nan for field, key in _DATES.items()},

@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from .records import Records
+from ...workload.trace import ANY_PARTITION
+from .records import NODE_TEXT, Records
 
 _RUN_AGAIN = ("REQUEUED", "RESIZING", "PREEMPTED", "NODE_FAIL")
 _SAME_RUN = ["job_id", "cluster", "submit_time"]  # Slurm gives a requeued job a new Submit
@@ -82,6 +83,11 @@ def join_components(records: Records) -> None:
     groups = jobs[is_component].groupby(whole)
     for key, how in {"num_gpus": "sum", "duration": "max", "submit_time": "max"}.items():
         jobs.loc[is_component, key] = groups[key].transform(how)
+    # The components may be in different partitions, and their nodes of different sizes.
+    jobs.loc[is_component, ["num_nodes", "num_cpus"]] = float("nan")
+    for key in jobs.columns.intersection(NODE_TEXT):
+        differs = _marked(jobs, groups[key].transform("nunique") > 1)
+        jobs.loc[differs, key] = ANY_PARTITION if key == "partition" else ""
     jobs.loc[is_component, "job_id"] = whole
     records.jobs = jobs
     records.skip(_marked(jobs, whole.duplicated()), "a further component of a heterogeneous job")

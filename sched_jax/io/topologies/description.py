@@ -27,4 +27,7 @@ class Description:
     slurm_knobs: dict[str, Any] = field(default_factory=dict)
     partitions: dict[str, list[str]] = field(default_factory=dict)  # the nodes of each
     partition_times: dict[str, PartitionTimes] = field(default_factory=dict)
+    default_partition: str = ""
+    exclusive_partitions: list[str] = field(default_factory=list)  # their jobs get whole nodes
+    features: dict[str, list[str]] = field(default_factory=dict)  # the nodes that have each
     unused_nodes: set[str] = field(default_factory=set)  # left out of the other files too

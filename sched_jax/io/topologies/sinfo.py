@@ -20,6 +20,7 @@ from .slurm_nodes import Entry, Node, count_in, described_nodes
 
 _COMMAND = "sinfo -N -o '%N|%c|%m|%G'"
 _HOSTS = ("NODELIST", "HOSTNAMES", "NODE_ADDR")
+_FEATURES = ("AVAIL_FEATURES", "FEATURES", "ACTIVE_FEATURES")
 _OWN_COLUMNS = {"GRES", "PARTITION", "STATE", "NODES", "MEMORY", "AVAIL_FEATURES", "CPUS(A/I/O/T)"}
 
 
@@ -89,6 +90,9 @@ def read_sinfo(path: Path, text: str) -> Description:
     described = described_nodes(path, "sinfo", _entries(path, text, header, doubts))
     if {"PARTITION", "TIMELIMIT"} <= {*header.names}:
         described.partition_times = _partition_times(path, text, header)
+    for _, row, _ in _rows(path, text, header):
+        if row.get("PARTITION", "").endswith("*"):
+            described.default_partition = row["PARTITION"].rstrip("*")
     described.notes += doubts.values()
     if "GRES" not in header.names:
         described.lacks_gpus = f"has no column GRES, which {_COMMAND} prints"
@@ -170,7 +174,9 @@ def _entries(path: Path, text: str, header: _Header, doubts: dict[str, str]) -> 
             numbers.append(count_in(cell.rstrip("+"), key, where) if key in row else math.nan)
         gpus = gpus_in_gres(row["GRES"], where) if "GRES" in row else None
         partitions = (row["PARTITION"].rstrip("*"),) if "PARTITION" in row else ()
-        yield where, names, Node(gpus, numbers[0], numbers[1], row.get("STATE", ""), partitions)
+        features = next((row[key] for key in _FEATURES if key in row), "")
+        state = row.get("STATE", "")
+        yield where, names, Node(gpus, numbers[0], numbers[1], state, partitions, features)
 
 
 def _is_cut(gres: str, fills_column: bool) -> bool:

@@ -52,6 +52,7 @@ def _single(entry: Any, where: str) -> Entry:
         slurm_number(entry.get("real_memory")),
         f"{entry.get('state')} {entry.get('state_flags')}",
         _names(entry.get("partitions") or []),
+        _features(entry.get("features")),
     )
     return where, list(_names([entry["name"]])), node
 
@@ -68,8 +69,14 @@ def _group(entry: Any, where: str, times: dict[str, PartitionTimes]) -> Entry:
         slurm_number(entry.get("memory", {}).get("minimum")),
         str(entry.get("node", {}).get("state")),
         names,
+        _features(entry.get("features", {}).get("total")),
     )
     return where, list(_names(entry["nodes"]["nodes"])), node
+
+
+def _features(given: object) -> str:
+    """Slurm gives them as a list or as text, by its release."""
+    return ",".join(_names(given)) if isinstance(given, list) else str(given or "")
 
 
 def _names(values: object) -> tuple[str, ...]:

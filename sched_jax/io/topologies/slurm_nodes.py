@@ -14,7 +14,13 @@ from ...errors import InputError
 from ..text import lines_of
 from .description import Description
 from .slurm import MAX_MENTIONS, Statement, expand_hosts, gpus_in_gres, statements
-from .slurm_partitions import partition_nodes, partition_times, with_defaults
+from .slurm_partitions import (
+    default_partition,
+    exclusive_partitions,
+    partition_nodes,
+    partition_times,
+    with_defaults,
+)
 from .slurm_settings import left_out, slurm_knobs
 
 _MIB_PER_GB = 1024
@@ -30,6 +36,7 @@ class Node(NamedTuple):
     memory_mib: float
     state: str
     partitions: tuple[str, ...] = ()
+    features: str = ""  # with commas between them
 
 
 Entry = tuple[str, list[str], Node]  # where it is, the names, and what each of them has
@@ -49,6 +56,8 @@ def read_nodes(path: Path, text: str) -> Description:
     entries = list(_configured(lines, features))
     described = described_nodes(path, "slurm_conf", entries, partition_nodes(lines, features))
     described.partition_times, described.slurm_knobs = partition_times(lines), slurm_knobs(lines)
+    described.default_partition = default_partition(lines)
+    described.exclusive_partitions = exclusive_partitions(lines)
     if unused := left_out(lines):
         described.notes.append(
             f"The policy slurm leaves out these of {path.name}: {', '.join(unused)}."
@@ -111,7 +120,8 @@ def _node(pairs: Mapping[str, str], where: str) -> Node:
     cpus = totals[0] if totals else math.prod(parts or [math.nan])
     gpus = gpus_in_gres(pairs.get("gres", ""), where)
     partitions = tuple(re.findall(r"[^,]+", pairs.get("partitions", "").replace("(null)", "")))
-    return Node(gpus, cpus, number("realmemory"), pairs.get("state", ""), partitions)
+    features = pairs.get("availablefeatures", pairs.get("features", pairs.get("feature", "")))
+    return Node(gpus, cpus, number("realmemory"), pairs.get("state", ""), partitions, features)
 
 
 def count_in(text: str, key: str, where: str) -> float:
@@ -157,11 +167,18 @@ def described_nodes(
     ).dropna(axis=1, how="all")
     described = Description(path, kind, nodes=table, partitions=members)
     described.unused_nodes = nodes.keys() - present.keys()
+    for name, node in present.items():
+        for feature in features_in(node.features):
+            described.features.setdefault(feature, []).append(name)
     add_gpus(described, [node.gpus or Counter() for node in present.values()])
     described.notes += notes
     if idle := sum(bool(_OUT_OF_SERVICE.search(node.state)) for node in present.values()):
         described.notes.append(f"Nodes that are down or drained count as working: {idle:,}.")
     return described
+
+
+def features_in(listed: str) -> list[str]:
+    return re.findall(r"[^,;\s]+", listed.lower().replace("(null)", ""))
 
 
 def _in_use(

@@ -52,9 +52,28 @@ def partition_times(lines: Sequence[Statement]) -> dict[str, PartitionTimes]:
     for where, pairs in with_defaults(lines, "partitionname"):
         own = (limit_in(pairs.get(key, "none"), key, where) for key in ("maxtime", "defaulttime"))
         times[pairs["partitionname"]] = PartitionTimes(*own)
-        if pairs.get("default", "").lower() in ("yes", "true", "1"):
+        if _is_default(pairs):
             times[""] = times[pairs["partitionname"]]
     return times
+
+
+def default_partition(lines: Sequence[Statement]) -> str:
+    partitions = [pairs for _, pairs in with_defaults(lines, "partitionname")]
+    return "".join([pairs["partitionname"] for pairs in partitions if _is_default(pairs)][-1:])
+
+
+def _is_default(pairs: Mapping[str, str]) -> bool:
+    return pairs.get("default", "").lower() in ("yes", "true", "1")
+
+
+def exclusive_partitions(lines: Sequence[Statement]) -> list[str]:
+    """Lists the partitions that give jobs whole nodes. Under `select/linear` all do, as does ''."""
+    is_linear = any(w.lower() == "selecttype=select/linear" for _, words in lines for w in words)
+    return [""] * is_linear + [
+        pairs["partitionname"]
+        for _, pairs in with_defaults(lines, "partitionname")
+        if is_linear or pairs.get("oversubscribe", pairs.get("shared", "")).lower() == "exclusive"
+    ]
 
 
 def limit_in(text: str, key: str, where: str) -> float:

@@ -17,7 +17,7 @@ from ..text import lines_of
 from . import node_columns as names
 from .description import Description
 from .slurm import expand_hosts, gpus_in_gres
-from .slurm_nodes import add_gpus, mig_notes
+from .slurm_nodes import add_gpus, features_in, mig_notes
 
 _TIRESIAS = ("num_switch", "num_node_p_switch", "num_gpu_p_node", "num_cpu_p_node", "mem_p_node")
 # Published lists that have no header: their columns, and how a row of theirs looks.
@@ -100,6 +100,16 @@ def nodes_of(table: Table, host: str) -> Description:
         for column in switches:
             table.reject(table.text(column) == "", column, "must be given")
         nodes["switches"] = list(zip(*map(table.text, switches), strict=True))
+    for column in [name for name in ("partition", "partitions") if name in table.columns][:1]:
+        for node, cell in zip(nodes.index, table.text(column), strict=True):
+            for name in re.findall(r"[^,;\s*]+", cell):
+                described.partitions.setdefault(name, []).append(node)
+        used.append(column)
+    for column in [name for name in ("features", "feature") if name in table.columns][:1]:
+        for node, cell in zip(nodes.index, table.text(column), strict=True):
+            for name in features_in(cell):
+                described.features.setdefault(name, []).append(node)
+        used.append(column)
     if ignored := [name for name in table.columns if name not in (*used, *switches)]:
         described.notes.append(f"Ignored columns of {table.path.name}: {', '.join(ignored)}.")
     if "gpus_per_node" not in nodes:

@@ -90,7 +90,7 @@ def _as_table(path: Path, rows: list[Any]) -> Table:
             )
     frame = pd.DataFrame([{normal(key): value for key, value in row.items()} for row in rows])
     for key in frame:
-        if not node_columns.describes_node(key):
+        if not node_columns.describes_node(key) and key not in ("partition", "features"):
             usual = ("name", "gpus", "gpu_type", "cpus", "memory_gb", "nic_gbps", "rack", "spine")
             check_choice(f"key of a node in {path}", key, usual)
     columns = {key: frame[key].fillna("").astype(str) for key in frame}
