@@ -1,8 +1,9 @@
-# The keys of the commands that run a scenario. Null or empty: as the scenario has it.
+# The keys of the commands that run a scenario. They hold the user's changes alone, so null or
+# empty means as the preset has it. A file of conf/scenario puts its values under `preset`.
 defaults:
   - common
   - _self_
-  - scenario: pollux
+  - scenario: null
   - physics: null
 
 trace: null
@@ -30,7 +31,7 @@ hydra:
     sweep_keys: {_target_: sched_jax.cli.SweepKeys}
   help:
     footer: |
-      scenario=NAME       a preset of cluster, workload, physics and knowledge
+      scenario=NAME       a preset of cluster, workload, physics and knowledge; pollux by default
       trace=FILE          jobs from a file: sacct's output, a public trace, CSV or Parquet
       read.KEY=           ${keys:read}
       load=X              offered load, as a share of the GPUs; rescales a trace

@@ -9,7 +9,7 @@ import re
 import secrets
 import sys
 import time
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -18,6 +18,7 @@ from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
@@ -89,11 +90,12 @@ def main() -> None:
     command = arguments[0]
     with _errors_as_messages(command):
         check_choice("command", command, COMMANDS)
-        arguments = _for_hydra(command, arguments[1:])
-        run = _commands(command).run
-        if (shown := _job_shown(arguments)) is not None:
-            arguments, package = shown
-            run = functools.partial(_commands("shown").run, command=command, package=package)
+        shown, arguments = _job_shown(arguments[1:])
+        arguments, run = _for_hydra(command, arguments), _commands(command).run
+        if shown:
+            run = functools.partial(
+                _commands("show_config").run, command=command, package=shown.package
+            )
         sys.argv = [f"sched-jax {command}", *arguments]
         OmegaConf.register_new_resolver("keys", _commands("config").section_help, replace=True)
         parent = os.getpid()
@@ -119,15 +121,16 @@ def _commands(module: str) -> ModuleType:
     return importlib.import_module(f"sched_jax.experiments.commands.{module}")
 
 
-def _job_shown(arguments: list[str]) -> tuple[list[str], str | None] | None:
-    """Replaces `--cfg job` by a single run's arguments, and gives those and any `--package`."""
-    line, asked = re.subn(r"\0(--cfg=|--cfg\0|-c\0)job(?=\0)", "", "\0".join(["", *arguments, ""]))
-    if not asked:
-        return None
-    package = re.search(r"\0(?:--package=|--package\0|-p\0)([^\0]*)", line)
-    rest = (line.replace(package[0], "") if package else line).split("\0")
-    kept = [word for word in rest if word not in ("", "--resolve", "-m", "--multirun")]
-    return [*kept, "hydra.mode=RUN"], package[1] if package else None
+def _job_shown(arguments: list[str]) -> tuple[Namespace | None, list[str]]:
+    """Takes `--cfg job` and its flags out of the arguments, and makes them those of one run."""
+    parser = ArgumentParser("sched-jax", add_help=False, allow_abbrev=False)
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", "--multirun", "-m", action="store_true")
+    # These would be taken for `-c` with a value.
+    long = {"-cd": "--config-dir", "-cn": "--config-name", "-cp": "--config-path"}
+    flags, rest = parser.parse_known_args([long.get(word, word) for word in arguments])
+    return (flags, [*rest, "hydra.mode=RUN"]) if flags.cfg == "job" else (None, arguments)
 
 
 def _share_gpu_memory() -> None:
@@ -187,9 +190,11 @@ def _default_folder(command: str, overrides: list[str], is_sweep: bool) -> str:
 def _for_hydra_key(key: str, value: object) -> str:
     """Makes Hydra's `+` optional in a section, whose keys the library checks, and for its file."""
     # These groups are in no defaults list of ours, so that a user's file may add them to its own.
-    if key in ("cluster", "workload", "estimator") and not re.match("{|null$", str(value)):
-        return f"+{key}"
-    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?(?!hydra\.)\w+\.[^@/]+", key) else key
+    if key in ("cluster", "workload", "estimator"):
+        return key if value == "null" or str(value).startswith("{") else f"+{key}"
+    section, dot, _ = key.lstrip("+").partition(".")
+    is_in_section = dot and section.isidentifier() and section != "hydra" and "@" not in key
+    return f"++{key.lstrip('+')}" if is_in_section else key
 
 
 class SweepKeys(Callback):
@@ -204,24 +209,24 @@ def _as_text(key: str, value: str, may_sweep: bool) -> str:
     """Quotes paths and names, which may hold anything or look like numbers."""
     if value == "null" or value.startswith(("'", '"')):
         return value
-    if (key == "policies" or key.endswith(".placer")) and re.fullmatch(r"\[?[a-z][\w,]*\]?", value):
-        return value
-    is_whole = os.path.exists(value)
-    if key in _TEXT_LISTS and not is_whole and value.startswith("["):
-        if re.search("['\"]", value) or not re.fullmatch(r"\[[^\[\]]+\]", value):
+    is_whole, is_list = os.path.exists(value), value.startswith("[")
+    if key in _TEXT_LISTS and is_list and not is_whole:
+        if not value.endswith("]") or value == "[]" or set(value[1:-1]) & set("[]'\""):
             return value
-        return f"[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
-    is_date = key in ("read.start", "read.end") and not re.fullmatch(r"[\d.,e]+|\w+\(.*\)", value)
+        return f"[{','.join(_quoted(key, item.strip()) for item in value[1:-1].split(','))}]"
+    is_number = not value.strip("0123456789.,e")
+    is_date = key in ("read.start", "read.end") and not (is_number or value.endswith(")"))
     is_text = key in (*_TEXT_KEYS, *_TEXT_LISTS[:-1]) or key.endswith(_TEXT_ENDINGS)
     if not (is_text or is_date or key.startswith("read.columns.")) or value.startswith("choice("):
         return value
     is_swept = may_sweep and not is_whole and key != "read.fields"
-    return ",".join(map(_quoted, value.split(",") if is_swept else [value]))
+    return ",".join(_quoted(key, item) for item in (value.split(",") if is_swept else [value]))
 
 
-def _quoted(text: str) -> str:
-    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
-    return f"'{escaped}'"
+def _quoted(key: str, text: str) -> str:
+    # The names of policies and placers stay bare, as they do in the names of a sweep's folders.
+    is_name = (key == "policies" or key.endswith(".placer")) and text.isidentifier()
+    return text if is_name else QuotedString(text, Quote.single).with_quotes()
 
 
 def _explain(error: Exception, command: str) -> str:

@@ -41,7 +41,7 @@ from .policies.themis import Themis
 from .policies.tiresias import Tiresias
 from .policies.waterfill import Waterfill
 from .scenario.building import make_scenario
-from .scenario.knobs import default_knobs, scenario_knobs, stored_knobs, with_knobs
+from .scenario.knobs import scenario_knobs, stored_knobs, with_knobs
 from .scenario.presets import Scenario
 from .sim.interface import Observation, Policy
 
@@ -54,7 +54,7 @@ def _make_heuristic(
 ) -> Policy:
     stored = {} if checkpoint is None else stored_knobs(name, checkpoint)
     blank = POLICIES[name].default
-    knobs = {**default_knobs(name), **scenario_knobs(name, scenario, blank), **stored, **knobs}
+    knobs = {**scenario_knobs(name, scenario, blank), **stored, **knobs}
     if "placer" in knobs:
         knobs["placer"] = as_placer(knobs["placer"], scenario)
     return with_knobs(name, blank, knobs)

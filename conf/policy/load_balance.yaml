@@ -1,8 +1,1 @@
-# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: load_balance
-placer: least_loaded
-mapper: heavy_edge
-migrations: 0
-migration_cost: 60.0
-preemptive: false
-blocking: false

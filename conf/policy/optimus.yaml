@@ -1,10 +1,1 @@
-# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: optimus
-placer: topology
-mapper: heavy_edge
-migrations: 0
-migration_cost: 60.0
-adapt_batch: true
-by_gain: true
-skip_dips: false
-balance_blocks: true

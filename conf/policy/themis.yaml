@@ -1,9 +1,1 @@
-# The defaults. A scenario's tuned knobs go before them; `--cfg job` shows those that apply.
 name: themis
-placer: topology
-mapper: heavy_edge
-migrations: 0
-migration_cost: 60.0
-adapt_batch: true
-lease: 600.0
-fairness: 0.8

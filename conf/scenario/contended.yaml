@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # Elastic generative-AI jobs on mixed GPUs and an oversubscribed Ethernet.
-scenario:
-  name: contended
-  preset: contended
+name: contended
 
 load: 0.63
 knowledge: online

@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # Fine-tuning and pre-training, in bursts, on two types of GPU.
-scenario:
-  name: genai
-  preset: genai
+name: genai
 
 load: 0.45
 knowledge: online

@@ -1,11 +1,9 @@
-# @package _global_
+# @package preset
 # Rigid jobs that slow each other when they share a node.
-scenario:
-  name: interference
-  preset: interference
-  conventions:
-    # Placers are compared here, so Tetris keeps their job order and only chooses nodes.
-    tetris: {by_arrival: true, placer: emptiest}
+name: interference
+conventions:
+  # Placers are compared here, so Tetris keeps their job order and only chooses nodes.
+  tetris: {by_arrival: true, placer: emptiest}
 
 load: 0.5  # only for other jobs than the mix's: each of its tasks has a load of its own
 knowledge: online

@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # Recurring language-model jobs with data, tensor and pipeline parallelism, among many small ones.
-scenario:
-  name: llm
-  preset: llm
+name: llm
 
 load: 0.55
 knowledge: online

@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # Jobs with parameter servers, on six GPU servers and seven CPU servers.
-scenario:
-  name: parameter_server
-  preset: parameter_server
+name: parameter_server
 
 load: 0.8
 knowledge: online

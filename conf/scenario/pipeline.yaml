@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # Recurring pipeline-parallel jobs on a slow network, with predicted durations.
-scenario:
-  name: pipeline
-  preset: pipeline
+name: pipeline
 
 load: 0.6
 knowledge: online

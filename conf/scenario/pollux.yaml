@@ -1,8 +1,6 @@
-# @package _global_
+# @package preset
 # The testbed and the jobs of the Pollux measurements. The racks and their uplinks are assumed.
-scenario:
-  name: pollux
-  preset: pollux
+name: pollux
 
 load: 0.7
 knowledge: oracle

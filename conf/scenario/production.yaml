@@ -1,9 +1,7 @@
-# @package _global_
+# @package preset
 # Rigid jobs with time limits and deadlines, from four tenants, on nodes that fail.
 # docs/production.md says where each number is from.
-scenario:
-  name: production
-  preset: production
+name: production
 
 load: 0.85
 knowledge: online

@@ -7,7 +7,8 @@ from omegaconf import DictConfig
 
 from ..bench.agreement import DisagreementError
 from ..bench.suite import Benchmark
-from .common import settings, show
+from .common import show
+from .config import settings
 
 
 def run(config: DictConfig) -> None:

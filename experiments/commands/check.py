@@ -4,8 +4,8 @@ from omegaconf import DictConfig
 
 from sched_jax import check_policy
 
-from .common import policy_from, scenario_from, show
-from .config import keys_of, settings
+from .common import show
+from .config import keys_of, policy_from, scenario_from, settings
 
 
 def run(config: DictConfig) -> None:

@@ -6,16 +6,15 @@ from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError
 from sched_jax.errors import as_tuple
 from sched_jax.registry import POLICIES
-from sched_jax.scenario.conf_files import merged
 
-from .common import check_knobs, preset_of, run_and_save
-from .config import keys_of, own_folders, settings
-from .targets import is_target, name_in
+from .common import run_and_save
+from .config import check_knobs, keys_of, merged, settings
+from .targets import is_target, name_in, own_folders
 
 _DEFAULT = ["fifo", "srtf", "tiresias", "optimus"]
 _BY_SCENARIO = {
@@ -37,7 +36,11 @@ def policy_configs(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Gives the config of each policy to compare, by its label."""
     listed, knobs = values["policies"], values["knobs"] or {}
     if listed is None:
-        listed = _DEFAULT if values["trace"] else _BY_SCENARIO.get(preset_of(values), _DEFAULT)
+        listed = (
+            _DEFAULT
+            if values["trace"]
+            else _BY_SCENARIO.get(values["scenario"]["preset"], _DEFAULT)
+        )
     given = [str(label) for label in as_tuple(listed)]
     labels = [name_in(label) if is_target(label) else label for label in given]
     for label in labels:
@@ -62,5 +65,5 @@ def _policy_config(label: str) -> dict[str, Any]:
     ):
         overrides = [f"hydra.searchpath={json.dumps(folders, ensure_ascii=False)}"]
         overrides.append(f"policy={json.dumps(label)}")
-        config = compose("simulate", overrides, return_hydra_config=True)
-    return dict(settings(config, keys_of("simulate"))["policy"] or {})
+        config = compose("simulate", overrides)
+    return dict(settings(OmegaConf.masked_copy(config, ["policy"]), ["policy"])["policy"] or {})

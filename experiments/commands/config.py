@@ -1,37 +1,42 @@
-"""Turns Hydra's config into the arguments of the library.
+"""Turns the config that Hydra has merged into the arguments of the library.
 
-The library takes changes to a scenario or policy, and reads the shipped values itself. It must know
-which is which: `cluster.file` replaces the scenario's sizes but not the user's, and tuned knobs
-replace a policy's defaults but not the user's. So the shipped values are taken out again here.
+Its keys hold only what the user has set, in their files or on the command line. The library lays
+those over the preset, so a command and a Python call give the same scenario and policies.
 """
 
 import dataclasses
 import inspect
-import re
 import textwrap
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Mapping
 from typing import Any, cast
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from sched_jax import InputError, Scenario, make_scenario
+from sched_jax import InputError, Policy, Scenario, make_policy, make_scenario
 from sched_jax.cluster.spec import CLUSTER_KEYS, MATRIX_KEY
 from sched_jax.errors import check_choice
 from sched_jax.io.formats.records import ReadSpec
-from sched_jax.scenario.conf_files import CONF, flattened, merged, names_in, read_conf
+from sched_jax.registry import POLICIES
+from sched_jax.scenario.conf_files import read_conf
+from sched_jax.scenario.presets import SCENARIOS
+
+from .targets import Sources, built, built_policy
 
 SCENARIO_KEYS = tuple(inspect.signature(make_scenario).parameters)[1:]
 _HELP_INDENT = " " * 20
 
 
 def keys_of(command: str) -> tuple[str, ...]:
-    """Lists the keys of a command's YAML file, and those of a scenario if it runs one."""
-    keys = [key for key in read_conf(command) if key != "hydra"]
-    return tuple(dict.fromkeys([*keys, *(SCENARIO_KEYS if "trace" in keys else ())]))
+    """Lists the keys and groups of a command's YAML file, and of the files that it extends."""
+    content = read_conf(command)
+    keys = [key for key in content if key not in ("hydra", "defaults")]
+    for entry in content.get("defaults", ()):
+        if isinstance(entry, dict):
+            keys += [group for group in entry if not group.startswith("override ")]
+        elif entry != "_self_":
+            keys += keys_of(entry)
+    return tuple(keys)
 
 
 def section_help(section: str) -> str:
@@ -42,86 +47,80 @@ def section_help(section: str) -> str:
     return f"\n{_HELP_INDENT}".join(textwrap.wrap(text, 100 - len(_HELP_INDENT)))
 
 
-def own_folders() -> list[str]:
-    """Lists the folders of `--config-dir`."""
-    sources = HydraConfig.get().runtime.config_sources
-    return [source.path for source in sources if source.schema == "file"]
+def merged(*configs: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays each nested mapping over those before it."""
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*configs)))
 
 
 def settings(config: DictConfig, keys: Collection[str]) -> dict[str, Any]:
-    """Gives a plain value for each of `keys`, without those of the shipped scenario and policy.
-
-    Any other key would have no effect, so it is refused.
-    """
-    hydra = config.hydra if "hydra" in config else HydraConfig.get()
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    values = cast(dict[str, Any], OmegaConf.to_container(own, resolve=True))
+    """Gives a plain value for each of `keys`. Any other key would do nothing, and is refused."""
+    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    for group in ("scenario", "policy"):
+        if not isinstance(node := values.get(group), dict | None):
+            raise InputError(f"{group} must name a file in the group {group}, not {node!r}")
     if "scenario" in keys:
-        values = _as_changes(values, hydra)
+        own_scenario = values.get("scenario") or {}
+        # A scenario's file without `@package _global_` has its keys there.
+        for key in own_scenario.keys() & SCENARIO_KEYS:
+            in_file, later = own_scenario.pop(key), values.get(key)
+            values[key] = in_file if later is None else merged({key: in_file}, {key: later})[key]
+        values["scenario"] = _named(own_scenario, values.pop("preset", None))
     for key in values:
         check_choice("key", key, keys)
     return {key: values.get(key) for key in keys}
 
 
-def _as_changes(values: dict[str, Any], hydra: Any) -> dict[str, Any]:
-    scenario, policy = values.get("scenario") or {}, values.get("policy") or {}
-    for group, node in {"scenario": scenario, "policy": policy}.items():
-        if not isinstance(node, dict):
-            raise InputError(f"{group} must name a file in the group {group}, not {node!r}")
-    chosen, stated = hydra.runtime.choices, set(_stated_keys(hydra))
-    shipped: dict[str, Any] = {}
-    if scenario.get("preset") is not None:
-        check_choice("scenario.preset", scenario["preset"], names_in("scenario"))
-        shipped |= flattened(read_conf(f"scenario/{scenario['preset']}"))
-    for name in (chosen.get("policy"), policy.get("name")):
-        if name in names_in("policy"):
-            shipped |= flattened(read_conf(f"policy/{name}"), "policy.")
-            break
-    for key in (*stated, "scenario.preset", "policy.name"):
-        shipped.pop(key, None)
-    values = _without(values, shipped, "")
-    scenario = {"name": chosen.get("scenario") or "pollux", **(values.get("scenario") or {})}
-    if values.get("trace") and scenario["name"] == "pollux" and "scenario" not in stated:
-        scenario["is_named"] = False  # so the trace's jobs take their recorded durations
-    # A scenario's file without `@package _global_` has its keys here.
-    inside = {key: scenario.pop(key) for key in SCENARIO_KEYS if key in scenario}
-    unset = [key for key in inside if values.get(key) is None]
-    return merged(inside, values) | {key: inside[key] for key in unset} | {"scenario": scenario}
+def _named(own: dict[str, Any], shipped: Any) -> dict[str, Any]:
+    """Gives the `scenario` keys with a `name`, and with the `preset` if the user chose any."""
+    for key in own:
+        check_choice("scenario key", key, ("name", "preset", "conventions", *SCENARIO_KEYS))
+    if shipped is not None and shipped not in [read_conf(f"scenario/{n}") for n in SCENARIOS]:
+        raise InputError(
+            "a preset's values cannot be set: write cluster.KEY, not preset.cluster.KEY"
+        )
+    chosen = HydraConfig.get().runtime.choices["scenario"]
+    name, preset = own.get("name", chosen), own.get("preset") or (shipped and shipped["name"])
+    if preset is not None:
+        check_choice("scenario.preset", preset, SCENARIOS)
+    preset = name if name in tuple(SCENARIOS) else preset or (name and "pollux")
+    return own | {"name": str(name or preset or "pollux"), "preset": preset}
 
 
-def _without(node: dict[str, Any], shipped: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    kept = {}
-    for name, value in node.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and value:
-            if rest := _without(value, shipped, f"{key}."):
-                kept[name] = rest
-        elif key not in shipped or shipped[key] != value:
-            kept[name] = value
-    return kept
+def scenario_from(values: Mapping[str, Any], sources: Sources | None = None) -> Scenario:
+    """Builds the scenario of a config. Adds the user's own parts in it to `sources`."""
+    if values["trace"] is not None and not (isinstance(values["trace"], str) and values["trace"]):
+        raise InputError(f"trace must be the path of a file, not {values['trace']!r}")
+    own, sources = values["scenario"], {} if sources is None else sources
+    check_knobs("scenario.conventions", conventions := own.get("conventions") or {}, POLICIES)
+    changes = {k: built(k, values[k], sources) for k in SCENARIO_KEYS if values[k] is not None}
+    scenario = make_scenario(own["preset"], **changes)
+    fixed = {
+        name: {**scenario.conventions.get(name, {}), **conventions[name]} for name in conventions
+    }
+    return dataclasses.replace(
+        scenario, name=own["name"], conventions={**scenario.conventions, **fixed}
+    )
 
 
-def _stated_keys(hydra: Any) -> Iterator[str]:
-    """Finds the keys that the user has set, which count even if they repeat a shipped value."""
-    for override in OverridesParser.create().parse_overrides(list(hydra.overrides.task)):
-        yield from flattened({override.key_or_group: override.value()})
-    folders = own_folders()
-    yield from _keys_in(PurePosixPath(str(hydra.job.config_name)), "", folders)
-    for group, name in hydra.runtime.choices.items():
-        yield from _keys_in(PurePosixPath(group, str(name)), group, folders)
+def policy_from(
+    label: str, config: Mapping[str, Any], scenario: Scenario, sources: Sources | None = None
+) -> Policy:
+    """Builds a policy from its config. Adds the user's own parts in it to `sources`."""
+    knobs, sources = dict(config), {} if sources is None else sources
+    name = knobs.pop("name", None)
+    if "_target_" in knobs:
+        return built_policy(label, knobs, sources)
+    if name is None:
+        raise InputError(
+            f"policy/{label}.yaml must give the built-in policy that it varies as name, or your "
+            "own as _target_"
+        )
+    return make_policy(name, scenario, **built(label, knobs, sources))
 
 
-def _keys_in(name: PurePosixPath, package: str, folders: list[str]) -> Iterator[str]:
-    """Finds the keys in one of the user's YAML files, and in those of theirs that it extends."""
-    file = f"{str(name).removesuffix('.yaml').lstrip('/')}.yaml"
-    paths = [Path(folder, file) for folder in folders if Path(folder, file).is_file()]
-    if not paths or (CONF / file).exists():  # Hydra prefers a shipped file
-        return
-    text = paths[0].read_text(encoding="utf-8")
-    if header := re.search(r"^# *@package +(\S+)", text, re.MULTILINE):
-        package = header[1].removeprefix("_global_").lstrip(".")
-    content = yaml.safe_load(text) or {}
-    for entry in content.pop("defaults", None) or ():
-        if isinstance(entry, str):
-            yield from _keys_in(name.parent / entry.partition("@")[0], package, folders)
-    yield from flattened(content, package and f"{package}.")
+def check_knobs(key: str, knobs: Any, labels: Collection[str]) -> None:
+    """Checks that a section holds knobs by policy, for none but the given policies."""
+    if not isinstance(knobs, dict) or not all(isinstance(own, dict) for own in knobs.values()):
+        raise InputError(f"write a knob as {key}.POLICY.KNOB=VALUE")
+    for label in knobs:
+        check_choice(f"policy under {key}", label, labels)

@@ -7,7 +7,8 @@ from omegaconf import DictConfig
 from sched_jax.backend.compiler import reusing_traces
 
 from ..papers.gallery import Gallery
-from .common import out_folder, settings, show
+from .common import out_folder, show
+from .config import settings
 
 
 @reusing_traces()

@@ -9,11 +9,12 @@ from sched_jax.io.folders import staged
 from sched_jax.report.inputs import plot_inputs
 from sched_jax.scenario.inspection import inspect
 
-from .common import RUN_KEYS, new_file, scenario_from, settings, show
+from .common import new_file, show
+from .config import keys_of, scenario_from, settings
 
 
 def run(config: DictConfig) -> None:
-    values = settings(config, RUN_KEYS)
+    values = settings(config, keys_of("inspect"))
     path = new_file(values["out"], "inspect.json", check_flag("overwrite", values["overwrite"]))
     found = inspect(scenario_from(values), check_count("seed", values["seed"], 0, 2**32 - 1))
     with staged(path.parent, marker=path.name) as scratch:

@@ -22,7 +22,7 @@ from .config import keys_of, settings
 def run(config: DictConfig) -> None:
     values = settings(config, keys_of("leaderboard"))
     name, study = values["scenario"]["name"], values["study"]
-    if values["scenario"].keys() - {"name", "preset"}:
+    if values["scenario"] != {"name": name, "preset": name}:
         raise InputError("leaderboard takes a shipped scenario as it is; for others use compare")
     if study is not None:
         check_choice("study", study, STUDIES)

@@ -22,8 +22,8 @@ from sched_jax.run.training import train
 from sched_jax.run.tuning import OBJECTIVES, tune
 from sched_jax.scenario.knobs import CHECKPOINT_VERSION, knobs_of
 
-from .common import new_file, out_folder, policy_from, scenario_from, show
-from .config import keys_of, settings
+from .common import new_file, out_folder, show
+from .config import keys_of, policy_from, scenario_from, settings
 from .targets import built
 
 _TRAINED = names_where(lambda record: record.trainer)

@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping, Set
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 PREFIX = "sha256:"
 _DIGITS = 16
@@ -34,6 +37,31 @@ def value_digest(value: object) -> str:
     for part in _parts(value, {}):
         digest.update(len(part).to_bytes(8) + part)
     return PREFIX + digest.hexdigest()[:_DIGITS]
+
+
+def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
+    """Hashes what a function computes from these arguments, by tracing it.
+
+    What a callback does cannot be seen, so a program with one never has the same digest twice.
+    """
+    with jax.enable_x64(False):
+        program = jax.make_jaxpr(function)(*arguments)
+    text = re.sub(r" at 0x\w+", "", str(program))  # the addresses of functions
+    unseen = secrets.token_hex() if "_callback[" in text else None
+    return value_digest((text, unseen, list(_constants(program)), jax.tree.leaves(arguments)))
+
+
+def _constants(part: Any) -> Iterator[np.ndarray]:
+    """Finds the arrays inside a traced program, which its text leaves out."""
+    if isinstance(part, Literal):
+        yield as_numpy(part.val)
+    elif isinstance(part, list | tuple):
+        for member in part:
+            yield from _constants(member)
+    elif isinstance(part, Jaxpr | ClosedJaxpr):
+        yield from map(as_numpy, getattr(part, "consts", ()))
+        for equation in part.eqns:
+            yield from _constants([*equation.invars, *equation.params.values()])
 
 
 def as_numpy(array: Any) -> np.ndarray:

@@ -57,6 +57,15 @@ class OwnMetrics:
             }
         return Outcome(outcome.metrics | found, outcome.jobs)
 
+    def first_changed(self, jobs: pd.DataFrame, replicas: pd.DataFrame) -> str | None:
+        """Names a metric that no longer gives its stored value for a stored replica's jobs."""
+        stored = replicas.set_index(["policy", "replica"])
+        for replica, own in jobs.groupby(["policy", "replica"]):
+            for name in self.functions:
+                if not np.array_equal(self._value(name, own), stored.at[replica, name], True):
+                    return name
+        return None
+
     def _value(self, name: str, jobs: pd.DataFrame) -> float:
         try:
             value = self.functions[name](jobs.reset_index(drop=True))

@@ -148,14 +148,14 @@ def make_scenario(
     if scenario.has_durations and not (names_a_network or physics.keys() & _NETWORK_PHYSICS):
         ideal = _changed("physics", PHYSICS["ideal"], physics).checked()
         scenario = dataclasses.replace(scenario, physics=ideal, unused_physics=scenario.physics)
-    given = {"workload": workload, "physics": physics, "failures": failures, "tenants": tenants}
-    check_needed(scenario, {key: _section(key, keys).keys() for key, keys in given.items()})
     if (layout := scenario.cluster.layout) is not None and layout.slurm_knobs:
         conventions = {**scenario.conventions, "slurm": layout.slurm_knobs}
         scenario = dataclasses.replace(scenario, conventions=conventions)
     if layout is not None and scenario.trace is not None:
         limited = scenario.trace.with_partition_limits(layout.partition_times)
         scenario = dataclasses.replace(scenario, trace=limited)
+    given = {"workload": workload, "physics": physics, "failures": failures, "tenants": tenants}
+    check_needed(scenario, {key: _section(key, keys).keys() for key, keys in given.items()})
     scenario.workload.check()
     if not _has_users(scenario) and "predictor" not in (estimator or {}):
         scenario = dataclasses.replace(

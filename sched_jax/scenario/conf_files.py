@@ -20,27 +20,8 @@ def names_in(group: str) -> tuple[str, ...]:
 
 @functools.cache
 def read_conf(name: str) -> Mapping[str, Any]:
-    """Reads a shipped file, such as `scenario/genai`, on top of the files that it extends.
-
-    A group that the file's `defaults` choose from becomes a key without a value.
-    """
-    content = yaml.safe_load((CONF / f"{name}.yaml").read_bytes())
-    base: dict[str, Any] = {}
-    for entry in content.pop("defaults", ()):
-        if isinstance(entry, dict):
-            base |= {group: None for group in entry if not group.startswith("override ")}
-        elif entry != "_self_":
-            base = merged(base, read_conf(Path(name).with_name(entry).as_posix()))
-    return merged(base, content)
-
-
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Lays one nested mapping over another."""
-    result = dict(base)
-    for key, value in changes.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if both else value
-    return result
+    """Reads a shipped file, such as `scenario/genai`."""
+    return dict(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()))
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

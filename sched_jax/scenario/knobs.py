@@ -1,6 +1,6 @@
 """Finds the knobs of a built-in policy, checks them, and sets them.
 
-A knob comes from the last of these that gives it: the policy's file in `conf/policy`, the knobs
+A knob comes from the last of these that gives it: its default in the policy's class, the knobs
 tuned for the scenario or derived from its scale, its conventions, a checkpoint, and the user.
 """
 
@@ -15,17 +15,12 @@ from ..io.versioned import damaged, read_versioned
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..policies.weights import Weights
 from ..sim.interface import Policy
-from .conf_files import read_conf
 from .presets import Scenario
 
 CHECKPOINT_VERSION = 1
 TUNED = Path(__file__).parents[1] / "policies" / "tuned"
 
 Settings = TypeVar("Settings", bound=Any)  # a dataclass
-
-
-def default_knobs(name: str) -> dict[str, Any]:
-    return {knob: value for knob, value in read_conf(f"policy/{name}").items() if knob != "name"}
 
 
 def scenario_knobs(name: str, scenario: Scenario | None, blank: Policy) -> dict[str, Any]:

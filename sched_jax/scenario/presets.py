@@ -82,12 +82,11 @@ class Scenario:
 
 def _shipped(name: str) -> Scenario:
     values, plain = dict(read_conf(f"scenario/{name}")), Scenario(name=name)
-    values |= values.pop("scenario")
     for key, value in values.items():
         if dataclasses.is_dataclass(part := getattr(plain, key)) and not isinstance(part, type):
             frozen = {k: tuple(v) if isinstance(v, list) else v for k, v in value.items()}
             values[key] = dataclasses.replace(part, **frozen)
-    return Scenario(**values)
+    return Scenario(preset=name, **values)
 
 
 _IN_FIGURES = ["pollux", "pollux_paper", "parameter_server", "genai", "interference", "pipeline"]

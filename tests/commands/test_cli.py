@@ -169,7 +169,7 @@ def test_parallel_runs_share_a_gpus_memory(command, monkeypatch, arguments, chos
     seen = set()
     others = {key: value for key, value in os.environ.items() if not key.startswith("XLA_")}
     monkeypatch.setattr(
-        f"sched_jax.experiments.{arguments.split()[0]}.run",
+        f"sched_jax.experiments.commands.{arguments.split()[0]}.run",
         lambda _: seen.add(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")),
     )
     with mock.patch.dict(os.environ, others | chosen, clear=True):

@@ -1,21 +1,19 @@
 """Hydra's files hold the real values, and a user's files and parts reach the run."""
 
-import json
 import sys
 
 import pytest
 import yaml
-from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 from sched_jax.scenario.conf_files import names_in, read_conf
-from sched_jax.scenario.knobs import knobs_of
 from sched_jax.scenario.presets import SCENARIOS
 
 GLOBAL = "# @package _global_\n"
 FILES = {
+    "cluster/flat.yaml": "uplink_gbps: ${preset.cluster.nic_gbps}",
     "cluster/big.yaml": "nodes: 64\nnic_gbps: 25",
     "scenario/lab.yaml": GLOBAL + "defaults: [genai, _self_]\ncluster: {nodes: 8}",
     "scenario/named.yaml": "name: Our lab\nload: 0.2\nresample: false\ncluster: {nodes: 2}",
@@ -60,11 +58,13 @@ def config_of(command, monkeypatch):
 
 def test_the_files_and_the_library_agree():
     assert set(names_in("policy")) == set(POLICIES) and set(names_in("scenario")) == set(SCENARIOS)
-    for name, (policy, *_) in POLICIES.items():
-        assert read_conf(f"policy/{name}") == {
-            "name": name,
-            **json.loads(json.dumps(knobs_of(policy))),
-        }
+    assert all(read_conf(f"policy/{name}") == {"name": name} for name in POLICIES)
+    ours, theirs = SCENARIOS["pollux"], SCENARIOS["pollux_paper"]
+    assert (ours.cluster, ours.workload, ours.load) == (
+        theirs.cluster,
+        theirs.workload,
+        theirs.load,
+    )
     assert all(scenario.name == scenario.preset == name for name, scenario in SCENARIOS.items())
 
 
@@ -104,6 +104,17 @@ def test_a_users_files_are_clusters_and_scenarios(config_of):
     assert named["cluster"].items() >= {"nodes": 2, "gpus_per_node": 16}.items()
 
 
+def test_a_users_file_can_refer_to_the_presets_values(config_of):
+    assert config_of("simulate scenario=genai cluster=flat")["cluster"]["uplink_gbps"] == 200
+
+
+def test_a_target_may_be_an_instance(config_of, tmp_path):
+    (tmp_path / "own.py").write_text("from node_down import NodeDown\nDOWN = NodeDown(1, 0.0, 5.0)")
+    for more, node in (("", 1), ("effects.down.node=2", 2)):
+        config = config_of(f"simulate effects.down._target_=own.py:DOWN {more}")
+        assert config["effects"]["down"]["node"] == node
+
+
 def test_hydras_plus_is_allowed_but_never_needed(config_of):
     for chosen in ("scenario=genai +cluster=big", "scenario=with_big"):
         assert config_of(f"simulate {chosen}")["cluster"]["nodes"] == 64
@@ -134,6 +145,7 @@ def test_a_value_that_the_user_repeats_is_still_theirs(config_of, trace_file):
         ("simulate scenario=typo", "did you mean 'cluster'"),
         ("simulate scenario.preset=moon", "unknown scenario.preset 'moon'"),
         ("simulate scenario.conventions.fifi.placer=pack", "did you mean 'fifo'"),
+        ("simulate scenario=genai preset.cluster.nodes=2", "not preset.cluster.KEY"),
         ("simulate clustre.nodes=2", "unknown key 'clustre'"),
         ("simulate vary.load=0.5", "vary.load must be two numbers"),
         ("simulate vary=3", "vary takes a range"),
@@ -171,7 +183,7 @@ def on_node(observation, need, node=0):
 
 
 @pytest.mark.fresh_traces
-@exhaustive
+@pytest.mark.slow
 def test_own_parts_reach_the_results_and_the_runs_identity(command, tmp_path):
     (tmp_path / "parts.py").write_text(PARTS)
     line = """simulate -m out=s replicas=2 physics=ideal vary.physics.pause=[0,0]
@@ -190,8 +202,8 @@ def test_own_parts_reach_the_results_and_the_runs_identity(command, tmp_path):
     assert sorted(results.allocation["gpu"]) == [12, 13, 14, 15]
     assert command(*sweep)[1].count("Skipped") == 2
     (tmp_path / "placers.py").write_text(PARTS.replace("node, 99", "node"))
-    _, out, err = command(*sweep)
-    assert "placers.py has changed" in out and "a placer must return two whole numbers" in err
+    assert "a placer must return two whole numbers" in command(*sweep)[2]
+    assert len(sj.load_runs("s")) == 4
     (tmp_path / "placers.py").write_text(PARTS)
     (tmp_path / "parts.py").write_text(PARTS.replace(".mean()", ".sum()"))
     assert "parts.py has changed" in command(*sweep, "report=false")[1]

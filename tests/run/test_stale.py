@@ -3,7 +3,6 @@
 Stored numbers stand in for simulations, so that these tests compile nothing.
 """
 
-import functools
 import json
 import shutil
 import subprocess
@@ -29,30 +28,27 @@ from sched_jax.workload import catalog
 SWEEP = ["simulate", "-m", "seed=0", "report=false", "out=s"]
 OWN = [*SWEEP, "policy._target_=mine.py:rule"]
 MINE = """
-import importlib, pathlib
-import numpy, safetensors.numpy
+import importlib, os, pathlib
+import jax, numpy, safetensors.numpy
 import direct
-from kit import part
 
-TABLE = safetensors.numpy.load_file("table.safetensors")
+TABLE = safetensors.numpy.load_file("table.safetensors")["x"]
 
 def rule(jobs):
-    import lazy
-    importlib.import_module("by_" + "name")
-    numpy.load(pathlib.Path(__file__).with_name("weights" + ".npy"))
-    with open("calls.log", "a") as log:
-        log.write("called")
+    weights = numpy.load(pathlib.Path(__file__).with_name("weights" + ".npy"))
+    inner = jax.jit(lambda age: (age[:, None] * weights).sum(axis=1))
+    numbers = direct.indirect.VALUE + importlib.import_module("by_" + "name").VALUE
+    return inner(jobs.age) + numbers + TABLE[0] + float(os.environ["OWN_NUMBER"])
 
-def unused():
-    import never_run
+def metric(jobs):
+    return len(jobs) + importlib.import_module("of_metric").VALUE
+
+def with_callback(jobs):
+    return jax.pure_callback(numpy.sqrt, jobs.age, jobs.age, vmap_method="sequential")
 """
-FILES = {
-    "mine.py": MINE,
-    "direct.py": "import indirect\n",
-    "kit/part.py": "from .inner import leaf\n",
-    **dict.fromkeys(["indirect.py", "lazy.py", "by_name.py", "never_run.py", "other.py"], ""),
-    **dict.fromkeys(["kit/__init__.py", "kit/inner/leaf.py", "calls.log"], ""),
-}
+MODULES = ["indirect", "by_name", "of_metric", "other"]
+FILES = {"mine.py": MINE, "direct.py": "import indirect\n"}
+FILES |= {f"{name}.py": "VALUE = 0\n" for name in MODULES}
 
 
 @pytest.fixture(autouse=True)
@@ -61,10 +57,12 @@ def ran(monkeypatch):
 
     def run(self, **options):
         runs.append(self)
-        ((label, policy),) = self.policies.items()
-        if isinstance(getattr(policy, "rule", None), functools.partial):
-            policy.rule(None)
-        tables = (rows.query("policy == 'fifo'") for rows in (stored.replicas, stored.jobs))
+        (label,) = self.policies
+        tables = [rows.query("policy == 'fifo'") for rows in (stored.replicas, stored.jobs)]
+        for name, metric in self.metrics.functions.items():
+            tables[0] = tables[0].assign(
+                **{name: tables[1].groupby("replica").apply(metric).values}
+            )
         about = stored.run | {"config": self.config, "versions": provenance.versions()}
         return sj.Results(about, *(rows.assign(policy=label) for rows in tables))
 
@@ -83,48 +81,43 @@ def sweep(command):
     return first_line
 
 
-@pytest.fixture
-def project(tmp_path):
-    for name, text in FILES.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    np.save(tmp_path / "weights.npy", np.zeros(3))
-    safetensors.numpy.save_file({"x": np.zeros(3)}, tmp_path / "table.safetensors")
-    yield tmp_path
-    (tmp_path / "mine.py").unlink()  # so that the next policy to load drops these modules
-
-
 def edit(path):
     if path.suffix == ".npy":
-        np.save(path, np.ones(3))
+        np.save(path, np.arange(9000) == 4000)
     elif path.suffix == ".safetensors":
         safetensors.numpy.save_file({"x": np.ones(3)}, path)
     else:
-        path.write_text(path.read_text() + "edited = True\n")
+        path.write_text(path.read_text() + "VALUE = 1\n")
 
 
-def test_every_file_that_a_policy_imports_or_reads_counts(sweep, project, ran):
-    sweep(*OWN)
-    edit(project / "other.py")
-    assert sweep(*OWN).startswith("Skipped")
-    for name in sorted({*FILES, "weights.npy", "table.safetensors"} - {"other.py", "calls.log"}):
-        edit(project / name)
-        assert sweep(*OWN).endswith(f": {name} has changed")
-        assert sweep(*OWN).startswith("Skipped")
-    assert sys.modules["indirect"].edited and len(ran) == 12
+@pytest.mark.slow
+def test_whatever_changes_what_a_users_code_computes_redoes_the_run(sweep, tmp_path, monkeypatch):
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    np.save(tmp_path / "weights.npy", np.zeros(9000, bool))
+    safetensors.numpy.save_file({"x": np.zeros(3)}, tmp_path / "table.safetensors")
+    monkeypatch.setenv("OWN_NUMBER", "0")
 
+    def again(*more):
+        for name in list(sys.modules):  # as in a new process
+            if name in ("direct", *MODULES) or name.startswith("_sched_jax_user"):
+                del sys.modules[name]
+        return sweep(*OWN, "physics=ideal", "metrics.own._target_=mine.py:metric", *more)
 
-def test_an_installed_package_counts_by_its_list_of_files(sweep, tmp_path):
-    site = tmp_path / "site-packages"
-    (site / "theirs-1.dist-info").mkdir(parents=True)
-    (site / "theirs-1.dist-info/RECORD").write_text("theirs.py,sha256=a,1\n")
-    (site / "theirs.py").write_text("def rule(jobs): pass\n")
-    sys.path.append(str(site))
-    installed = [*SWEEP, "policy._target_=theirs.rule"]
-    sweep(*installed)
-    assert sweep(*installed).startswith("Skipped")
-    (site / "theirs-1.dist-info/RECORD").write_text("theirs.py,sha256=b,1\n")
-    assert sweep(*installed).endswith("RECORD has changed")
+    again()
+    edit(tmp_path / "other.py")
+    assert again().startswith("Skipped")
+    for name in ("indirect.py", "by_name.py", "weights.npy", "table.safetensors"):
+        edit(tmp_path / name)
+        assert again().endswith("what your code computes has changed"), name
+    monkeypatch.setenv("OWN_NUMBER", "1")
+    assert again().endswith("what your code computes has changed")
+    edit(tmp_path / "of_metric.py")
+    assert again().endswith("the metric own has changed")
+    edit(tmp_path / "mine.py")
+    assert again().endswith("mine.py has changed") and again().startswith("Skipped")
+    opaque = "policy._target_=mine.py:with_callback"
+    assert not again(opaque).startswith("Redoing") and again(opaque).startswith("Redoing")
 
 
 def profiles(speed):
@@ -254,11 +247,12 @@ def test_a_single_run_mends_its_own_files_and_a_sweep_spares_anothers(command, t
     "made",
     [
         "def make(x): return Held(x, numpy.full(99, x))",
-        "def make(x): return sched_jax.Priority(lambda jobs: x)",
+        "def make(x): return sched_jax.Priority(lambda jobs: x * jobs.age)",
     ],
 )
 def test_digests_are_no_swept_keys(sweep, tmp_path, made):
     held = "class Held(sched_jax.Policy):\n    x: int\n    weights: object\n"
+    held += "    def decide(s, m, seen, k): return m, sched_jax.Decision(seen.gpu_job)\n"
     (tmp_path / "maker.py").write_text(f"import numpy, sched_jax\n{held}{made}\n")
     sweep(*SWEEP, "policy._target_=maker.py:make", "policy.x=1,2")
     with warnings.catch_warnings(action="error", category=UserWarning):

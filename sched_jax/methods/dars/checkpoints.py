@@ -11,7 +11,7 @@ from ...errors import InputError, check_choice
 from ...io.tensors import shaped_like
 from ...learn.checkpoints import read_network_file, shapes_of, write_network_file
 from ...policies.weights import Weights
-from ...scenario.knobs import default_knobs, knobs_of, with_knobs
+from ...scenario.knobs import knobs_of, with_knobs
 from ...scenario.presets import Scenario
 from ...sim.interface import Policy
 from .allocation.policy import AllocationDars
@@ -89,7 +89,7 @@ def make_dars(
     start = {**conventions, **header["knobs"]} if checkpoint else {**header["knobs"], **conventions}
     if space == "terms":
         weights = Weights(shaped_like(shapes_of(initial_params), arrays, path))
-        knobs = {**default_knobs(name), **start, **knobs, "space": space}
+        knobs = {**start, **knobs, "space": space}
         return with_knobs(name, Dars(weights=weights), knobs)
     dars, own_parts = untrained(None, knobs, start), header.get("own_parts", ())
     for part in own_parts:

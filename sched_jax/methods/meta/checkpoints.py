@@ -16,7 +16,7 @@ from ...policies.base import Heuristic
 from ...policies.forecaster import Forecaster
 from ...policies.priority import Priority, Rule
 from ...policies.weights import Params
-from ...scenario.knobs import default_knobs, knobs_of, scenario_knobs, with_knobs
+from ...scenario.knobs import knobs_of, scenario_knobs, with_knobs
 from ...scenario.presets import Scenario
 from ...sim.physics import Physics
 from ...workload import catalog
@@ -84,7 +84,7 @@ def _float32(placer: Greedy) -> Any:
 
 def allocator_of(name: str, scenario: Scenario | None, knobs: Mapping[str, Any]) -> Heuristic:
     """Makes a policy that normally has a learned placer, with the rule `pack` in its place."""
-    start = default_knobs(name) | (_plain_knobs(scenario) if name == "meta" else {})
+    start = _plain_knobs(scenario) if name == "meta" else {}
     blank = META if name == "meta" else IN_ORDER
     start |= scenario_knobs(name, scenario, blank)
     start.pop("placer", None)

@@ -1,7 +1,6 @@
-"""`--cfg job`: prints the config with the values that a run would use.
+"""`--cfg job`: prints the values that a run would use.
 
-Hydra alone would show a policy's defaults where tuned knobs apply, and a scenario's cluster and
-load where a file replaces them.
+No config can hold them all, since a trace, a cluster's files and a checkpoint change them.
 """
 
 from typing import Any
@@ -9,13 +8,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from sched_jax import InputError, Scenario
-from sched_jax.scenario.conf_files import merged
 from sched_jax.scenario.knobs import knobs_of
 from sched_jax.scenario.provenance import describe
 
-from .common import policy_from, scenario_from, show
+from .common import show
 from .compare import policy_configs
-from .config import SCENARIO_KEYS, keys_of, settings
+from .config import SCENARIO_KEYS, keys_of, merged, policy_from, scenario_from, settings
 
 
 def run(config: DictConfig, command: str, package: str | None) -> None:
@@ -30,11 +28,13 @@ def run(config: DictConfig, command: str, package: str | None) -> None:
 
 def _in_effect(values: dict[str, Any], command: str) -> dict[str, Any]:
     scenario = scenario_from(values)
-    values["scenario"].pop("is_named", None)
+    values["scenario"]["preset"] = scenario.preset
     used = describe(scenario, {}, {})
     del used["cluster"]["layout"]
     for key in used.keys() & SCENARIO_KEYS:
-        values[key] = merged(used, {} if values[key] is None else values)[key]
+        values[key] = merged({key: used[key]}, {} if values[key] is None else {key: values[key]})[
+            key
+        ]
     if values.get("policy"):
         values["policy"] = _knobs(values["policy"], scenario)
     if command == "compare":
