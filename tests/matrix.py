@@ -1,7 +1,6 @@
 """The policies and scenarios that the contract covers, and runs of them that tests share."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -40,36 +39,23 @@ SCENARIOS = {
     },
     "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
 }
-_ELSEWHERE = ("harmony", "oracle_greedy", "forecaster", "asrpt_wc", *at_home_in("production"))
+# A covering set: every policy meets all effects at once, and each other scenario runs with the
+# policies that have code of their own for it.
 _POLICIES = {
-    "pollux": [*(name for name in POLICIES if name not in _ELSEWHERE), "dars_allocation"],
-    "genai": ["sia", "waterfill", "dars"],
-    "interference": [*at_home_in("interference"), "tetris"],
+    "pollux": ["srtf", "optimus"],
+    "genai": ["sia"],
+    "interference": ["harmony", "meta", "oracle_greedy"],
     "pipeline": at_home_in("pipeline"),
     "contended": ["forecaster"],
     "llm": ["asrpt_wc"],
     "servers": ["optimus", "drf", "tetris"],
-    "rounds": ["tiresias", "optimus", "pollux"],
+    "rounds": ["tiresias", "pollux"],
     "effects": [*POLICIES, "dars_allocation"],
 }
 _QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
-# Each of these costs programs of its own, for code that other cases run too.
-_EXHAUSTIVE = {
-    ("sia", "genai"),
-    ("dars", "genai"),
-    ("waterfill", "genai"),
-    *((name, "interference") for name in ("load_balance", "bin_pack", "least_interference")),
-    ("meta", "interference"),
-    ("tetris", "interference"),
-    ("asrpt_wc", "pipeline"),
-    ("drf", "servers"),
-    ("optimus", "rounds"),
-    ("pollux", "rounds"),
-    *((name, "pollux") for name in _POLICIES["pollux"] if name not in ("srtf", "optimus")),
-}
-PAIRS = [(name, case) for case, names in _POLICIES.items() for name in names]
-IS_EXHAUSTIVE = "ALL_POLICIES" in os.environ
-exhaustive = pytest.mark.skipif(not IS_EXHAUSTIVE, reason="takes minutes; set ALL_POLICIES=1")
+CASES = [(name, case) for case, names in _POLICIES.items() for name in names]
+IS_EXHAUSTIVE = True
+exhaustive = pytest.mark.slow
 
 
 def policy_of(name):
@@ -81,9 +67,6 @@ def cases(pairs, quick=_QUICK):
     """Parametrises a test by policy and scenario. All but the `quick` pairs are slow."""
     marked = [pytest.param(*p, marks=() if p in quick else pytest.mark.slow) for p in pairs]
     return pytest.mark.parametrize(("name", "case"), marked)
-
-
-CASES = [pair for pair in PAIRS if IS_EXHAUSTIVE or pair not in _EXHAUSTIVE]
 
 
 def scenario(case, load=4.0, pause=30.0, **cluster):

@@ -27,22 +27,12 @@ def migrate_run(run: Mapping[str, Any]) -> dict[str, Any]:
     return filled
 
 
-def migrate_settings(
-    stored: Mapping[str, Any], defaults: Mapping[str, Any], current: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Fills in the settings that came after a run was stored, so that it compares with a new one.
-
-    `defaults` has each section's defaults, and `current` is the new run's config.
-    """
-    filled = {"profiles_digest": current.get("profiles_digest"), **stored}
-    filled.pop("batching", None)  # no result depends on it
+def migrate_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the settings that came after a run was stored. `defaults` has them by section."""
+    filled = dict(stored)
     for key, own in stored.items():
         if key == "policies" and isinstance(own, dict):
-            now = current.get(key) or {}
-            filled[key] = {
-                label: {k: v for k, v in _LATER_KNOBS.items() if k in now.get(label, ())} | knobs
-                for label, knobs in own.items()
-            }
+            filled[key] = {label: _LATER_KNOBS | knobs for label, knobs in own.items()}
         elif isinstance(own, dict) and isinstance(defaults.get(key), dict):
             # Links were shared by the additive rule before there was a choice.
             filled[key] = (

@@ -95,7 +95,7 @@ def describe(
 def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
     """Finds the first key on which a stored run's config differs from this one."""
     defaults = json.loads(json.dumps(dataclasses.asdict(Scenario(name=""))))
-    stored = migrate_settings(stored, defaults, config)
+    stored, config = migrate_settings(stored, defaults), migrate_settings(config, defaults)
 
     def text(key: str, settings: Mapping[str, Any]) -> str:
         value = settings.get(key)
@@ -105,6 +105,8 @@ def differing_setting(stored: Mapping[str, Any], config: Mapping[str, Any]) -> s
         return json.dumps(None if value == {} else value, sort_keys=True)
 
     def differs(key: str) -> bool:
+        if key == "batching" or (key == "profiles_digest" and key not in stored):
+            return False  # no result depends on the first, and the second is then unknown
         return stored.get(key) != config.get(key) and text(key, stored) != text(key, config)
 
     return next(filter(differs, dict.fromkeys([*config, *stored])), None)

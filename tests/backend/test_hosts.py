@@ -108,7 +108,6 @@ def finish(*processes):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("ALL_POLICIES" not in os.environ, reason="takes minutes; set ALL_POLICIES=1")
 def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

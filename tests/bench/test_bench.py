@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax import lax
-from matrix import exhaustive
 
 from sched_jax import InputError, Results
 from sched_jax.backend.compiler import Compiler
@@ -276,7 +275,6 @@ def test_a_device_that_differs_fails_the_command(command, monkeypatch, platform,
 
 
 @pytest.mark.slow
-@exhaustive
 def test_agreement_runs_the_cpu_in_a_process_of_its_own(monkeypatch):
     monkeypatch.setattr(agreement, "on_cpu", lambda: False)
     table, verdict = agreement.check_agreement(["srtf"], replicas=2)

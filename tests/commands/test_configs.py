@@ -109,10 +109,10 @@ def test_a_users_file_can_refer_to_the_presets_values(config_of):
 
 
 def test_a_target_may_be_an_instance(config_of, tmp_path):
-    (tmp_path / "own.py").write_text("from node_down import NodeDown\nDOWN = NodeDown(1, 0.0, 5.0)")
-    for more, node in (("", 1), ("effects.down.node=2", 2)):
+    (tmp_path / "own.py").write_text("from node_down import NodeDown\nDOWN = NodeDown(1, 0.0)")
+    for more, node in (("", 1), ("effects.down.nodes=2", 2)):
         config = config_of(f"simulate effects.down._target_=own.py:DOWN {more}")
-        assert config["effects"]["down"]["node"] == node
+        assert config["effects"]["down"]["nodes"] == node
 
 
 def test_hydras_plus_is_allowed_but_never_needed(config_of):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 import pytest
-from matrix import exhaustive
 from paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -67,7 +66,7 @@ def test_the_wheel_holds_the_whole_tree(source, wheel):
     } == expected
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=exhaustive)])
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
 def test_the_commands_run_when_installed(origin, request, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     python, script = tmp_path / "env/bin/python", tmp_path / "env/bin/sched-jax"

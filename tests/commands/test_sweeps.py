@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import exhaustive
 from paths import STORED
 from test_cluster_files import TREE
 from test_formats import SACCT
@@ -105,11 +104,8 @@ def test_a_sweep_does_not_take_an_edited_scheduler_for_the_old(command, small, t
     "plugin",
     [
         ["seed=0,1", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
-        pytest.param(["seed=0", "hydra/launcher=submitit_local"], marks=exhaustive),
-        pytest.param(
-            ["seed=range(0,99)", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2"],
-            marks=exhaustive,
-        ),
+        ["seed=0", "hydra/launcher=submitit_local"],
+        ["seed=range(0,99)", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2"],
     ],
     ids=["joblib", "submitit", "optuna"],
 )

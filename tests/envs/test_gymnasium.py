@@ -1,5 +1,6 @@
 """The environment behind Gymnasium's vector interface."""
 
+import gymnasium
 import numpy as np
 import pytest
 from test_environment import ROWS
@@ -8,7 +9,6 @@ import sched_jax as sj
 
 
 def test_gymnasium_resets_each_cluster_when_it_is_done(trace_file):
-    gymnasium = pytest.importorskip("gymnasium")
     scenario = sj.make_scenario(trace=trace_file(ROWS), physics="ideal", resample=False)
     envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
         sj.make_vector_env(scenario, num_envs=2, window=4)
@@ -25,7 +25,6 @@ def test_gymnasium_resets_each_cluster_when_it_is_done(trace_file):
 
 
 def test_each_cluster_has_its_own_seed_and_can_be_reset_alone():
-    pytest.importorskip("gymnasium")
     scenario = sj.make_scenario(physics="ideal", workload={"jobs": 8, "sizes": "lognormal"})
     envs, actions = sj.make_vector_env(scenario, num_envs=2, window=8), np.zeros((2, 8))
     with pytest.raises(sj.InputError, match="reset every cluster once"):

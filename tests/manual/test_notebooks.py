@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import nbformat
 import numpy as np
 import pytest
-from matrix import exhaustive
 from nbclient import NotebookClient
 from paths import ROOT
 
@@ -52,11 +51,7 @@ def test_on_colab_it_installs_a_wheel_keeps_the_loaded_numpy_and_renews_chardet(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path",
-    [pytest.param(path, marks=[exhaustive] * (path.stem != "tour")) for path in NOTEBOOKS],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_top_to_bottom(path, tmp_path, monkeypatch):
     monkeypatch.setenv("SCHED_JAX_SMALL", "1")
     notebook = nbformat.read(path, 4)

@@ -18,7 +18,7 @@ def test_it_goes_on_after_a_kill_and_repeats_a_step_whose_inputs_changed(tmp_pat
                 raise KeyboardInterrupt
             made.append(name)
 
-        return steps.Step(name, make, lambda: inputs[name])
+        return steps.RemakeStep(name, make, lambda: inputs[name])
 
     def remake(dry=False):
         shown = []

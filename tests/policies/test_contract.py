@@ -12,7 +12,6 @@ import pytest
 from accelerators import check_for_accelerators
 from matrix import (
     CASES,
-    IS_EXHAUSTIVE,
     JOBS,
     Recorded,
     cases,
@@ -32,9 +31,9 @@ from sched_jax.sim import runner as runner_module
 
 # Policies that differ only in traced knobs are one program.
 PROGRAMS = [*{(jax.tree.structure(policy_of(n)), c): (n, c) for n, c in CASES[::-1]}.values()]
-# Padding costs one more program, so usually only some policies run that way.
-_USUALLY = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
-PADDED = CASES if IS_EXHAUSTIVE else _USUALLY
+# Padding costs one more program, so it is tried with one policy of each kind.
+PADDED = [("srtf", "pollux"), ("optimus", "pollux"), ("asrpt", "pipeline"), ("slurm", "effects")]
+PADDED += [("tetris", "servers")]
 WINDOW = 24
 LOADS = (0.1, 0.5, 4.0, 1000.0)  # the first fits in the window, and the last fills it
 REPLICAS = 2  # at each load
@@ -159,9 +158,7 @@ def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", sorted({case for _, case in CASES} if IS_EXHAUSTIVE else {"effects", "llm"})
-)
+@pytest.mark.parametrize("case", sorted({case for _, case in CASES}))
 def test_no_policy_beats_the_lower_bound(case):
     for load in (0.5, 4.0):
         bound = lower_bounds(runner(case, load=load), 3)
@@ -182,8 +179,9 @@ def test_no_result_depends_on_the_chunk_or_the_cores():
     [
         ("tiresias", "effects"),
         ("srtf", "pollux"),
-        *[("asrpt", "pipeline"), ("dars_allocation", "pollux"), ("tetris", "servers")]
-        * IS_EXHAUSTIVE,
+        ("asrpt", "pipeline"),
+        ("tetris", "servers"),
+        ("dars_allocation", "effects"),
     ]
 )
 def test_no_result_changes_when_the_window_grows_and_shrinks(name, case, monkeypatch):

@@ -249,7 +249,6 @@ def test_a_reward_is_given_what_happened_in_each_step():
 
 
 def test_the_vector_environment_takes_a_reward():
-    pytest.importorskip("gymnasium")
     envs = sj.make_vector_env(
         IDEAL, num_envs=2, window=4, reward=lambda *step: step[2]["gpu_seconds"]
     )

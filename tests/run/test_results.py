@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import paths
 import pytest
-from matrix import IS_EXHAUSTIVE
 from scipy import stats
 
 import sched_jax as sj
@@ -136,7 +135,7 @@ def test_any_damage_to_run_json_gets_a_message_or_does_no_harm(tmp_path):
     summary, paired, refused = whole.summary, whole.paired, 0
     for parent, key in places(run):
         kept = parent.pop(key)
-        for damage in ({}, {key: {"a": [1]}}, *[{key: None}, {key: "text"}] * IS_EXHAUSTIVE):
+        for damage in ({}, {key: {"a": [1]}}, {key: None}, {key: "text"}):
             parent.update(damage)
             (out / "run.json").write_text(json.dumps(run))
             with contextlib.suppress(sj.InputError):
@@ -152,7 +151,7 @@ def test_any_damage_to_run_json_gets_a_message_or_does_no_harm(tmp_path):
                 len(Sweep.of({"damaged": read, "whole": (whole.run, whole.replicas)}).table) == 12
             )
         parent[key] = kept
-    assert refused > (50 if IS_EXHAUSTIVE else 25)
+    assert refused > 50
 
 
 def test_our_json_is_utf8(tmp_path):

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.run.comparison import Comparison
@@ -27,7 +26,7 @@ def assert_as_compared(found, scenario, replica, seed=0):
     assert {key: float(value) for key, value in found.items()} == pytest.approx(expected, rel=1e-4)
 
 
-@exhaustive
+@pytest.mark.slow
 def test_a_thousand_clusters_are_one_program_and_each_is_what_compare_gives():
     rng, count = np.random.default_rng(0), 1024
     matrices, loads = rng.uniform(0.5, 12, (count, 4, 4)), rng.uniform(0.3, 3, count)

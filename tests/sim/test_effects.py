@@ -9,12 +9,10 @@ import matrix
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import exhaustive
 from node_down import NodeDown
 from paths import ROOT
 
 import sched_jax as sj
-from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
 
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
@@ -99,11 +97,10 @@ def test_a_users_own_rounds_give_the_schedule_of_the_built_in_ones():
 
 _AT_HOME = [("asrpt", "pipeline"), ("optimus", "servers"), ("tiresias", "rounds")]
 # The contract runs every policy under the built-in failures.
-_IN_POLLUX = POLICIES if matrix.IS_EXHAUSTIVE else ["srtf"]
 
 
-@matrix.cases([*((name, "pollux") for name in _IN_POLLUX), *_AT_HOME], quick=())
-def test_every_policy_runs_around_nodes_that_are_down(name, case):
+@matrix.cases([("srtf", "pollux"), *_AT_HOME], quick=())
+def test_each_kind_of_job_runs_around_nodes_that_are_down(name, case):
     scenario = matrix.scenario(case, load=2.0)
     half = NodeDown(scenario.cluster.nodes // 2)
     scenario = dataclasses.replace(scenario, effects={"down": half})
@@ -163,7 +160,7 @@ def test_a_run_records_an_effects_fields_and_code():
     assert config(factors[0]) != config(factors[1])
 
 
-@exhaustive
+@pytest.mark.slow
 def test_a_sweep_takes_an_effect_by_target(command, tmp_path):
     TRACE.to_csv("jobs.csv", index=False)
     cluster = ["trace=jobs.csv", "cluster.nodes=2", "cluster.gpus_per_node=4", "physics=ideal"]

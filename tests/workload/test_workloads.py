@@ -6,7 +6,6 @@ from importlib import resources
 import jax
 import numpy as np
 import pytest
-from matrix import exhaustive
 
 import sched_jax as sj
 from sched_jax.experiments.fitting.catalog import fit_catalog
@@ -115,7 +114,6 @@ def test_bad_settings(settings, message):
 
 
 @pytest.mark.slow
-@exhaustive
 def test_the_shipped_profiles_are_what_the_fit_gives(shared, monkeypatch):
     shipped = json.loads(
         resources.files("sched_jax.workload").joinpath("profiles.json").read_text()
