@@ -23,10 +23,9 @@ hydra:
       replicas=1024  seed=0  out=DIR  overwrite=true
       bound=true     adds the gap to the lower bound on mean JCT
       data=DIR       holds pollux/, to set pollux_paper beside the published results
-      study=dars     in place of the ranking, dars_SCENARIO.md: other loads and sizes, the frontier,
-                     with data=DIR the Pollux workloads, and with controls=DIR the checkpoints there
       study=allocation
-                     the same for policy.space=allocation, in pollux, genai or contended
+                     in place of the ranking, DARS at other sizes, in pollux, genai or contended; with
+                     data=DIR on the Pollux workloads, and with controls=DIR the checkpoints there
       study=meta     in interference its tasks, and elsewhere the plain placers; controls=DIR has
                      its checkpoints, and data=DIR the Helios trace
       study=asrpt    in llm or pipeline: sweeps, mappers and, with data=DIR, the Helios trace

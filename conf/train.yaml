@@ -24,7 +24,7 @@ hydra:
       objective=jct       or utility; each trial runs 128 replicas by default
       hosts=auto          shares the work among the processes of srun; or hosts.coordinator, .count, .rank
 
-      policy._target_=FILE.py:NAME, or policy=dars policy.space=allocation
+      policy=dars, or policy._target_=FILE.py:NAME
                           trains anew, or from policy.checkpoint=FILE; validates on the replicas.
                           seed=N sets the initial weights and the episodes.
                           The same command with the same out goes on after a kill
@@ -32,15 +32,13 @@ hydra:
       train.KEY=          episodes batch group updates choices rate temperature horizon bootstrap
                           foresight spread utility_share loads window validations teacher
       tensorboard=true    logs each validation; callback._target_=FILE.py:NAME gets it too
-
-      policy=dars         clones waterfill in the space of terms, and then improves on it
-      train.KEY=          method episodes clone_updates rate spread temperature utility_share
-                          loads window validations
+      policy.space=terms  trains the other space of dars by evolve, from the network that ships
 
       policy=meta         meta-trains on training tasks; with train.adapt=true, or
                           policy.checkpoint=FILE, it adapts to the scenario's task instead
-      policy=harmony      trains in the scenario's task alone
+      policy=harmony      trains in a model of the scenario's task, and adapts in the same ways
+      train.KEY=          samples explore bonus window episodes batch rate spread validations adapt
+                          steps step_episodes step_rate; for meta also tasks prior prior_updates
       policy=least_interference
                           fits its linear model, to the samples in policy.checkpoint=FILE if given
-      train.KEY=          samples explore bonus method episodes tasks inner_steps rate adapt steps
-                          step_episodes step_rate spread window validations prior prior_updates
+      train.KEY=          samples explore bonus window

@@ -75,7 +75,7 @@ class PolicyEntry(NamedTuple):
 _arrival, _time, _service = map(Rule.named, Rule.NAMES)
 _PLACING: dict[str, Any] = {"tunable": False, "homes": ("interference",)}
 _STAGED = ("pipeline", "llm")
-_LEARNED = {**_PLACING, "lends_placer": True, "trainer": "meta.training:train_placer"}
+_LEARNED = {**_PLACING, "lends_placer": True}
 
 POLICIES = {
     "fifo": PolicyEntry(Priority(_arrival, blocking=True)),
@@ -105,9 +105,11 @@ POLICIES = {
     "dars": PolicyEntry(Dars(), make_dars, "dars.training:train_dars", tunable=False),
     "load_balance": PolicyEntry(Priority(_arrival, placer="least_loaded"), **_PLACING),
     "bin_pack": PolicyEntry(Priority(_arrival, placer="pack"), **_PLACING),
-    "least_interference": PolicyEntry(IN_ORDER, make_learned, **_LEARNED),
-    "harmony": PolicyEntry(IN_ORDER, make_learned, **_LEARNED),
-    "meta": PolicyEntry(META, make_learned, **_LEARNED)._replace(
+    "least_interference": PolicyEntry(
+        IN_ORDER, make_learned, "meta.training:train_least_interference", **_LEARNED
+    ),
+    "harmony": PolicyEntry(IN_ORDER, make_learned, "meta.training:train_harmony", **_LEARNED),
+    "meta": PolicyEntry(META, make_learned, "meta.training:train_meta", **_LEARNED)._replace(
         homes=("interference", "contended")
     ),
     "oracle_greedy": PolicyEntry(IN_ORDER, make_oracle, lends_placer=True, **_PLACING),

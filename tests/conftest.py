@@ -27,7 +27,7 @@ LONGEST = [
     "contract",
     "batching",
     "dars_training",
-    "closed_loop",
+    "ensemble",
     "examples",
     "notebooks",
     "reference",

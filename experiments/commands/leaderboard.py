@@ -27,7 +27,7 @@ def run(config: DictConfig) -> None:
     if study is not None:
         check_choice("study", study, STUDIES)
     elif values["controls"] is not None:
-        raise InputError("controls= goes with study=dars, allocation or meta")
+        raise InputError("controls= goes with study=allocation or meta")
     if (bound := check_flag("bound", values["bound"])) and study:
         raise InputError("bound=true goes with the ranking, not with study=")
     file_name = f"{study}_{name}.md" if study else f"{name}.md"

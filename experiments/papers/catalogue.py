@@ -1,6 +1,6 @@
 """Lists the papers, their figures by group and by name, and their studies."""
 
-from . import asrpt, dars, dars_allocation, dars_figures, meta, optimus, pollux, ranking
+from . import asrpt, dars_allocation, dars_figures, meta, optimus, pollux, ranking
 
 PAPERS = [module.PAPER for module in (optimus, dars_figures, meta, asrpt, pollux)]
 GROUPS = {
@@ -13,7 +13,6 @@ GROUPS = {
 FIGURES = {figure.name: figure for group in GROUPS.values() for figure in group}
 # Each takes a setup, a scenario's name and a folder of controls, and gives sections of Markdown.
 STUDIES = {
-    "dars": dars.study,
     "allocation": dars_allocation.study,
     "meta": meta.study,
     "asrpt": asrpt.study,

@@ -40,7 +40,7 @@ def allocating(setup: Setup, scenario: str, **knobs: Any) -> Policy:
 def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     if scenario not in _RIVALS:
         raise InputError(f"study=allocation needs one of the scenarios {', '.join(_RIVALS)}")
-    trained = find_controls(controls, scenario, "allocation") if controls else {}
+    trained = find_controls(controls, scenario) if controls else {}
     return [
         *_conditions_section(setup, scenario),
         *(_traffic_section(setup, scenario) if scenario == "contended" else []),

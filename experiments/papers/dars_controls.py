@@ -8,8 +8,7 @@ from typing import Any
 import pandas as pd
 
 from sched_jax.errors import InputError
-from sched_jax.io.tensors import read_tensors
-from sched_jax.learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
+from sched_jax.learn.checkpoints import CHECKPOINT_FILE, read_weights
 from sched_jax.registry import make_policy
 from sched_jax.report import markdown
 from sched_jax.report.stats import against
@@ -18,24 +17,22 @@ from sched_jax.sim.interface import Policy
 
 from .experiment import Setup
 
-_USUAL_METHOD = {"terms": "evolve", "allocation": "ppo"}
 
-
-def find_controls(folder: Path, scenario: str, space: str) -> dict[str, list[Policy]]:
+def find_controls(folder: Path, scenario: str) -> dict[str, list[Policy]]:
     """Groups a scenario's networks by how they were trained, the usual way first."""
     found: dict[tuple[Any, ...], dict[int, Path]] = defaultdict(dict)
     for path in sorted(folder.rglob(CHECKPOINT_FILE)):
-        header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
+        header, _ = read_weights(path, "config")
         config, knobs = header["config"], header["knobs"]
-        is_wanted = header["policy"] == "dars" and knobs.get("space", "terms") == space
+        is_wanted = header["policy"] == "dars" and knobs["space"] == "allocation"
         if is_wanted and config["scenario"] == scenario:
             method, episodes = config["train"]["method"], config["train"]["episodes"]
             parts = [
-                f"`{method}`, {episodes:,} episodes" if episodes else "cloning alone",
-                "Gaussian" if knobs.get("sampler") == "gaussian" else f"`steps={knobs['steps']}`",
+                f"`{method}`, {episodes:,} episodes",
+                f"`steps={knobs['steps']}`",
                 *([] if knobs["topology"] else ["`topology=false`"]),
             ]
-            order = (not episodes, method != _USUAL_METHOD[space], -episodes, not knobs["topology"])
+            order = (method != "ppo", -episodes, not knobs["topology"])
             found[*order, -knobs["steps"], ", ".join(parts)][config["seed"]] = path
     if not found:
         raise InputError(f"controls={folder}: holds no {CHECKPOINT_FILE} for {scenario}")

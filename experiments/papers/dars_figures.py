@@ -1,7 +1,7 @@
 """The figures of DARS (Yuan et al., IEEE TMC 2025), and its claims."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -20,9 +20,6 @@ from .dars_allocation import COSTS, allocating
 from .experiment import Setup, figure
 from .networks import LEARNERS
 from .points import Point, mean, relative, samples
-
-if TYPE_CHECKING:
-    pass
 
 _SCENARIO, _RIVAL = "contended", "forecaster"  # the best heuristic there
 _SHARE = 1 / 8  # of the replicas, since one takes a second

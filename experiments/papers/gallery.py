@@ -20,9 +20,9 @@ from sched_jax.scenario.provenance import origin, versions
 
 from .catalogue import FIGURES, GROUPS, PAPERS
 from .claims import page
-from .computing import computed
 from .experiment import Setup
 from .networks import Retrained, Shipped
+from .workers import computed
 
 FORMAT_VERSION = 1
 _REPLICAS = {"quick": 64, "full": 512}

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sched_jax.methods.meta.inference import oracle_of
+from sched_jax.methods.meta.controls import oracle_of
 from sched_jax.methods.meta.policy import Meta
 from sched_jax.registry import make_policy
 from sched_jax.report.stats import BOUND

@@ -14,20 +14,14 @@ import pandas as pd
 
 from sched_jax.backend.compiler import guarded_jit
 from sched_jax.errors import InputError
-from sched_jax.learn.episodes import stacked
+from sched_jax.learn.episodes import Episodes, Plan, stacked
+from sched_jax.learn.recipe import Recipe
 from sched_jax.methods.meta.belief import LINK_TERMS
-from sched_jax.methods.meta.inference import (
-    episodes_in,
-    explorer_of,
-    frozen,
-    oracle_of,
-    placer_of,
-    with_table,
-)
-from sched_jax.methods.meta.policy import Meta
-from sched_jax.methods.meta.recipe import Recipe
-from sched_jax.methods.meta.samples import Samples, draw_prior, ensemble_of, refit
-from sched_jax.methods.meta.sampling import beliefs_given, plan_of, take_samples
+from sched_jax.methods.meta.controls import frozen, oracle_of, with_table
+from sched_jax.methods.meta.policy import Meta, placer_of
+from sched_jax.methods.meta.profiler import beliefs_given, explorer_of, take_samples
+from sched_jax.methods.meta.samples import Samples, fit_ensemble
+from sched_jax.methods.meta.tasks import CHUNK, sim_for
 from sched_jax.scenario.building import make_scenario
 from sched_jax.workload.tasks import UNSEEN_CLUSTERS, unseen_cluster
 
@@ -71,7 +65,8 @@ class FewSamples:
         self.scenarios = [
             make_scenario("interference", **unseen_cluster(task)) for task in range(UNSEEN_CLUSTERS)
         ]
-        self.episodes = episodes_in(self.scenarios, controls.policy("learned"), _WINDOW)
+        sims = (sim_for(own, controls.policy("learned"), _WINDOW) for own in self.scenarios)
+        self.episodes = [Episodes(sim, CHUNK) for sim in sims]
         self.samples = functools.cache(self._take)
 
     def _take(self, task: int, seed: int, explore: str) -> Samples:
@@ -110,7 +105,7 @@ class FewSamples:
         policies = []
         for row in range(self.sets):
             own = jax.tree.map(lambda array, row=row: array[row], samples)
-            model = ensemble_of(refit(draw_prior(key, types), own, key, types), types)
+            model = fit_ensemble(own, key, types)
             links = model.weights.mean(axis=0)[:LINK_TERMS]
             policies.append(stacked(with_table(pooled, model.typical_excess[:-1, :-1], links), 1))
         joined: Meta = jax.tree.map(lambda *each: np.concatenate(each), *policies)
@@ -125,7 +120,7 @@ class FewSamples:
         for task, episodes in enumerate(self.episodes):
             policies = jax.tree.map(lambda a: np.repeat(a, self.repeats, 0), learner(task, seed))
             first = count * (task + UNSEEN_CLUSTERS * self.controls.seeds.index(seed) * self.share)
-            totals = episodes.play(plan_of(policies, self.seed, first + np.arange(count)))
+            totals = episodes.run(Plan.of(policies, self.seed, first + np.arange(count)))
             if not totals.finished.all():
                 raise InputError(
                     f"a learner lets more than {_WINDOW} jobs queue in test task {task}"

@@ -10,13 +10,12 @@ import pandas as pd
 
 from sched_jax.backend.digests import file_digest, value_digest
 from sched_jax.errors import InputError
-from sched_jax.io.tensors import read_tensors
-from sched_jax.learn.checkpoints import CHECKPOINT_FILE, WEIGHTS_VERSION
-from sched_jax.learn.resuming import is_from_other_code, read_resume
+from sched_jax.learn.checkpoints import CHECKPOINT_FILE, read_weights
+from sched_jax.learn.recipe import PRIORS
+from sched_jax.learn.resume import is_from_other_code, read_resume
 from sched_jax.methods.dars.checkpoints import network_for
 from sched_jax.methods.meta.checkpoints import shipped_file
 from sched_jax.methods.meta.policy import Meta
-from sched_jax.methods.meta.recipe import PRIORS
 from sched_jax.registry import POLICIES, make_policy
 from sched_jax.report.progress import log
 from sched_jax.run.training import train
@@ -59,11 +58,10 @@ class Controls:
         """Finds them in a folder. If it has only those of other methods, the shipped ones serve."""
         trained = {}
         for path in sorted(folder.rglob(CHECKPOINT_FILE)):
-            header, _ = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", "config")
+            header, _ = read_weights(path, "config")
             if header["policy"] == "meta":
-                config = header["config"]
-                is_inferring = config["train"]["method"] == "inference"
-                trained[config["train"]["prior"] if is_inferring else "", config["seed"]] = path
+                keys, seed = header["config"]["train"], header["config"]["seed"]
+                trained[keys["prior"] if keys.get("method") == "inference" else "", seed] = path
         found = Controls({key: path for key, path in trained.items() if key[0]})
         if not trained or len(found.paths) != len(PRIORS) * len(found.seeds):
             raise InputError(
@@ -97,7 +95,8 @@ class Retrained(Shipped):
     def policy(self, name: str, scenario: str, **knobs: Any) -> Policy:
         if name == "dars":
             space = make_policy(name, scenario, **knobs).space  # type: ignore[attr-defined]
-            knobs["checkpoint"] = self._network(*network_for(space, scenario))
+            if (network := network_for(space, scenario)) in STAGES:
+                knobs["checkpoint"] = self._network(*network)
         elif POLICIES[name].trainer:
             home = scenario if (name, scenario) in STAGES else "interference"
             knobs["checkpoint"] = self._network(name, home)
@@ -123,7 +122,7 @@ class Retrained(Shipped):
     def _network(self, name: str, scenario: str) -> Path:
         path = None
         if name == "allocation":
-            path = self._train(name, "dars", "pollux", knobs={"space": name}, **FIRST_STAGE)
+            path = self._train(name, "dars", "pollux", **FIRST_STAGE)
         for number, stage in enumerate(STAGES[name, scenario], 1):
             knobs, stage = {} if path is None else {"checkpoint": path}, dict(stage)
             place = make_scenario(scenario, workload=stage.pop("workload", None))

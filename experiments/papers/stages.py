@@ -1,6 +1,7 @@
-"""The stages of training that made each shipped network, as arguments of `train`.
+"""The stages that train the shipped networks again, as arguments of `train`.
 
-A stage starts from the checkpoint of the one before. Its `workload` changes the scenario's.
+A stage starts from the checkpoint of the one before. Its `workload` changes the scenario's. The
+networks of DARS with `space=terms` have none: they began with cloning, which that space lacks.
 """
 
 from typing import Any
@@ -57,25 +58,6 @@ STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
             "recipe": _IN_CONTENDED
             | {"episodes": 3200, "rate": 0.0015, "updates": 16, "choices": 3, "window": 128}
             | {"horizon": 2500, "loads": [1, 1.25], "utility_share": 0.1, "validations": 2},
-        },
-    ],
-    ("dars", "pollux"): [
-        {
-            "replicas": 256,
-            "recipe": {"episodes": 49_152, "rate": 0.003, "loads": [0.7, 3], "window": 64}
-            | {"utility_share": 0.15, "validations": 4},
-        }
-    ],
-    ("dars", "genai"): [
-        {
-            "recipe": {"episodes": 20_480, "rate": 0.007, "loads": [0.7, 1.3]}
-            | {"utility_share": 0.25, "validations": 5}
-        },
-        {
-            "replicas": 192,
-            "seed": 1,
-            "recipe": {"episodes": 4096, "rate": 0.002, "spread": 0.015, "loads": 1}
-            | {"utility_share": 0.1, "validations": 1},
         },
     ],
     ("meta", "interference"): [{}],

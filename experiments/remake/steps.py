@@ -42,7 +42,7 @@ TABLES = {
     "asrpt_pipeline": "scenario=pipeline study=asrpt replicas=32 data={data}",
 }
 _DARS = (
-    "policy=dars policy.space=allocation seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
+    "policy=dars seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
     "train.episodes=1600 train.loads=[1,2] train.window=32 train.validations=1 replicas=64"
 )
 # The sweeps of `sched-jax train` that make the controls of DARS.

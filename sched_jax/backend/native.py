@@ -27,7 +27,7 @@ from .lanes import is_serial, serial
 
 Tree = TypeVar("Tree")
 
-# JAX 0.10.2 can get large sums wrong through that library: tests/methods/test_closed_loop.py has a
+# JAX 0.10.2 can get large sums wrong through that library: tests/methods/test_ensemble.py has a
 # case.
 _WITHOUT_YNN: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _OPTIONS: dict[str, Any] = {

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .tensors import Arrays
+
 # Each knob that came after the first release, with the value that policies acted on until then.
 _LATER_KNOBS = {
     "mapper": "heavy_edge",
@@ -39,3 +41,50 @@ def migrate_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
                 defaults[key] | ({"sharing": "additive"} if key == "physics" else {}) | own
             )
     return filled
+
+
+def migrate_weights(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    """Version 1 kept DARS's space of terms in a layout of its own, without naming the space."""
+    if header["format_version"] > 1:
+        return header, arrays
+    if header.get("policy") == "dars" and header["knobs"].setdefault("space", "terms") == "terms":
+        arrays = _moved(arrays, {"layers/": "params/params/", "log_spread": None})
+    if isinstance(config := header.get("config"), dict):
+        # An adapted placer did not record its start, so that stays unknown.
+        _migrate_training_config(config, header.get("training", {}).get("config", config) != config)
+    return header, arrays
+
+
+def migrate_resume(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    """Version 1 had other layouts for the space of terms, and for the placers with an ensemble."""
+    if header["format_version"] > 1:
+        return header, arrays
+    _migrate_training_config(header["config"], False)
+    moves: dict[str, str | None] = {}
+    policies = header["config"].get("policies", {})
+    for at in ("0/params/", "0/optimiser/mu/", "0/optimiser/nu/", "1/"):
+        if policies.get("dars", {}).get("space") == "terms":
+            moves |= {f"{at}layers/": f"{at}params/", f"{at}log_spread": None}
+        elif policies.keys() & {"meta", "harmony"}:
+            moves |= {f"{at}network/": at, f"{at}findings/": None}
+    return header, _moved(arrays, moves)
+
+
+def _migrate_training_config(config: dict[str, Any], is_adapted: bool) -> None:
+    dars = config.get("policies", {}).get("dars")
+    if dars is not None and dars.setdefault("space", "terms") == "terms":
+        dars["params"] = config.pop("start", None)
+        if config.get("train", {}).get("method") == "evolve":
+            config["train"].pop("temperature", None)  # it had no effect, and another default
+    elif not is_adapted:
+        config.setdefault("start", None)
+
+
+def _moved(arrays: Arrays, moves: Mapping[str, str | None]) -> Arrays:
+    """Replaces the beginnings of arrays' names. Those that are moved to None are dropped."""
+    kept = {}
+    for name, array in arrays.items():
+        old = next((prefix for prefix in moves if name.startswith(prefix)), "")
+        if (new := moves.get(old, "")) is not None:
+            kept[new + name.removeprefix(old)] = array
+    return kept

@@ -41,7 +41,8 @@ def check_version(
     found = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(found, int) and found > version:
         raise InputError(f"{path}: format version {found} needs a newer sched_jax")
-    if found != version or not all(isinstance(content.get(key), dict) for key in sections):
+    is_known = found in range(1, version + 1)  # the reader migrates an earlier one
+    if not (is_known and all(isinstance(content.get(key), dict) for key in sections)):
         raise damaged(path, kind)
     return dict(content)
 

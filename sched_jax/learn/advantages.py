@@ -18,9 +18,9 @@ from jaxtyping import Float
 
 from ..backend.pytree import PyTreeNode
 from .costs import NUM_BACKLOG_FEATURES, NUM_CRITIC_FEATURES
+from .experience import Experience, Steps
 from .goals import Goal, costly_bytes
 from .recipe import Recipe
-from .rollouts import Rollout, Steps
 
 _RIDGE = 1e-4
 _BYTES_UNIT = 1e12  # keeps the sums of the fits well within a float32
@@ -116,12 +116,12 @@ def less_the_others(
 
 
 def advantages(
-    critics: Critics, rollouts: Rollout, goal: Goal, recipe: Recipe
+    critics: Critics, played: Experience, goal: Goal, recipe: Recipe
 ) -> tuple[Float[Array, "episodes steps"], Critics]:
     """Gives advantages of unit variance in each group of episodes, and the refitted critics."""
-    steps, group, units = rollouts.steps, recipe.group, jnp.float32([1, 1, _BYTES_UNIT])
+    steps, group, units = played.steps, recipe.group, jnp.float32([1, 1, _BYTES_UNIT])
     is_step = jnp.isfinite(jnp.roll(steps.time, -1, axis=1)).at[:, -1].set(False)
-    ended, jobs = rollouts.totals, rollouts.totals.jobs
+    ended, jobs = played.totals, played.totals.jobs
     sent = costly_bytes(ended.cross_rack_bytes, ended.cross_node_bytes)
 
     def excess_over(values: Array, costs: Array, horizon: float, bootstrap: float) -> Array:
@@ -148,7 +148,7 @@ def advantages(
     # waits for ever and loses all its utility, and it sends as much as any episode did. The
     # critics are not fitted to this, since a few such outliers would spoil them.
     waits = jobs * (1 - ended.ended_share) * recipe.horizon
-    worst = jnp.stack([waits, rollouts.priority_left, jnp.full_like(sent, sent.max())], axis=1)
+    worst = jnp.stack([waits, played.priority_left, jnp.full_like(sent, sent.max())], axis=1)
     is_cut = ~is_step & ~ended.finished[:, None]
     values = jnp.where(is_cut[..., None], jnp.maximum(values, worst[:, None] / units), values)
     excess = excess_over(values, costs, *times)

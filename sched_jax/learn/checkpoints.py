@@ -10,13 +10,14 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from ..errors import InputError
+from ..io.migrations import migrate_weights
 from ..io.tensors import Arrays, read_tensors, shaped_like, write_tensors
 from ..policies.weights import Params
 from ..sim.interface import Policy
 
 Own = TypeVar("Own", bound=Policy)
 
-WEIGHTS_VERSION = 1
+WEIGHTS_VERSION = 2
 CHECKPOINT_FILE = "checkpoint.safetensors"
 OWN_POLICY = "own"  # in place of a built-in policy's name
 
@@ -27,9 +28,14 @@ def write_network_file(path: Path, policy: str, header: Mapping[str, Any], tree:
     write_tensors(path, "weights", header, tree)
 
 
+def read_weights(path: Path, *sections: str) -> tuple[dict[str, Any], Arrays]:
+    """Reads the header and the arrays of any policy's file, as today's format has them."""
+    return migrate_weights(*read_tensors(path, "weights", WEIGHTS_VERSION, "knobs", *sections))
+
+
 def read_network_file(path: Path, *policies: str) -> tuple[dict[str, Any], Arrays]:
     """Reads the header and the arrays of a file, which must be for one of the named policies."""
-    header, arrays = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs")
+    header, arrays = read_weights(path)
     if header.get("policy") not in policies:
         raise InputError(f"{path}: holds {header.get('policy')}, but not {' or '.join(policies)}")
     return header, arrays
@@ -49,7 +55,7 @@ def load_params(policy: Own, checkpoint: str | os.PathLike[str]) -> Own:
     path = path / CHECKPOINT_FILE if path.is_dir() else path
     if not jax.tree.leaves(getattr(policy, "params", None)):
         raise InputError(f"{type(policy).__name__} has no params to load {path} into")
-    header, arrays = read_tensors(path, "weights", WEIGHTS_VERSION, "knobs")
+    header, arrays = read_weights(path)
     if header.get("policy") != OWN_POLICY:
         raise InputError(f"{path}: holds {header.get('policy')}; give it to make_policy instead")
     with jax.enable_x64(False):

@@ -1,10 +1,9 @@
-"""Runs whole episodes for the trainers, each under a policy of its own, in one compiled loop."""
+"""Runs whole episodes for training, each under a policy of its own, in one compiled loop."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +11,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from ..backend import hosts
-from ..backend.compiler import Compiler
-from ..backend.devices import for_each_replica, on_cpu, side_by_side, usable_cores
-from ..backend.lanes import Flag, select, while_any
+from ..backend.devices import for_each_replica, side_by_side
+from ..backend.host_loop import HostLoop
+from ..backend.lanes import Flag, while_any
 from ..backend.pytree import PyTreeNode
 from ..backend.split import Split
-from ..sim import engine
-from ..sim.core import Episode, Sim
-from ..sim.interface import Policy
+from ..sim.core import Episode, Sim, draw_jobs, replica_key
 from ..sim.metrics import jct_so_far
+from ..sim.programs import start_replica
 from ..sim.sizing import default_window
-from ..sim.state import Fault, World
+from ..sim.state import World
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from .merging import record_loop
+from .buffer import Buffer, record_loop
 
 
 class Totals(PyTreeNode):
@@ -37,14 +34,9 @@ class Totals(PyTreeNode):
     cross_node_bytes: Float[Array, "*batch"]
     cross_rack_bytes: Float[Array, "*batch"]
     finished: Bool[Array, "*batch"]
-    done: Bool[Array, "*batch"]  # finished, or cut short
     fault: Int[Array, "*batch"]
     jobs: Int[Array, "*batch"]
     ended_share: Float[Array, "*batch"]
-
-    @property
-    def faulty(self) -> Any:
-        return self.fault != Fault.NONE
 
 
 class Plan(PyTreeNode):
@@ -54,12 +46,39 @@ class Plan(PyTreeNode):
     seed: Int[np.ndarray | Array, "*batch"]
     replica: Int[np.ndarray | Array, "*batch"]
     load_factor: Float[np.ndarray | Array, "*batch"]
-    shares: Float[np.ndarray, "*batch kinds"] | None = None  # of a generator's kinds of job
-    stand_in: Any = None  # a learned model of speeds, which replaces the true physics
+    sim: Any = None  # each episode's own, if they differ
+
+    @staticmethod
+    def of(policies: Any, seed: int, replicas: np.ndarray) -> "Plan":
+        """Plans one episode for each of some stacked policies, at the scenario's own load."""
+        seeds, loads = np.full(len(replicas), seed, np.uint32), np.ones(len(replicas), np.float32)
+        return Plan(policies, seeds, replicas.astype(np.int32), loads)
 
 
-Program = Callable[[Sim, Plan, Episode], Any]  # plays one episode that has begun
-Recorded = tuple[Any, Bool[Array, "*steps"], Totals]
+class Recorder:
+    """Says what `rollout` keeps of an episode: a row for each step, and anything besides.
+
+    A subclass is a frozen dataclass, since equal recorders share their compiled programs.
+    """
+
+    rows_per_job: ClassVar[int]  # in a longer episode, neighbouring steps are merged
+
+    def row(self, sim: Sim, plan: Plan, before: Episode, after: Episode) -> Any:
+        raise NotImplementedError
+
+    def merge(self, row: Any, later: Any) -> Any:
+        raise NotImplementedError
+
+    def init(self, begun: Episode) -> Any:
+        """Gives what is kept besides the rows, before the first step."""
+        return ()
+
+    def keep(self, kept: Any, plan: Plan, after: Episode, step: Array, decided: Flag) -> Any:
+        return kept
+
+    def result(self, ended: Episode, kept: Any, rows: Any, buffer: Buffer[Any, Any]) -> Any:
+        """Gives the rollout's result. Past the last step, the rows describe the end."""
+        raise NotImplementedError
 
 
 def training_sim(world: World, source: Source, window: int) -> Sim:
@@ -76,8 +95,9 @@ def stacked(tree: Any, count: int) -> Any:
     return jax.tree.map(stack, tree)
 
 
-def new_replicas(key: PRNGKeyArray, count: int) -> np.ndarray:
-    return np.asarray(jax.random.randint(key, (count,), 0, 2**30))
+def new_replicas(key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
+    """Draws replicas' numbers. Replica 0 of a trace is the file itself, which is for reports."""
+    return 1 + jax.random.randint(key, (count,), 0, 2**30)
 
 
 def totals(episode: Episode) -> Totals:
@@ -95,130 +115,115 @@ def totals(episode: Episode) -> Totals:
         cross_node_bytes=sent(state.accounts.node_bytes, slots.account.node_bytes),
         cross_rack_bytes=sent(state.accounts.rack_bytes, slots.account.rack_bytes),
         finished=episode.finished,
-        done=episode.done,
         fault=state.fault,
         jobs=jnp.int32(len(jct)),
         ended_share=state.ended / len(jct),
     )
 
 
-def start_with_key(sim: Sim, policy: Policy, jobs: Jobs, policy_key: PRNGKeyArray) -> Episode:
-    """Starts an episode as `Sim.init` does, but from the given jobs and the policy's own key.
+def rollout(recorder: Recorder | None, sim: Sim, plan: Plan, begun: Episode) -> Any:
+    """Plays an episode to its end. Gives the recorder's result, or without one the `Totals`."""
+    sim = plan.sim or sim
+    if recorder is None:
+        return totals(
+            while_any(lambda now: ~now.done, lambda now, _: sim.step(plan.policy, now), begun)
+        )
+    Carry = tuple[Episode, Any]
 
-    Training splits its keys otherwise than `compare`, and the shipped networks depend on that.
-    """
-    return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
+    def step(carry: Carry, number: Array, active: Flag) -> tuple[Carry, Any]:
+        before, kept = carry
+        after = sim.step(plan.policy, before)
+        decided = active & (after.state.decisions > before.state.decisions)
+        row = recorder.row(sim, plan, before, after)
+        return (after, recorder.keep(kept, plan, after, number, decided)), row
+
+    buffer = record_loop(
+        lambda carry: ~carry[0].done,
+        step,
+        (begun, recorder.init(begun)),
+        merge=recorder.merge,
+        like=jax.eval_shape(recorder.row, sim, plan, begun, begun),
+        length=recorder.rows_per_job * len(begun.jobs.duration),
+    )
+    ended, kept = buffer.carry
+    rows = buffer.closed_by(recorder.row(sim, plan, ended, ended))
+    return recorder.result(ended, kept, rows, buffer)
 
 
 def _begin(sim: Sim, plans: Plan, *, vectorised: bool, devices: int) -> Episode:
-    def draw(plan: Plan) -> tuple[Jobs, PRNGKeyArray]:
-        key: PRNGKeyArray = jax.random.fold_in(jax.random.key(plan.seed), plan.replica)
-        jobs_key, policy_key = jax.random.split(key)
-        source = sim.source if plan.shares is None else sim.source.replace(shares=plan.shares)
-        # Replica 0 of a trace is the file itself, which is kept for reports.
-        jobs = source.draw(jobs_key, plan.replica + 1)
-        return jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor)), policy_key
+    def draw(plan: Any) -> Jobs:
+        jobs = draw_jobs((plan.sim or sim).source, replica_key(plan.seed, plan.replica))
+        return jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
 
-    drawn, start = side_by_side(draw, devices, plans), partial(start_with_key, sim)
-    begun: Episode = for_each_replica(start, vectorised, devices, plans.policy, *drawn)
+    def start(plan: Any, jobs: Jobs) -> Episode:
+        state = start_replica(plan.sim or sim, plan.policy, jobs, plan.seed, plan.replica)
+        return Episode(jobs, state)
+
+    jobs = side_by_side(draw, devices, plans)
+    begun: Episode = for_each_replica(start, vectorised, devices, plans, jobs)
     return begun
 
 
-def _step_fn(sim: Sim, plan: Plan) -> Callable[[Episode], Episode]:
-    return partial(sim.replace(world=sim.world.replace(stand_in=plan.stand_in)).step, plan.policy)
-
-
-def play(sim: Sim, plan: Plan, episode: Episode) -> Totals:
-    step = _step_fn(sim, plan)
-    return totals(while_any(lambda now: ~now.done, lambda now, _: step(now), episode))
-
-
-def _any_note(note: Any) -> bool:
-    return True
-
-
-@dataclass(frozen=True)
-class _Notes:
-    """Plays an episode for `Episodes.record`."""
-
-    is_useful: Callable[[Any], Flag]
-
-    def __call__(self, sim: Sim, plan: Plan, begun: Episode) -> Recorded:
-        def row(episode: Episode, decided: Flag) -> Recorded:
-            note = episode.state.memory[1]
-            return note, jnp.logical_and(decided, self.is_useful(note)), totals(episode)
-
-        def step(before: Episode, *_: Any) -> tuple[Episode, Recorded]:
-            after = _step_fn(sim, plan)(before)
-            return after, row(after, after.state.decisions > before.state.decisions)
-
-        def merge(first: Recorded, second: Recorded) -> Recorded:
-            return select(first[1], first[0], second[0]), first[1] | second[1], second[2]
-
-        like, length = jax.eval_shape(row, begun, False), 2 * len(begun.jobs.duration)
-        record = record_loop(
-            lambda now: ~now.done, step, begun, merge=merge, like=like, length=length
-        )
-        rows: Recorded = record.closed_by(row(record.carry, False))
-        return rows
-
-
-def _run_each(
-    sim: Sim, plans: Plan, begun: Episode, *, program: Program, vectorised: bool, devices: int
+def _play(
+    sim: Sim,
+    plans: Plan,
+    begun: Episode,
+    *,
+    recorder: Recorder | None,
+    vectorised: bool,
+    devices: int,
 ) -> Any:
-    return for_each_replica(partial(program, sim), vectorised, devices, plans, begun)
+    play = functools.partial(rollout, recorder, sim)
+    return for_each_replica(play, vectorised, devices, plans, begun)
 
 
-def run_plans(program: Program, sim: Sim, plans: Plan) -> Any:
+def run_plans(sim: Sim, plans: Plan, recorder: Recorder | None = None) -> Any:
     """Runs a batch of episodes, in turn or side by side as `sim` says, as a pure function."""
     begun = _begin(sim, plans, vectorised=True, devices=1)
-    return jax.vmap(sim.by_replica(partial(program, sim)))(plans, begun)
+    return jax.vmap(sim.by_replica(functools.partial(rollout, recorder, sim)))(plans, begun)
+
+
+class Variant(NamedTuple):
+    """One of several simulators of the same shapes, with the fields that it sets in a policy."""
+
+    sim: Sim
+    fields: Mapping[str, Any]
 
 
 @dataclass
-class Episodes:
-    """Runs batches of planned episodes on a `Sim`, over all cores, devices and hosts.
+class Episodes(HostLoop):
+    """Runs batches of planned episodes on a `Sim`, from the host.
 
     An episode in which more jobs are present than the window holds stops, unfinished.
     """
 
     sim: Sim
     chunk: int = 4  # episodes that a CPU core takes at a time
-    vectorised: bool = field(default_factory=lambda: not on_cpu())
-    compiler: Compiler = field(default_factory=Compiler)
+    variants: Sequence[Variant] = ()  # if any, replica r runs in number r modulo their count
 
-    def play(self, plans: Plan) -> Totals:
-        """Runs each episode to its end, and gives its metrics."""
-        played: Totals = self.run(play, plans)
-        return played
+    def run(self, plans: Plan, recorder: Recorder | None = None) -> Any:
+        """Gives each episode's result of `rollout`."""
+        plans, count = jax.tree.map(np.asarray, plans), len(plans.replica)
+        # The jobs are drawn apart, so workloads of one shape share the longer program.
+        stepped = self.sim.replace(source=None, takes_turns=False)
 
-    def record(self, plans: Plan, is_useful: Callable[[Any], Flag] = _any_note) -> Recorded:
-        """Runs each episode to its end, and gives what held after each of its steps.
+        def run_chunk(rows: np.ndarray, _: object) -> Any:
+            chunk = self.in_variants(jax.tree.map(lambda array: array[rows], plans))
+            chunk = chunk.replace(replica=np.where(rows < 0, rows, chunk.replica))
+            begun = self.prepare(_begin, self.sim, chunk)(self.sim, chunk)
+            play = self.prepare(_play, stepped, chunk, begun, recorder=recorder)
+            return jax.device_get(play(stepped, chunk, begun))
 
-        That is the policy's note, which is the second part of its memory; whether that note is new
-        and useful; and the totals. There is a row for each arrival and each completion, and one
-        for the end. If other events make steps share a row, it keeps their first useful note.
-        """
-        recorded: Recorded = self.run(_Notes(is_useful), plans)
-        return recorded
-
-    def run(self, program: Program, plans: Plan) -> Any:
-        count, devices = len(plans.replica), jax.local_device_count() if self.vectorised else 1
-        size = devices * -(-count // (hosts.count() * devices)) if self.vectorised else self.chunk
-        plans, stepped = (
-            jax.tree.map(np.asarray, plans),
-            self.sim.replace(source=None, takes_turns=False),
-        )
-        call = partial(self.compiler.call, vectorised=self.vectorised, devices=devices)
-
-        def run(first: int) -> Any:
-            rows = np.arange(first, first + size) % count
-            chunk = jax.tree.map(lambda array: array[rows], plans)
-            begun = call(_begin, self.sim, chunk)
-            played = call(_run_each, stepped, chunk, begun, program=program)
-            return jax.device_get(played)
-
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            firsts = list(range(0, count, size))
-            chunks = hosts.shared(lambda own: list(pool.map(run, own)), firsts)
+        size = self.chunk_size(count, self.chunk, count)
+        chunks = self.in_chunks({"episodes": run_chunk}, count, size)["episodes"]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chunks)
+
+    def in_variants(self, plans: Plan) -> Plan:
+        if not self.variants:
+            return plans
+        own = jax.tree.map(lambda array: array[plans.replica % len(self.variants)], self._stacked)
+        return plans.replace(sim=own.sim, policy=plans.policy.replace(**own.fields))
+
+    @functools.cached_property
+    def _stacked(self) -> Any:
+        return jax.tree.map(lambda *each: np.concatenate(stacked(each, 1)), *self.variants)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .actor import Actor, log_probabilities, of_chosen, scores_of
-from .rollouts import Sample
+from .experience import Sample
 
 _CLIP = 0.2
 Rows = Float[Array, " rows"]

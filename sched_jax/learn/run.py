@@ -9,25 +9,30 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from ..backend import hosts
 from ..errors import TrainingError, check_count
 from ..io.tensors import Arrays, named_arrays, shaped_like, write_tensors
 from ..policies.weights import Params
+from ..report.curves import write_curve
 from ..report.progress import log
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
 from ..sim.interface import Policy
-from . import resuming
-from .resuming import RESUME_FILE, RESUME_VERSION, is_from_other_code, read_resume
-from .task import Trainer, TrainState
+from . import resume
+from .checkpoints import CHECKPOINT_FILE
+from .driver import Driver
+from .optimiser import TrainState
+from .resume import RESUME_FILE, RESUME_VERSION, is_from_other_code, read_resume
+from .validation import validator
 
 _MAX_VALIDATION_REPLICAS = 16_384
 _SECONDS_BETWEEN_SAVES = 30
 
 Curve = list[dict[str, float]]  # a row for each validation, with its `loss`
 Callback = Callable[[dict[str, float]], object]
+# Writes a checkpoint to a path, with these parameters and these entries in its header.
+WriteFn = Callable[[Path, Params, Mapping[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -47,140 +52,134 @@ class TrainArgs:
     callback: Callback  # gets each new row of the curve
     find_policy: Callable[[str], Policy]  # gives a built-in one by name, as tuned for the scenario
 
-    def config(self, policies: Mapping[str, Policy], own: Mapping[str, Any]) -> dict[str, Any]:
-        """Describes the run as a comparison is described, with the method's `own` entries."""
-        replicas = check_count("replicas", self.replicas, 1, _MAX_VALIDATION_REPLICAS)
-        options = {"replicas": replicas, "seed": self.seed, "trim": 0.0, "job_replicas": None}
-        config = {**describe(self.scenario, policies, {}, **options), **own}
-        return dict(json.loads(json.dumps(config)))
-
-    def is_finished(self, config: dict[str, Any]) -> bool:
-        """Says whether the folder holds this run's last checkpoint, so that nothing is to do."""
-        return self._ask(resuming.is_finished, config)
-
-    def must_resume(self, config: dict[str, Any]) -> bool:
-        """Says whether the folder holds this run's state. Refuses one that holds another run."""
-        return self._ask(resuming.must_resume, config)
-
-    def _ask(self, question: Callable[..., bool], config: dict[str, Any]) -> bool:
-        hosts.check_same(config | {"trace": None})
-        given = [f"train.{key}" for key in self.keys]
-        knobs = [*self.knobs, *["params"] * (self.checkpoint is not None)]
-        given += [f"policies.{self.name}.{knob}" for knob in knobs]
-        return hosts.by_first(lambda: not self.overwrite and question(self.folder, config, given))
-
 
 @dataclass(frozen=True)
 class Run:
-    """A trainer's iterations, with validations and saves between them.
+    """A run in its folder: a driver's iterations, with validations and saves between them.
 
     An iteration's randomness depends only on the seed and its number, so a run that is resumed
     gives the same result as an unbroken one.
     """
 
-    trainer: Trainer
-    iterations: int
-    validations: int
-    seed: int
+    args: TrainArgs
     config: dict[str, Any]  # only a run with the same one may go on from this one's file
-    folder: Path
-    validate: Callable[[Params], dict[str, float]]
-    publish: Callable[[Params, Curve], None]  # gets the best parameters so far, by validation
-    keep_last: bool = False  # in place of the best, where validations cannot be compared
-    log: Callable[[str], None] = lambda line: None
+    resumes: bool
 
-    def train(
-        self,
-        like: Params,
-        first: Callable[[PRNGKeyArray], Params],
-        *,
-        resume: bool,
-        callback: Callback = lambda row: None,
-    ) -> Curve:
-        """Trains, and gives the curve. `first` makes the initial parameters, shaped as `like`."""
-        first_key, start_key, key = jax.random.split(jax.random.key(self.seed), 3)
-        began = saved = time.perf_counter()
-        if resume:
-            state, best, progress = self._resumed(like, start_key)
-            self.publish(best, progress["curve"])
-        else:
-            best = first(first_key)
-            state = self.trainer.start(best, start_key)
-            progress = {"iterations": -1, "curve": [], "seconds": 0.0, "best_row": None}
+    @staticmethod
+    def begin(
+        args: TrainArgs, policies: Mapping[str, Policy], own: Mapping[str, Any]
+    ) -> "Run | None":
+        """Gives None if the folder holds this run's last checkpoint, and refuses another run's.
+
+        The run is described as a comparison is, with the method's `own` entries.
+        """
+        replicas = check_count("replicas", args.replicas, 1, _MAX_VALIDATION_REPLICAS)
+        options = {"replicas": replicas, "seed": args.seed, "trim": 0.0, "job_replicas": None}
+        config = json.loads(json.dumps({**describe(args.scenario, policies, {}, **options), **own}))
+        hosts.check_same(config | {"trace": None})
+        knobs = [*args.knobs, *["params"] * (args.checkpoint is not None)]
+        given = [f"train.{key}" for key in args.keys]
+        given += [f"policies.{args.name}.{knob}" for knob in knobs]
+
+        def ask(question: Callable[..., bool]) -> bool:
+            return hosts.by_first(
+                lambda: not args.overwrite and question(args.folder, config, given)
+            )
+
+        return None if ask(resume.is_finished) else Run(args, config, ask(resume.must_resume))
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.args.folder / CHECKPOINT_FILE
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """The entries of a file's header that say how it was made."""
+        return {"config": self.config, "versions": versions()}
+
+    def train(self, driver: Driver, params: Params, teacher: Policy, write: WriteFn) -> None:
+        """Trains from `params`, and writes the best of them by validation as it goes."""
+        args, trainer, recipe = self.args, driver.trainer, driver.trainer.recipe
+        going_on = f"Going on with the run in {args.folder}"
+        args.log(going_on if self.resumes else f"Running {recipe.teacher} to compare")
+        validation_seed = training_and_validation(args.seed)[1]
+        validate = validator(trainer, driver.episodes, teacher, args.replicas, validation_seed)
+        start_key, key = jax.random.split(jax.random.key(args.seed))
+        state, began = trainer.init(params, start_key), time.perf_counter()
+        best, saved, iterations = state.params, began, -(-recipe.episodes // recipe.batch)
+        progress: dict[str, Any] = {"iterations": -1, "curve": [], "seconds": 0.0, "best_row": None}
+
+        def publish() -> None:
+            write(self.checkpoint, best, self.about | {"curve": progress["curve"]})
+            write_curve(progress["curve"], args.folder, f"{recipe.teacher}'s")
+            args.log(_line(progress["curve"][-1], iterations * recipe.batch, recipe.teacher))
+
+        if self.resumes:
+            state, best, progress = self._resumed(state, recipe.batch, validate)
+            publish()
         curve: Curve = progress["curve"]
         began -= progress["seconds"]
-        due = set(np.linspace(0, self.iterations, self.validations + 1).round().astype(int))
+        due = set(np.linspace(0, iterations, recipe.validations + 1).round().astype(int))
 
-        for iteration in range(progress["iterations"] + 1, self.iterations + 1):
+        for iteration in range(progress["iterations"] + 1, iterations + 1):
             if iteration > 0:
-                share = (iteration - 1) / self.iterations
-                state = self.trainer.iterate(state, jax.random.fold_in(key, iteration), share)
+                done = (iteration - 1) / iterations
+                state = driver.iterate(state, jax.random.fold_in(key, iteration), done)
             # Hosts of different makes round differently, and must not drift apart.
             state = hosts.firsts(state)
             self._check_finite(state, iteration)
             if iteration in due:
-                row = {
-                    "episodes": iteration * self.trainer.episodes,
-                    **self.validate(state.params),
-                }
+                row = {"episodes": iteration * recipe.batch, **validate(state.params)}
                 self._check_finite(row["loss"], iteration)
-                if self.keep_last or not curve or row["loss"] < progress["best_row"]["loss"]:
+                if not curve or row["loss"] < progress["best_row"]["loss"]:
                     best, progress["best_row"] = state.params, row
                 curve.append(row | {"seconds": round(time.perf_counter() - began, 1)})
             if iteration in due or time.perf_counter() > saved + _SECONDS_BETWEEN_SAVES:
                 saved = time.perf_counter()
                 self._save(
-                    state, best, **progress | {"iterations": iteration, "seconds": saved - began}
+                    state, best, progress | {"iterations": iteration, "seconds": saved - began}
                 )
             if iteration in due:
-                self.publish(best, curve)
-                callback(dict(curve[-1]))
-        if not self.keep_last:
-            self._describe_best(progress["best_row"])
-        return curve
+                publish()
+                args.callback(dict(curve[-1]))
+        self._describe_best(progress["best_row"])
 
     def _resumed(
-        self, like: Params, key: PRNGKeyArray
+        self, fresh: TrainState, batch: int, validate: Callable[[Params], dict[str, float]]
     ) -> tuple[TrainState, Params, dict[str, Any]]:
         """Reads the state, the best parameters and the progress from the resume file."""
-        header, arrays = hosts.by_first(lambda: read_resume(self.folder))
-        fresh, path = (self.trainer.start(like, key), like), self.folder / RESUME_FILE
-        progress = header["progress"]
+        folder, like = self.args.folder, (fresh, fresh.params)
+        header, arrays = hosts.by_first(lambda: read_resume(folder))
+        progress, path = header["progress"], folder / RESUME_FILE
         if not hosts.firsts(is_from_other_code(header)):
-            return *shaped_like(fresh, arrays, path), progress
-        state, best = shaped_like(fresh, _with_weights_of(arrays, named_arrays(fresh)), path)
+            return *shaped_like(like, arrays, path), progress
+        state, best = shaped_like(like, _with_weights_of(arrays, named_arrays(like)), path)
         log(
-            f"The run in {self.folder} was begun by another version of sched_jax. It goes on from "
-            f"its weights after {progress['iterations'] * self.trainer.episodes:,} episodes, "
+            f"The run in {folder} was begun by another version of sched_jax. It goes on from "
+            f"its weights after {progress['iterations'] * batch:,} episodes, "
             "under this version's defaults"
         )
         # The other code's losses cannot be compared with those to come.
         at_best = min(progress["curve"], key=lambda row: row["loss"])
-        row = None if self.keep_last else {"episodes": at_best["episodes"], **self.validate(best)}
-        return state, best, progress | {"best_row": row, "is_inherited": True}
+        row = {"episodes": at_best["episodes"], **validate(best)}
+        return state, best, progress | {"best_row": row}
 
     def _describe_best(self, row: Mapping[str, float]) -> None:
-        self.log(f"The best network is that at {row['episodes']:,} episodes")
+        self.args.log(f"The best network is that at {row['episodes']:,} episodes")
         if row.get("finished", 1) < 1:
-            self.log(
+            self.args.log(
                 f"It finished {row['finished']:.0%} of the validation's episodes. In the others it "
                 "stalled, or more jobs were present than train.window holds"
             )
 
-    def _save(self, state: TrainState, best: Params, **progress: Any) -> None:
-        header: dict[str, Any] = {
-            "format_version": RESUME_VERSION,
-            "config": self.config,
-            "progress": progress,
-        }
-        header["versions"] = versions()
-        write_tensors(self.folder / RESUME_FILE, "resume", header, (state, best))
+    def _save(self, state: TrainState, best: Params, progress: Mapping[str, Any]) -> None:
+        header = {"format_version": RESUME_VERSION, **self.about, "progress": progress}
+        write_tensors(self.args.folder / RESUME_FILE, "resume", header, (state, best))
 
     def _check_finite(self, tree: Any, iteration: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
-            kept = (
-                f"the last good checkpoint is in {self.folder}" if iteration else "none was saved"
-            )
+            folder = self.args.folder
+            kept = f"the last good checkpoint is in {folder}" if iteration else "none was saved"
             raise TrainingError(
                 f"training reached NaN in iteration {iteration}; {kept}. Try a lower train.rate"
             )
@@ -197,8 +196,8 @@ def _with_weights_of(stored: Arrays, fresh: Arrays) -> Arrays:
     return {name: array for name, array in chosen.items() if array is not None}
 
 
-def progress_line(row: Mapping[str, float], total: int, teacher: str) -> str:
-    metrics = sorted(row.keys() - {"episodes", "seconds", "loss", "finished"})
+def _line(row: Mapping[str, float], total: int, teacher: str) -> str:
+    metrics = sorted(row.keys() & {"mean_jct", "utility", "cross_rack_bytes"})
     changes = [f"{key} {row[key]:+.1%}" for key in metrics]
     if row.get("finished", 1) < 1:
         changes.append(f"{1 - row['finished']:.0%} of the episodes unfinished")

@@ -14,12 +14,12 @@ from ..sim.core import Sim
 from ..sim.interface import Policy
 from . import evolve
 from .advantages import Critics, advantages
-from .episodes import Plan, Program, Totals, play, run_plans
+from .episodes import Plan, Totals, new_replicas, run_plans
+from .experience import Experience, ExperienceRecorder, Explorer, Sample
 from .goals import Goal, Goals, costly_bytes
 from .losses import cloning_loss, ppo_loss, soft_losses
+from .optimiser import TrainState, decayed
 from .recipe import Recipe
-from .rollouts import Explorer, Recorder, Rollout, Sample
-from .task import TrainState, decayed
 from .unfinished import ranked_last
 
 _EPOCHS = 2
@@ -71,16 +71,16 @@ class Trainer:
         self, state: TrainState, key: PRNGKeyArray, done: ArrayLike
     ) -> tuple[TrainState, Totals]:
         with jax.enable_x64(False):
-            played = run_plans(self.program, self.sim, self.plan(state, key))
+            played = run_plans(self.sim, self.plan(state, key), self.recorder)
             return self.update(state, played, key, done), totals_of(played)
 
     @property
-    def program(self) -> Program:
+    def recorder(self) -> ExperienceRecorder | None:
         if self.recipe.method == "evolve":
-            return play
+            return None
         updates = self.recipe.updates
         rows = -(-self.recipe.choices * self.sim.source.num_jobs // updates) * updates
-        return Recorder(max(rows, 2 * updates))
+        return ExperienceRecorder(max(rows, 2 * updates))
 
     def draw(self, key: PRNGKeyArray, groups: int, group: int) -> tuple[Plan, Goal]:
         """Plans groups of episodes that have the same jobs and goal, as yet without a policy."""
@@ -89,7 +89,7 @@ class Trainer:
         plan = Plan(
             None,
             jnp.full(groups, self.seed, jnp.uint32),
-            jax.random.randint(replica_key, (groups,), 0, 2**30),
+            new_replicas(replica_key, groups),
             jnp.where(lot < _OWN_LOAD_SHARE, 1, low * (high / low) ** place),
         )
         drawn = (plan, self.goals.draw(goal_key, groups))
@@ -179,8 +179,8 @@ def copies(tree: Any, count: int) -> Any:
     return jax.tree.map(stack, tree)
 
 
-def totals_of(played: Totals | Rollout) -> Totals:
-    return played.totals if isinstance(played, Rollout) else played
+def totals_of(played: Totals | Experience) -> Totals:
+    return played.totals if isinstance(played, Experience) else played
 
 
 def _episode_losses(totals: Totals, goal: Goal) -> Float[Array, " episodes"]:

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ..errors import InputError
+from ..errors import PolicyError
+from ..sim.state import Fault
 from .episodes import Totals
 
 _PENALTY = 3.0  # in training, where losses are logarithms or multiples of a typical one
@@ -28,9 +29,10 @@ def validation_losses(excess: Float[np.ndarray, " episodes"], totals: Totals) ->
     return np.where(totals.finished, squeezed, _CEILING * (2 - totals.ended_share))
 
 
-def check_overflows(totals: Totals, window: int) -> None:
-    if np.mean(totals.finished | totals.faulty) < 0.5:
-        raise InputError(
-            f"most episodes have more than train.window={window} jobs present "
-            "at once; raise it, lower the load or, if training has diverged, lower train.rate"
+def check_faults(totals: Totals) -> None:
+    """Stops at an infeasible decision. A policy that only stalls can learn better."""
+    for fault in set(np.asarray(totals.fault).tolist()) - {Fault.NONE, Fault.STALLED}:
+        raise PolicyError(
+            f"a training episode ended with the fault {Fault(fault).name.lower()}; "
+            "every option that is allowed must give a feasible decision"
         )

@@ -15,15 +15,15 @@ from ..backend.compiler import reusing_traces
 from ..errors import InputError, check_choice, check_flag
 from ..io.folders import claimed
 from ..learn.actor import Actor
-from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params
+from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params, read_network_file
 from ..learn.goals import Goals
 from ..learn.recipe import Recipe
 from ..learn.run import TrainArgs, checked_seed, training_and_validation
 from ..learn.tensorboard import tensorboard_writer
 from ..learn.train import train_policy, trainer_for
 from ..learn.trainer import Trainer
-from ..methods.meta.checkpoints import shipped_file
-from ..methods.meta.training import adapted_policy
+from ..methods.meta.adaptation import adapted, recipe_for_adapting
+from ..methods.meta.checkpoints import make_learned, shipped_file
 from ..registry import POLICIES, as_path, make_policy, names_where
 from ..report.progress import log
 from ..scenario.building import make_scenario
@@ -208,5 +208,8 @@ def adapt(
     """
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
     path = as_path(checkpoint) or shipped_file("meta")
+    recipe = Recipe.of({"samples": samples, "steps": steps}, methods=["inference"])
+    recipe = recipe_for_adapting(recipe, read_network_file(path, "meta")[0], {})
     with jax.enable_x64(False), reusing_traces():
-        return adapted_policy(scenario, path, {"samples": samples, "steps": steps}, seed)
+        policy = make_learned("meta", scenario, path, {})
+        return policy.replace(placer=adapted(policy, scenario, recipe, seed)[0])

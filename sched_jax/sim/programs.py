@@ -66,6 +66,15 @@ def _of_replica(sim: Sim, policy: Policy, changes: Changes | None) -> tuple[Sim,
     return sim.replace(world=world), policy
 
 
+def start_replica(
+    sim: Sim, policy: Policy, jobs: Jobs, seed: Int[Array, ""], replica: Int[Array, ""]
+) -> State:
+    """A negative replica pads the chunk: it starts out finished, so it costs nothing."""
+    state = core.start(sim, policy, jobs, replica_key(seed, replica)).state
+    done = jnp.where(replica < 0, len(jobs.duration), 0).astype(jnp.int32)
+    return state.replace(arrived=done, ended=done)
+
+
 def start(
     sim: Sim,
     policy: Policy,
@@ -77,13 +86,8 @@ def start(
     vectorised: bool,
     devices: int = 1,
 ) -> States:
-    """A negative replica pads the chunk: it starts out finished, so it costs nothing."""
-
     def start_one(jobs: Jobs, replica: Array, changes: Changes | None) -> States:
-        own = _of_replica(sim, policy, changes)
-        state = core.start(*own, jobs, replica_key(seed, replica)).state
-        done = jnp.where(replica < 0, len(jobs.duration), 0).astype(jnp.int32)
-        state = state.replace(arrived=done, ended=done)
+        state = start_replica(*_of_replica(sim, policy, changes), jobs, seed, replica)
         return state if vectorised else pack(state)
 
     state: States = for_each_replica(start_one, vectorised, devices, jobs, replicas, changes)

@@ -4,16 +4,15 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..backend import hosts
-from ..backend.compiler import Compiler
-from ..backend.devices import bytes_of_a_device, on_cpu, usable_cores
+from ..backend.devices import bytes_of_a_device
+from ..backend.host_loop import HostLoop
 from ..backend.packing import Packed, pack
 from ..errors import InputError, PolicyError
 from ..workload.custom import Custom
@@ -58,7 +57,7 @@ Stepper = Callable[[States, Tape, int], tuple[States, programs.Progress, Tape]]
 
 
 @dataclass
-class Runner:
+class Runner(HostLoop):
     """No result depends on the window, the chunk, `vectorised` or the cores, devices and hosts."""
 
     world: World
@@ -68,40 +67,36 @@ class Runner:
     job_replicas: int | None = None  # the first so many keep their rows of jobs; None: all
     first_window: int | None = None  # None: by the size of the run
     max_budget: int = 2**30  # of a segment; with 1, each is a single step
-    # Accelerators step a chunk's replicas side by side. A CPU core is much faster taking them one
-    # after another, since it can then skip whatever a replica does not need.
-    vectorised: bool = field(default_factory=lambda: not on_cpu())
-    cores: int = field(default_factory=usable_cores)
     on_progress: Callable[[str, int], None] = lambda policy, jobs_ended: None
-    compiler: Compiler = field(default_factory=Compiler)
     timelines: Mapping[str, Timeline] = field(default_factory=dict)  # of replica 0, by policy
     settings: Mapping[str, np.ndarray] = field(default_factory=dict)  # that vary, by replica
     # Is given a policy's name, a chunk's replicas and their outcome with all of its jobs.
     add_metrics: Callable[[str, np.ndarray, Outcome], Outcome] = lambda policy, replicas, own: own
     _budgets: dict[tuple[str, int], int] = field(default_factory=dict)  # by policy and window
 
-    @property
-    def _devices(self) -> int:
-        return jax.local_device_count() if self.vectorised else 1
-
     def run(self, policies: Mapping[str, Policy], replicas: int) -> dict[str, list[Outcome]]:
         """The outcomes of replicas 0, 1, ... under each policy, a chunk at a time."""
         size, window = self._chunk_size(replicas), self._first_window(replicas)
-        padded = np.arange(-(-replicas // size) * size, dtype=np.int32)
-        chunks = list(np.where(padded < replicas, padded, -1).reshape(-1, size))
-        outcomes = hosts.shared(lambda own: self._run_chunks(policies, own, window), chunks)
-        return {name: [of_chunk[name] for of_chunk in outcomes] for name in policies}
+        kinds = [jax.tree.structure(policy) for policy in policies.values()]
+        # Policies take turns, the first of each kind ahead, so that cores compile different ones.
+        repeats = {name: kinds[:at].count(kinds[at]) for at, name in enumerate(policies)}
+        tasks = {
+            name: functools.partial(self._run_chunk, name, policies[name], window)
+            for name in sorted(policies, key=repeats.__getitem__)
+        }
+        outcomes = self.in_chunks(tasks, replicas, size)
+        return {name: outcomes[name] for name in policies}
 
     def draw(self, replicas: np.ndarray) -> Jobs:
         arguments = (self.source, np.uint32(self.seed), replicas)
-        jobs: Jobs = self.compiler.call(programs.draw, *arguments, devices=self._devices)
+        jobs: Jobs = self.compiler.call(programs.draw, *arguments, devices=self.devices)
         return jobs
 
     def _draw_varied(self, policy: Policy, replicas: np.ndarray) -> tuple[Jobs, Changes]:
         values = {key: column[replicas] for key, column in self.settings.items()}
         settings = {key: exact(own) for key, own in values.items() if not key.startswith(KNOB)}
         arguments = (Sim(self.world, self.source, 0), np.uint32(self.seed), replicas, settings)
-        jobs, changes = self.compiler.call(programs.draw_varied, *arguments, devices=self._devices)
+        jobs, changes = self.compiler.call(programs.draw_varied, *arguments, devices=self.devices)
         knobs = {
             key.removeprefix(KNOB): values[key].astype(np.float32)
             for key in float_knobs(policy).keys() & values.keys()
@@ -117,7 +112,7 @@ class Runner:
         changes: Changes | None = None,
     ) -> States:
         arguments = (self._sim(window), policy, jobs, np.uint32(self.seed), replicas, changes)
-        state: States = self._prepare(programs.start, *arguments)(*arguments)
+        state: States = self.prepare(programs.start, *arguments)(*arguments)
         return state
 
     def stepper(
@@ -125,7 +120,7 @@ class Runner:
     ) -> Stepper:
         """Compiles the function that advances states with this one's window."""
         fixed = (self._sim(opened(state).slots.present.shape[1]), policy, jobs)
-        program = self._prepare(
+        program = self.prepare(
             programs.advance, *fixed, state, self.blank_tape, np.int32(0), changes
         )
         return lambda state, tape, budget: program(*fixed, state, tape, np.int32(budget), changes)
@@ -138,18 +133,13 @@ class Runner:
         """Its jobs are drawn apart, so workloads of one shape share the other programs."""
         return Sim(self.world, None, window)  # type: ignore[arg-type]
 
-    def _prepare(self, program: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-        layout = {"vectorised": self.vectorised, "devices": self._devices}
-        return self.compiler.prepare(program, *arguments, **layout)
-
     def _chunk_size(self, replicas: int) -> int:
-        jobs = self.source.num_jobs
-        if not self.vectorised:  # the same for any number of replicas, so one program serves all
-            return min(max(16384 // jobs, 1), 32)
-        a_slot, gpus = 400 + 16 * self.world.num_sizes, self.world.cluster.has_gpu.size
-        a_replica = 200 * jobs + a_slot * min(jobs, 1024) + 400 * gpus  # bytes, roughly
-        fitting = max(int(bytes_of_a_device() / 4 / a_replica), 1)
-        return self._devices * min(-(-replicas // (hosts.count() * self._devices)), fitting)
+        jobs, fitting = self.source.num_jobs, 1
+        if self.vectorised:
+            a_slot, gpus = 400 + 16 * self.world.num_sizes, self.world.cluster.has_gpu.size
+            a_replica = 200 * jobs + a_slot * min(jobs, 1024) + 400 * gpus  # bytes, roughly
+            fitting = max(int(bytes_of_a_device() / 4 / a_replica), 1)
+        return self.chunk_size(replicas, min(max(16384 // jobs, 1), 32), fitting)
 
     def _first_window(self, replicas: int) -> int:
         """Spare slots cost a large run more, and a second compilation a small one."""
@@ -158,33 +148,8 @@ class Runner:
             return self.first_window or 1024
         return self.first_window or (256 if jobs * replicas < _LARGE_RUN else 64)
 
-    def _run_chunks(
-        self, policies: Mapping[str, Policy], chunks: list[np.ndarray], window: int
-    ) -> list[dict[str, Outcome]]:
-        stop, kinds = threading.Event(), [jax.tree.structure(p) for p in policies.values()]
-        # Policies take turns, the first of each kind ahead, so that cores compile different ones.
-        repeats = {name: kinds[:at].count(kinds[at]) for at, name in enumerate(policies)}
-        with ThreadPoolExecutor(1 if self.vectorised else self.cores) as pool:
-            try:
-                tasks = [
-                    {
-                        name: pool.submit(
-                            self._run_chunk, name, policies[name], chunk, window, stop
-                        )
-                        for name in sorted(policies, key=repeats.__getitem__)
-                    }
-                    for chunk in chunks
-                ]
-                every = [task for of_chunk in tasks for task in of_chunk.values()]
-                for task in wait(every, return_when=FIRST_EXCEPTION).done:
-                    task.result()
-            finally:
-                stop.set()
-                pool.shutdown(cancel_futures=True)
-        return [{name: task.result() for name, task in of_chunk.items()} for of_chunk in tasks]
-
     def _run_chunk(
-        self, name: str, policy: Policy, replicas: np.ndarray, window: int, stop: threading.Event
+        self, name: str, policy: Policy, window: int, replicas: np.ndarray, stop: threading.Event
     ) -> Outcome:
         jobs, changes = (
             self._draw_varied(policy, replicas) if self.settings else (self.draw(replicas), None)

@@ -14,10 +14,8 @@ import pytest
 
 import sched_jax as sj
 from sched_jax.backend import hosts
-from sched_jax.learn.episodes import Episodes, Plan, new_replicas, stacked
-from sched_jax.learn.evolve import Evolution
-from sched_jax.learn.resuming import read_resume
-from sched_jax.learn.run import Run
+from sched_jax.learn.episodes import Episodes, Plan, stacked
+from sched_jax.learn.resume import read_resume
 from sched_jax.run.comparison import Comparison
 
 SCENARIO = {"physics": "ideal", "load": 3.0, "workload": {"jobs": 32, "sizes": "lognormal"}}
@@ -25,33 +23,22 @@ KEYS = ["physics=ideal", "load=3", "workload.jobs=32", "workload.sizes=lognormal
 
 
 class Weighted(sj.Policy):
-    weights: jax.Array
+    params: jax.Array
 
     def decide(self, memory, seen, key):
-        score = self.weights[0] * jnp.log1p(seen.remaining) + self.weights[1] * seen.request.gpus
+        score = self.params[0] * jnp.log1p(seen.remaining) + self.params[1] * seen.request.gpus
         first = seen.present & (score == jnp.where(seen.present, score, jnp.inf).min())
         return memory, sj.Decision(sj.place(seen, first * seen.request.gpus))
-
-
-def plans_of(policies, replicas):
-    ones = np.ones(len(replicas), np.float32)
-    return Plan(policies, ones.astype(np.uint32), replicas.astype(np.int32), ones)
 
 
 def episodes(**options):
     return Episodes(sj.make_sim(sj.make_scenario(**SCENARIO), window=32), **options)
 
 
-class Task:
-    def paired_losses(self, pairs, key):
-        plans = plans_of(Weighted(pairs["weights"].reshape(-1, 2)), new_replicas(key, 10).repeat(2))
-        return np.log(episodes().play(plans).mean_jct).reshape(-1, 2)
-
-
 def train(folder):
-    start, trainer = {"weights": jnp.array([0.1, 1.0])}, Evolution(Task(), 0.1, 0.3, 20)
-    run = Run(trainer, 2, 1, 0, {}, folder, lambda _: {"loss": 0.0}, lambda *_: None)
-    run.train(start, lambda _: start, resume=False)
+    recipe = {"episodes": 40, "batch": 20, "rate": 0.1, "spread": 0.3, "validations": 1}
+    start, scenario = Weighted(jnp.array([0.1, 1.0])), sj.make_scenario(**SCENARIO)
+    sj.train(start, scenario, folder, recipe=recipe | {"teacher": "srtf"}, replicas=8)
 
 
 def as_a_host(rank, address):
@@ -79,7 +66,7 @@ def on_two_devices():
     run = Comparison(sj.make_scenario(**SCENARIO), ["srtf"], replicas=5)
     run.run(vectorised=True, first_window=8).jobs.to_parquet("jobs.parquet")
     policies = stacked(Weighted(np.ones(2)), 3)
-    np.save("jct", episodes(vectorised=True).play(plans_of(policies, np.arange(3))).mean_jct)
+    np.save("jct", episodes(vectorised=True).run(Plan.of(policies, 1, np.arange(3))).mean_jct)
     from sched_jax.sim.runner import Runner
 
     jobs = Runner(run.world, run.workload.source, 0, vectorised=True).draw(np.arange(6))
@@ -122,7 +109,7 @@ def test_two_processes_simulate_and_train_as_one_does(command, tmp_path):
         pd.testing.assert_frame_equal(getattr(together, table), getattr(alone, table), rtol=0)
     train(tmp_path / "trained")
     ours, theirs = (read_resume(tmp_path / name)[1] for name in ("trained", "training0"))
-    assert abs(ours["0/params/weights"] - [0.1, 1]).min() > 0.01
+    assert abs(ours["0/params"] - [0.1, 1]).min() > 0.01
     for name in ours:
         np.testing.assert_allclose(theirs[name], ours[name], rtol=1e-6)
 
@@ -133,7 +120,7 @@ def test_two_devices_share_a_batch(tmp_path):
     expected = Comparison(sj.make_scenario(**SCENARIO), ["srtf"], replicas=5).run().jobs
     ends = pd.read_parquet(tmp_path / "jobs.parquet")["end_time"]
     np.testing.assert_allclose(ends, expected["end_time"], rtol=1e-5)
-    played = episodes().play(plans_of(stacked(Weighted(np.ones(2)), 3), np.arange(3)))
+    played = episodes().run(Plan.of(stacked(Weighted(np.ones(2)), 3), 1, np.arange(3)))
     np.testing.assert_allclose(np.load(tmp_path / "jct.npy"), played.mean_jct, rtol=1e-5)
 
 

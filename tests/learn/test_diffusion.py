@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -5,9 +7,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from sched_jax.backend.lanes import serial
 from sched_jax.learn.nets import diffusion
 from sched_jax.learn.nets.sets import Members
-from sched_jax.learn.task import TrainState, decayed
+from sched_jax.learn.optimiser import TrainState, decayed
 
 OPTIMISED = True
 MODES, UPPER_SHARE, SPREAD = (-1.0, 1.0), 0.7, 0.1
@@ -26,13 +29,21 @@ def denoiser(params):
     return lambda noisy, level: Small().apply(params, noisy, level)
 
 
+def denoising_error(denoise, clean, key):
+    level_key, noise_key = jax.random.split(key)
+    # Pure noise gets a share of its own, since every sample starts there.
+    level = jnp.minimum(jax.random.uniform(level_key, maxval=1.2), 1)
+    signal, sigma = diffusion.mixture(level)
+    return (denoise(signal * clean + sigma * jax.random.normal(noise_key), level) - clean) ** 2
+
+
 @pytest.fixture(scope="module")
 def trained():
     def loss(params, key):
         mode_key, spread_key, key = jax.random.split(key, 3)
         upper = jax.random.bernoulli(mode_key, UPPER_SHARE, (256,))
         clean = jnp.where(upper, *MODES[::-1]) + SPREAD * jax.random.normal(spread_key, (256,))
-        errors = jax.vmap(lambda x, key: diffusion.denoising_errors(denoiser(params), x, key))
+        errors = jax.vmap(lambda x, key: denoising_error(denoiser(params), x, key))
         return errors(clean, jax.random.split(key, 256)).mean()
 
     def update(i, learner):
@@ -70,9 +81,10 @@ def test_an_exact_denoiser_gives_its_gaussian(draws):
     assert (drawn.mean(), drawn.std()) == pytest.approx((3, 2), abs=0.12)
 
 
-@pytest.mark.parametrize("differentiable", [False, True])
-def test_members_leave_out_the_other_rows(differentiable):
-    rows = jnp.array([[0.5, -1], [0.25, 2], [np.nan, np.inf]])
-    members = Members(jnp.int32(2), differentiable)
-    np.testing.assert_equal(np.array(members.map(jnp.negative, rows)), [*-rows[:2], [0, 0]])
-    np.testing.assert_allclose(members.mean(rows), np.tanh(rows[:2]).mean(axis=0), atol=1e-3)
+@pytest.mark.parametrize("form", [nullcontext, serial])
+def test_members_leave_out_the_other_rows(form):
+    rows, members = jnp.array([[0.5, -1], [0.25, 2], [np.nan, np.inf]]), Members(jnp.int32(2))
+    with form():
+        negated, mean = members.map(jnp.negative, rows), members.mean(rows)
+    np.testing.assert_equal(np.array(negated), [*-rows[:2], [0, 0]])
+    np.testing.assert_allclose(mean, np.tanh(rows[:2]).mean(axis=0), atol=1e-3)

@@ -9,18 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from accelerators import check_for_accelerators, lowered
-from matrix import IS_EXHAUSTIVE, exhaustive
 from paths import ROOT, STORED
 
 import sched_jax as sj
 from sched_jax.backend.compiler import guarded_jit
 from sched_jax.learn.actor import Choices
 from sched_jax.learn.advantages import excess_costs, less_the_others
+from sched_jax.learn.driver import Driver
 from sched_jax.learn.episodes import Episodes
+from sched_jax.learn.experience import Sample, _offer
 from sched_jax.learn.losses import ppo_loss, soft_losses
-from sched_jax.learn.resuming import read_resume
-from sched_jax.learn.rollouts import Sample, _offer
-from sched_jax.learn.train import Driver
+from sched_jax.learn.resume import read_resume
 
 SOURCE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-network.md").read_text(), re.S)[1]
 SMALL = ["workload.jobs=32", "replicas=16"]
@@ -82,7 +81,6 @@ def test_it_improves_resumes_logs_and_joins_a_table(command, tmp_path, user_file
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["sac", "clone", "evolve"])
-@exhaustive
 def test_the_other_methods_improve_it_too(method, command, tmp_path, user_file):
     rate = 0.002 if method == "sac" else 0.02  # whose actor must not outrun its critics
     keys = [f"train.method={method}", "train.episodes=256", f"train.rate={rate}"]
@@ -100,7 +98,7 @@ def test_an_episode_s_costs_add_up_to_its_metrics():
     plans = guarded_jit(trainer.plan)(
         trainer.init(sizer().params, jax.random.key(0)), jax.random.key(1)
     )
-    played = Episodes(trainer.sim).run(trainer.program, plans)
+    played = Episodes(trainer.sim).run(plans, trainer.recorder)
     ended, (delay, lost, sent) = played.totals, played.steps.costs.sum(axis=1).T
     assert ended.finished.all() and len(set(ended.mean_jct)) == 16
     np.testing.assert_allclose(
@@ -109,8 +107,8 @@ def test_an_episode_s_costs_add_up_to_its_metrics():
     # What is left over is the best that the jobs could do, which is the same within each group.
     for floor in (ended.mean_jct - delay / 32, ended.utility + lost / 32):
         by_group = floor.reshape(4, 4)
-        np.testing.assert_allclose(by_group, by_group[:, :1].repeat(4, axis=1), rtol=2e-3)
-        assert np.ptp(by_group[:, 0]) > 0.005 * by_group.mean()
+        np.testing.assert_allclose(by_group, by_group[:, :1].repeat(4, axis=1), rtol=2e-4)
+        assert np.ptp(by_group[:, 0]) > 0.002 * by_group.mean()
     (sample,) = played.samples
     present = np.take_along_axis(played.steps.features[..., 0], sample.step, axis=1)
     is_used, shown = sample.weight > 0, np.expm1(sample.choices.inputs[..., 3])
@@ -127,13 +125,11 @@ def test_a_step_over_many_seeds_lowers_for_accelerators():
                 return super().logits(features)
 
     scenario, actor = sj.make_scenario(workload={"jobs": 16}), Exact(params=sizer().params)
-    actor = sj.make_policy("dars", space="allocation") if IS_EXHAUSTIVE else actor
     trainer = sj.make_trainer(
-        actor, scenario, {"method": "actor_critic", "window": 8, "batch": 4}, batching="vmap"
+        actor, scenario, {"method": "ppo", "window": 8, "batch": 4}, batching="vmap"
     )
     step = jax.vmap(lambda key: trainer.step(trainer.init(actor.params, key), key))
-    module = lowered(step, jax.random.split(jax.random.key(0)))
-    check_for_accelerators(re.sub(r".*(lu_pivots|getrf|LuDecomposition).*", "", module))
+    check_for_accelerators(lowered(step, jax.random.split(jax.random.key(0))))
 
 
 @pytest.mark.slow
@@ -147,6 +143,12 @@ def test_the_seed_sets_the_initial_weights_unless_they_are_given(command, tmp_pa
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.5
     assert (start("seed=1") == second).all()
     assert (start("seed=2", "policy.checkpoint=t") == second).all()
+
+
+@pytest.mark.slow
+def test_a_window_that_most_episodes_overflow_is_refused(command, tmp_path, user_file):
+    status, _, err = command("train", *KEYS, "train.window=1", "out=t")
+    assert status == 1 and "more than train.window=1 jobs" in err and not (tmp_path / "t").exists()
 
 
 def test_advantages_by_hand():

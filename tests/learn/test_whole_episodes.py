@@ -9,13 +9,12 @@ from test_own_network import sizer
 import sched_jax as sj
 from sched_jax.backend.compiler import guarded_jit
 from sched_jax.learn.advantages import Critics, advantages
-from sched_jax.learn.episodes import Episodes, Totals
+from sched_jax.learn.buffer import record_loop
+from sched_jax.learn.episodes import Episodes, Plan, Totals, Variant, stacked
+from sched_jax.learn.experience import Experience, Steps
 from sched_jax.learn.goals import Goal
-from sched_jax.learn.merging import record_loop
 from sched_jax.learn.recipe import Recipe
-from sched_jax.learn.rollouts import Rollout, Steps
 from sched_jax.learn.unfinished import ranked_last, validation_losses
-from sched_jax.methods.dars.terms.task import Mix, Scheduling
 
 IN_ROUNDS = sj.make_scenario("pollux_paper", workload={"jobs": 16})
 
@@ -41,7 +40,7 @@ def test_a_loop_of_any_length_fits_its_rows():
 def test_ppo_records_the_whole_of_an_episode_with_rounds():
     trainer, key = sj.make_trainer(sizer(), IN_ROUNDS, {"window": 16}), jax.random.key(0)
     plans = guarded_jit(trainer.plan)(trainer.init(sizer().params, key), key)
-    played = Episodes(trainer.sim).run(trainer.program, plans)
+    played = Episodes(trainer.sim).run(plans, trainer.recorder)
     assert played.totals.finished.all()
     floor = (played.totals.mean_jct - played.steps.costs[..., 0].sum(axis=1) / 16).reshape(4, 4)
     np.testing.assert_allclose(floor, floor[:, :1].repeat(4, axis=1), rtol=5e-3)
@@ -50,27 +49,37 @@ def test_ppo_records_the_whole_of_an_episode_with_rounds():
     assert (latest < last).all() and (latest / last).mean() > 0.8
 
 
-def dars_task(scenario, window):
-    dars, rule = (sj.make_policy(name, scenario) for name in ("dars", "waterfill"))
-    episodes = Episodes(sj.make_sim(scenario, window=window))
-    return Scheduling(episodes, dars, rule, Mix(0, 0.0, (1, 1)), seed=1)
+def small_sim(duration):
+    workload = {"jobs": 16, "sizes": "lognormal", "mean_duration": duration}
+    return sj.make_sim(sj.make_scenario(physics="ideal", workload=workload), window=16)
+
+
+def plans_of(replicas):
+    return Plan.of(stacked(sj.make_policy("srtf"), len(replicas)), 7, np.array(replicas))
+
+
+def test_an_episode_is_the_replica_of_that_number_with_the_metrics_of_reports():
+    scenario = sj.make_scenario(workload={"jobs": 32})
+    played = Episodes(sj.make_sim(scenario)).run(plans_of(range(5)))
+    report = sj.compare(scenario, {"srtf": sj.make_policy("srtf")}, replicas=5, seed=7).replicas
+    for name in ("mean_jct", "utility", "cross_node_bytes", "cross_rack_bytes"):
+        assert report[name].max() > 0
+        np.testing.assert_allclose(getattr(played, name), report[name], rtol=1e-4)
 
 
 @pytest.mark.slow
-def test_dars_records_whole_episodes_and_charges_those_that_overflow():
-    shown = dars_task(IN_ROUNDS, 16).demonstrate(8)
-    assert not shown.goes_on[:, -1].any() and shown.usable[:, 1:15].mean() > 0.9
-    assert shown.reward.sum(axis=1).mean() == pytest.approx(-16, rel=1e-4)  # a relative JCT of 1
-    task, played = dars_task(IN_ROUNDS, 5), []
-    record = task.episodes.record
-    task.episodes.record = lambda plans: played.append(record(plans)) or played[-1]
-    returns, finished = task.demonstrate(8).reward.sum(axis=1), played[0][2].finished[:, -1]
-    assert returns[~finished].max() < returns[finished].min()
+def test_each_replica_runs_in_its_variant_side_by_side_as_in_turn():
+    sims, plans = [small_sim(duration) for duration in (100, 600)], plans_of([4, 5, 7])
+    apart = np.array([Episodes(sim).run(plans).mean_jct for sim in sims])
+    assert (apart[0] < apart[1]).all()
+    for way in (False, True):
+        episodes = Episodes(sims[0], variants=[Variant(sim, {}) for sim in sims], vectorised=way)
+        np.testing.assert_allclose(episodes.run(plans).mean_jct, apart[[0, 1, 1], [0, 1, 2]], 1e-5)
 
 
 def totals_of(ended_share):
     share, ones = np.float32(ended_share), np.ones(len(ended_share), np.float32)
-    return Totals(ones, ones, ones, ones, share == 1, ones > 0, 0 * ones, 10 * ones, share)
+    return Totals(ones, ones, ones, ones, share == 1, 0 * ones, 10 * ones, share)
 
 
 def test_an_unfinished_episode_has_a_higher_loss_than_any_that_finished():
@@ -85,7 +94,9 @@ def test_a_step_that_cuts_an_episode_short_is_worse_than_going_on(goal):
     costs = jnp.float32([[1, 1, 1, 0], [1, 0, 0, 0]])[..., None] * jnp.array([50, 1, 1e12])
     features, backlog = jnp.zeros((2, 4, 35)), jnp.zeros((2, 4, 2))
     totals = totals_of([1, 0.5]).replace(cross_rack_bytes=costs[..., 2].sum(axis=1))
-    played = Rollout(Steps(time, features, backlog, backlog, costs), (), totals, jnp.array([0, 5]))
+    played = Experience(
+        Steps(time, features, backlog, backlog, costs), (), totals, jnp.array([0, 5])
+    )
     goals = Goal(*(jnp.full(2, value, jnp.float32) for value in goal))
     gains, _ = guarded_jit(advantages, static_argnums=3)(
         Critics.empty(), played, goals, Recipe(group=2)

@@ -5,16 +5,17 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from observations import LINEAR, SLOTS, elastic
 
 import sched_jax as sj
+from sched_jax.backend.lanes import serial
 from sched_jax.cluster.spec import ClusterSpec
-from sched_jax.methods.dars.terms import network
 from sched_jax.methods.dars.terms.exact_knapsack import best_sizes
-from sched_jax.methods.dars.terms.projection import NUM_TERMS, Terms, decode, encode
+from sched_jax.methods.dars.terms.projection import _UNITS, NUM_TERMS, Terms, decode
 from sched_jax.methods.dars.terms.view import closeness_of
 from sched_jax.policies.knapsack import Offer
 from sched_jax.policies.weights import Weights
@@ -31,9 +32,9 @@ def random_dars(**knobs):
     """With no layer at zero, so that every input counts."""
     rng = np.random.default_rng(0)
     params = jax.tree.map(
-        lambda leaf: np.float32(rng.normal(0, 0.2, leaf.shape)), sj.make_policy("dars").params
+        lambda leaf: np.float32(rng.normal(0, 0.2, leaf.shape)), sj.make_policy("dars").layers
     )
-    return sj.make_policy("dars", **knobs).replace(weights=Weights(params))
+    return sj.make_policy("dars", **knobs).replace(params=Weights(params))
 
 
 def busy(order=(0, 1, 2, 3)):
@@ -110,11 +111,12 @@ def test_the_policy_is_equivariant_over_nodes():
     np.testing.assert_array_equal(granted(moved, second)[0], granted(seen, first)[0][:, order])
 
 
-def test_the_loop_over_jobs_agrees_with_the_differentiable_form():
+def test_the_loop_over_jobs_agrees_with_the_batched_form():
     dars = random_dars()
     _, view, _ = look(dars, busy())
-    dense = view.replace(members=view.members.replace(differentiable=True))
-    np.testing.assert_allclose(sample(dars, dense, noise()), sample(dars, view, noise()), atol=2e-3)
+    with serial():
+        in_turn = jax.jit(lambda: dars.sample(view, noise()))()
+    np.testing.assert_allclose(in_turn, sample(dars, view, noise()), atol=2e-3)
 
 
 def test_the_sample_follows_noise_goal_links_and_bandwidth_unless_blind():
@@ -149,6 +151,13 @@ def test_every_sample_is_feasible_and_runs_some_job(seed, scale, crowd):
     assert gpu_job.min() >= -1 and gpus.any() and not gpus[4:].any()
     assert ((gpus == 0) | ((request.min_gpus <= gpus) & (gpus <= request.max_gpus))).all()
     assert not (by_node[:, :3].any(axis=1) & by_node[:, 3:].any(axis=1)).any()  # one type each
+
+
+def encode(terms, affinity):
+    """Undoes `decode`, except that a term which must be positive is at least a little so."""
+    units, first = np.array(terms) / np.array(_UNITS), Terms._fields.index("change")
+    units[first:] = np.log(np.expm1(3 * np.clip(units[first:], 0.05, 20))) / 3
+    return jnp.append(jnp.float32(units), affinity)
 
 
 def plain(*jobs):
@@ -220,9 +229,12 @@ def test_the_sizes_are_those_of_exhaustive_search(seed):
     assert worth(np.array(found[:3])) == pytest.approx(max(map(worth, every)), rel=1e-5)
 
 
-def test_the_critic_reads_the_action():
-    dars = random_dars()
-    _, view, _ = look(dars, busy())
-    view = view.replace(members=view.members.replace(differentiable=True))
-    slope = jax.jit(jax.grad(network.value, argnums=2))(dars.params, view, noise()[0])
-    assert np.abs(slope[:4]).min() > 0 and not slope[4:].any()
+@pytest.mark.slow
+def test_the_picture_runs_from_noise_to_a_decision(command, tmp_path):
+    assert command("figures", "figure=denoising", "out=f")[0] == 0
+    assert (tmp_path / "f/denoising.pdf").exists() and (tmp_path / "f/denoising.png").exists()
+    steps = pd.read_csv(tmp_path / "f/denoising.csv")
+    first, last = (steps[steps["step"] == step] for step in (0, 3))
+    assert first["affinity"].std() == pytest.approx(1, abs=0.2)
+    assert steps.groupby(["step", "node"])["gpus"].sum().max() == 4
+    assert list(first["gpus"]) != list(last["gpus"])

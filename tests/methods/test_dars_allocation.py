@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matrix import exhaustive
 from observations import SLOTS
 from paths import STORED
 from test_dars import busy
@@ -140,7 +139,6 @@ class Linear(nn.Module):
 
 
 @pytest.mark.slow
-@exhaustive
 def test_a_denoiser_and_a_schedule_of_one_s_own_train_and_load(tmp_path):
     parts = {"denoiser": Linear(), "schedule": jnp.sqrt}
     scenario, rows = sj.make_scenario(workload={"jobs": 32}), []

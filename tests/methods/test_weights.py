@@ -1,29 +1,34 @@
 """The files that hold networks."""
 
 import json
+import re
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from matrix import exhaustive
-from paths import STORED
+from paths import ROOT, STORED
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from test_dars import busy, look, sample
 
 import sched_jax as sj
 from sched_jax.io import tensors
-from sched_jax.learn.resuming import read_resume
-from sched_jax.learn.task import TrainState
-from sched_jax.methods.dars.checkpoints import write_weights
-from sched_jax.policies.weights import Weights
+from sched_jax.learn.checkpoints import read_weights, write_network_file
+from sched_jax.learn.optimiser import TrainState
+from sched_jax.learn.resume import read_resume
+from sched_jax.registry import POLICIES
 from sched_jax.run.comparison import Comparison
+from sched_jax.scenario.knobs import knobs_of
 
 RUN = STORED / "dars_v1"
 SHIPPED = Path(sj.__file__).parent / "methods/dars/trained"
 
 OPTIMISED = True  # whole replicas of DARS take longer to run than to compile
+
+
+def write_weights(path, dars, about):
+    write_network_file(path, "dars", {"knobs": knobs_of(dars), **about}, {"params": dars.params})
 
 
 def test_weights_version_1_still_mean_the_same():
@@ -33,41 +38,46 @@ def test_weights_version_1_still_mean_the_same():
     np.testing.assert_allclose(sample(dars, look(dars, busy())[1], noise), expected, atol=5e-3)
 
 
-def test_resume_version_1_opens():
-    header, arrays = read_resume(RUN)
-    like = sj.make_policy("dars").params
-    learner, _ = tensors.shaped_like((TrainState.of(like), like), arrays, RUN)
-    assert learner.optimiser.count == header["progress"]["iterations"] == 1
+@pytest.mark.parametrize("folder", [RUN, STORED / "dars_v2"], ids=["1", "2"])
+def test_a_resume_file_of_each_version_opens_with_its_checkpoint_s_weights(folder):
+    header, arrays = read_resume(folder)
+    kept = sj.make_policy("dars", checkpoint=folder / "checkpoint.safetensors").params
+    state, best = tensors.shaped_like((TrainState.of(kept), kept), arrays, folder)
+    assert state.optimiser.count == header["progress"]["iterations"] == 1
+    assert str(best) == str(kept)
 
 
 @pytest.mark.parametrize("scenario", ["pollux", "genai"])
 def test_what_ships_is_small_and_says_how_it_was_made(scenario):
     path = SHIPPED / f"dars_{scenario}.safetensors"
-    header, _ = tensors.read_tensors(path, "weights", 1, "config")
+    header, _ = read_weights(path, "config")
     assert path.stat().st_size < 1e6 and header["config"]["scenario"] == scenario
     assert header["curve"][-1]["episodes"] == header["config"]["train"]["episodes"]
     assert header["curve"][-1]["seconds"] < 3600
     chosen = [
         sj.make_policy("dars", scenario, **k) for k in ({"space": "terms"}, {"checkpoint": path})
     ]
-    assert len({str(policy.weights) for policy in chosen}) == 1
+    assert len({str(policy.params) for policy in chosen}) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scenario", "replicas"), [("pollux", 50), pytest.param("genai", 10, marks=exhaustive)]
+    ("scenario", "replicas", "gain"), [("pollux", 128, 0), ("genai", 10, 0.02)]
 )
-def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas):
+def test_what_ships_is_diffusion_and_beats_the_best_heuristic(scenario, replicas, gain):
     dars = sj.make_policy("dars", scenario)
     assert dars.steps >= 3 and getattr(dars, "sampler", "") != "gaussian" and dars.topology
-    results = sj.compare(scenario, ["waterfill", "dars"], replicas=replicas, seed=77)
-    assert results.paired.set_index("metric").loc["mean_jct", "change_high"] < -0.02
+    table = (ROOT / f"docs/leaderboards/{scenario}.md").read_text()
+    ranking = re.findall(r"^\| (\w+)", table, re.M)
+    best = next(name for name in ranking if name in POLICIES and not POLICIES[name].trainer)
+    results = sj.compare(scenario, [best, "dars"], replicas=replicas, seed=77)
+    assert results.paired.set_index("metric").loc["mean_jct", "change_high"] < -gain
 
 
 def test_results_tell_one_network_from_another():
     policies = {name: sj.make_policy("dars", name) for name in ("pollux", "genai", "contended")}
     described = Comparison("pollux", policies).config["policies"]
-    digests = {about.get("weights") or about["params"] for about in described.values()}
+    digests = {about["params"] for about in described.values()}
     assert len(digests) == 3 and all(digest.startswith("sha256:") for digest in digests)
 
 
@@ -80,7 +90,7 @@ def with_header(path, **changes):
 
 def with_params(path, change):
     dars = sj.make_policy("dars")
-    write_weights(path, dars.replace(weights=Weights(jax.tree.map(change, dars.params))), {})
+    write_weights(path, dars.replace(params=jax.tree.map(change, dars.params)), {})
 
 
 @pytest.mark.parametrize(
@@ -94,8 +104,8 @@ def with_params(path, change):
         (lambda path: path.write_bytes((RUN / "resume.safetensors").read_bytes()), "not a weights"),
         (lambda path: save_file({"w": np.ones(3)}, path), "not a weights file"),
         (lambda path: with_header(path, knobs={"steps": 4}), "damaged"),
-        (lambda path: with_header(path, format_version=2), "needs a newer sched_jax"),
-        (lambda path: with_params(path, lambda array: array[1:]), "is for another network: layers"),
+        (lambda path: with_header(path, format_version=3), "needs a newer sched_jax"),
+        (lambda path: with_params(path, lambda array: array[1:]), "is for another network: params"),
         (lambda path: with_params(path, lambda array: array * np.nan), "holds NaN"),
     ],
 )

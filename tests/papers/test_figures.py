@@ -18,11 +18,11 @@ from sched_jax import make_policy
 from sched_jax.experiments.papers import (
     asrpt_mapping,
     claims,
-    computing,
     dars_figures,
     gallery,
     meta_runs,
     networks,
+    workers,
 )
 from sched_jax.experiments.papers.catalogue import FIGURES
 from sched_jax.experiments.papers.experiment import Setup
@@ -59,7 +59,7 @@ def made_up(monkeypatch):
         {"step": step, "job": job, "node": node, "rack": node, "affinity": job - 0.5, "gpus": job}
     )
     mapped = pd.DataFrame({"heavy_edge": [1.3, 1.31, 1.32], "random": [2, 3, 2.5]})
-    monkeypatch.setattr(computing, "usable_cores", lambda: 1)  # workers would not see the patches
+    monkeypatch.setattr(workers, "usable_cores", lambda: 1)  # workers would not see the patches
     monkeypatch.setattr(Setup, "run", run)
     spans = {hours: {"meta": rows("it"), "oracle": rows("it")} for hours in (-1.0, 1.0)}
     monkeypatch.setattr(meta_runs, "recovery", lambda *_: copy.deepcopy(spans))
@@ -135,7 +135,7 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
     calls = []
 
     def train(name, scenario, folder, **options):
-        calls.append((folder.name, options["knobs"].get("checkpoint")))
+        calls.append((folder.name, options.get("knobs", {}).get("checkpoint")))
         folder.mkdir()
         is_allocation = folder.name.startswith("allocation")
         preset = getattr(scenario, "preset", scenario)
@@ -147,18 +147,20 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
     for name in ("dars", "dars", "least_interference", "srtf"):
         networks.Retrained(tmp_path).policy(name, "genai")
     assert [(label, start and start.parent.name) for label, start in calls] == [
-        ("dars_genai_1", None),
-        ("dars_genai_2", "dars_genai_1"),
         ("allocation", None),
         ("allocation_genai_1", "allocation"),
         ("least_interference_interference_1", None),
     ]
     calls.clear()
-    (tmp_path / "dars_genai_2/checkpoint.safetensors").write_bytes(b"cut")
-    networks.Retrained(tmp_path).policy("dars", "genai", space="terms")
+    (tmp_path / "allocation_genai_1/checkpoint.safetensors").write_bytes(b"cut")
+    networks.Retrained(tmp_path).policy("dars", "genai")
     monkeypatch.setattr(networks, "versions", lambda: {"sched_jax_digest": "edited"})
-    networks.Retrained(tmp_path).policy("dars", "genai", space="terms")
-    assert [label for label, _ in calls] == ["dars_genai_2", "dars_genai_1", "dars_genai_2"]
+    networks.Retrained(tmp_path).policy("dars", "genai")
+    assert [label for label, _ in calls] == [
+        "allocation_genai_1",
+        "allocation",
+        "allocation_genai_1",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -181,11 +183,11 @@ def test_help_lists_every_figure():
 @pytest.mark.slow
 def test_workers_compute_what_one_process_does(monkeypatch):
     names, setup = ["optimus_speed", "optimus_loss"], Setup(2, 0)
-    alone = {name: next(computing.computed([name], setup)).csv for name in names}
-    monkeypatch.setattr(computing, "usable_cores", lambda: 2)
-    monkeypatch.setattr(computing, "on_cpu", lambda: True)
-    monkeypatch.setattr(computing, "pd", None)  # so that this process cannot make a table
-    assert {table.name: table.csv for table in computing.computed(names, setup)} == alone
+    alone = {name: next(workers.computed([name], setup)).csv for name in names}
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers, "on_cpu", lambda: True)
+    monkeypatch.setattr(workers, "pd", None)  # so that this process cannot make a table
+    assert {table.name: table.csv for table in workers.computed(names, setup)} == alone
     assert not multiprocessing.active_children()
 
 
@@ -212,7 +214,7 @@ def test_a_figure_that_has_moved_to_another_scenario_keeps_its_points_and_captio
 
 def test_a_stale_or_damaged_figure_is_computed_again(tmp_path, monkeypatch):
     name, text = "pollux_published", "panel,series,x,y\na,b,1,2.5\n"
-    tables = (computing.Table(name, text, 0) for _ in itertools.count())
+    tables = (workers.FigureTable(name, text, 0) for _ in itertools.count())
     monkeypatch.setattr(gallery, "computed", lambda names, _: (next(tables) for _ in names))
     monkeypatch.setitem(FIGURES, name, dataclasses.replace(FIGURES[name], draw=lambda _: Picture()))
     inputs = ["workloads/workload-1.csv", "workloads-2.0/workload-1.csv"]

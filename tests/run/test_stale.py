@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -16,11 +17,11 @@ import pytest
 import safetensors.numpy
 from paths import STORED
 from test_cluster_files import TREE
+from test_weights import write_weights
 
 import sched_jax as sj
-from sched_jax.learn import resuming
+from sched_jax.learn import resume
 from sched_jax.learn import run as training
-from sched_jax.methods.dars.checkpoints import write_weights
 from sched_jax.run.comparison import Comparison
 from sched_jax.scenario import provenance
 from sched_jax.workload import catalog
@@ -158,7 +159,7 @@ def test_one_changed_weight_redoes_the_run(sweep, tmp_path):
     assert sweep(*arguments).startswith("Skipped")
     params = jax.tree.map(np.array, policy.params)
     max(jax.tree.leaves(params), key=np.size).flat[100] += 1e-3
-    write_weights(path, policy.replace(weights=policy.weights.replace(params=params)), {})
+    write_weights(path, policy.replace(params=params), {})
     assert sweep(*arguments).endswith("its policies changed")
 
 
@@ -286,18 +287,19 @@ def test_training_goes_on_only_with_the_same_inputs(tmp_path, monkeypatch):
         return provenance.describe(scenario, {}, {})
 
     def goes_on(speed):
-        return resuming.must_resume(tmp_path, config(speed))
+        return resume.must_resume(tmp_path, config(speed))
 
-    training.Run(None, 1, 1, 0, config(0.01), tmp_path, None, None)._save({}, {"w": np.ones(9)})
+    run = training.Run(types.SimpleNamespace(folder=tmp_path), config(0.01), resumes=False)
+    run._save({}, {"w": np.ones(9)}, {})
     assert goes_on(0.01)
     with pytest.raises(sj.InputError, match="profiles file had other content"):
         goes_on(0.02)
-    monkeypatch.setattr(resuming, "versions", lambda: {"sched_jax_digest": "edited"})
+    monkeypatch.setattr(resume, "versions", lambda: {"sched_jax_digest": "edited"})
     assert goes_on(0.01)
     with pytest.raises(sj.InputError, match="profiles file had other content"):
         goes_on(0.02)
-    resume = tmp_path / resuming.RESUME_FILE
-    resume.write_bytes(resume.read_bytes()[:-9])
+    path = tmp_path / resume.RESUME_FILE
+    path.write_bytes(path.read_bytes()[:-9])
     assert not goes_on(0.01)
     shutil.copy(STORED / "dars_v1/checkpoint.safetensors", tmp_path)
     with pytest.raises(sj.InputError, match="holds a run with other settings"):

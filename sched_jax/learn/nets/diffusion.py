@@ -7,10 +7,9 @@ schedule. Levels are continuous, so one network serves any number of steps.
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ...backend.rows import get_row
 
@@ -57,15 +56,3 @@ def sample(
         0, steps, lambda step, noisy: reverse_step(denoise, noisy, noise, step, steps), noise[0]
     )
     return clean
-
-
-def denoising_errors(
-    denoise: DenoiseFn, clean: Float[Array, "*shape"], key: PRNGKeyArray
-) -> Float[Array, "*shape"]:
-    """Gives the denoiser's squared errors on a clean sample, at one random noise level."""
-    level_key, noise_key = jax.random.split(key)
-    # Pure noise gets a share of its own, since every sample starts there.
-    level = jnp.minimum(jax.random.uniform(level_key, maxval=1.2), 1)
-    signal, sigma = mixture(level)
-    noisy = signal * clean + sigma * jax.random.normal(noise_key, clean.shape)
-    return (denoise(noisy, level) - clean) ** 2

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -22,11 +21,12 @@ _UNITS = 2.0**10  # sums of multiples of its inverse are exact, in whatever orde
 
 
 class Members(PyTreeNode):
-    """A set whose members are the leading `count` rows of some arrays."""
+    """A set whose members are the leading `count` rows of some arrays.
+
+    A CPU core skips the other rows in a loop, which cannot be differentiated.
+    """
 
     count: Int[Array, ""]
-    # A CPU core skips the other rows in a loop, which cannot be differentiated.
-    differentiable: bool = struct.field(pytree_node=False, default=False)
 
     def map(self, function: Callable[..., Result], *rows: Any) -> Result:
         """Applies a function to each member's rows. The result's other rows are zero."""
@@ -50,15 +50,13 @@ class Members(PyTreeNode):
             results: Result = lax.fori_loop(0, self.count, visit, zeros)
             return results
 
-        return in_turn() if is_serial() and not self.differentiable else at_once()
+        return in_turn() if is_serial() else at_once()
 
     def mean(self, rows: Float[Array, "rows width"]) -> Float[Array, " width"]:
         """Averages the members' tanh, rounded so that the sum is exact for up to 16,384."""
 
         def term(row: Array) -> Array:
-            squashed = jnp.tanh(row)
-            rounded = jnp.round(squashed * _UNITS) / _UNITS
-            return lax.stop_gradient(rounded) + (squashed - lax.stop_gradient(squashed))
+            return jnp.round(jnp.tanh(row) * _UNITS) / _UNITS
 
         def at_once() -> Array:
             return jnp.where(jnp.arange(len(rows))[:, None] < self.count, term(rows), 0).sum(axis=0)
@@ -70,7 +68,7 @@ class Members(PyTreeNode):
             total: Array = lax.fori_loop(0, self.count, add, jnp.zeros_like(rows[0]))
             return total
 
-        total = in_turn() if is_serial() and not self.differentiable else at_once()
+        total = in_turn() if is_serial() else at_once()
         return total / jnp.maximum(self.count, 1)
 
 

@@ -9,9 +9,9 @@ import jax
 
 from ...errors import InputError, check_choice
 from ...io.tensors import shaped_like
-from ...learn.checkpoints import read_network_file, shapes_of, write_network_file
+from ...learn.checkpoints import read_network_file, shapes_of
 from ...policies.weights import Weights
-from ...scenario.knobs import knobs_of, with_knobs
+from ...scenario.knobs import with_knobs
 from ...scenario.presets import Scenario
 from ...sim.interface import Policy
 from .allocation.policy import AllocationDars
@@ -28,10 +28,6 @@ _HOMES = {
     "terms": {"genai": "genai", "contended": "genai"},
     "allocation": {"genai": "genai", "contended": "contended"},
 }
-
-
-def write_weights(path: Path, policy: Dars, about: Mapping[str, Any]) -> None:
-    write_network_file(path, "dars", {"knobs": knobs_of(policy), **about}, policy.params)
 
 
 def network_for(space: str, preset: str | None) -> tuple[str, str]:
@@ -51,7 +47,7 @@ def space_of(checkpoint: Path | None, knobs: Mapping[str, Any], default: str) ->
         calls[f"policy.space={knobs['space']}"] = knobs["space"]
     if checkpoint is not None:
         stored = read_network_file(checkpoint, "dars")[0]["knobs"]
-        calls[str(checkpoint)] = stored.get("space", "terms")
+        calls[str(checkpoint)] = stored.get("space")
     if len(set(calls.values())) > 1:
         needs = ", ".join(f"{cause} is for {space}" for cause, space in calls.items())
         raise InputError(f"dars can have only one space, but {needs}")
@@ -88,9 +84,8 @@ def make_dars(
     header, arrays = read_network_file(path, name)
     start = {**conventions, **header["knobs"]} if checkpoint else {**header["knobs"], **conventions}
     if space == "terms":
-        weights = Weights(shaped_like(shapes_of(initial_params), arrays, path))
-        knobs = {**start, **knobs, "space": space}
-        return with_knobs(name, Dars(weights=weights), knobs)
+        weights = shaped_like({"params": Weights(shapes_of(initial_params))}, arrays, path)
+        return with_knobs(name, Dars(**weights), {**start, **knobs, "space": space})
     dars, own_parts = untrained(None, knobs, start), header.get("own_parts", ())
     for part in own_parts:
         if getattr(dars, part) is None:

@@ -1,16 +1,20 @@
 """Trains DARS in either of its spaces."""
 
+from typing import Any
+
 import jax
 
 from ...learn.goals import Goals
-from ...learn.recipe import Recipe
+from ...learn.recipe import METHODS, Recipe
 from ...learn.run import TrainArgs, training_and_validation
 from ...learn.train import train_policy
 from ...scenario.knobs import knobs_of
 from .checkpoints import make_dars, space_of, untrained
-from .terms.training import train_terms
 
-_UTILITY_SHARE = 0.25
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "allocation": {"utility_share": 0.25},
+    "terms": {"episodes": 8192, "rate": 0.005, "utility_share": 0.3, "loads": (0.7, 1.5)},
+}
 
 
 def train_dars(args: TrainArgs) -> None:
@@ -18,20 +22,21 @@ def train_dars(args: TrainArgs) -> None:
 
     An objective or a bandwidth weight that is given stays fixed; otherwise each episode draws one.
     """
-    if space_of(args.checkpoint, args.knobs, default="terms") == "terms":
-        return train_terms(args)
-    recipe = Recipe.of({"utility_share": _UTILITY_SHARE, **args.keys}, args.scenario.scale.time)
-    if args.checkpoint is None:
+    space = space_of(args.checkpoint, args.knobs, default="allocation")
+    methods = ["evolve"] if space == "terms" else list(METHODS)
+    recipe = Recipe.of(_DEFAULTS[space] | dict(args.keys), args.scenario.scale.time, methods)
+    dars: Any
+    if space == "allocation" and args.checkpoint is None:
         dars = untrained(args.scenario, args.knobs)
         key = jax.random.key(training_and_validation(args.seed)[0])
         dars = dars.replace(params=dars.initial_params(key))
-    else:
-        dars = make_dars(args.name, args.scenario, args.checkpoint, args.knobs)  # type: ignore[assignment]
+    else:  # the space of terms has no cloning to start it off, so it starts from what ships
+        dars = make_dars(args.name, args.scenario, args.checkpoint, {**args.knobs, "space": space})
     goals = Goals(
         float(dars.objective.index) if "objective" in args.knobs else recipe.utility_share,
         dars.bandwidth_weight if "bandwidth_weight" in args.knobs else None,
         is_input=True,
     )
-    own_parts = [name for name in ("denoiser", "schedule") if getattr(dars, name) is not None]
+    own_parts = [name for name in ("denoiser", "schedule") if getattr(dars, name, None) is not None]
     header = {"knobs": knobs_of(dars), "own_parts": own_parts}
-    return train_policy(args, dars, recipe, goals, args.find_policy(recipe.teacher), header)
+    train_policy(args, dars, recipe, goals, args.find_policy(recipe.teacher), header)

@@ -39,17 +39,16 @@ def shipped_file(name: str) -> Path:
 
 
 def write_placer(
-    path: Path, name: str, placer: Greedy, about: Mapping[str, Any], **beside: Any
+    path: Path, name: str, placer: Greedy | Believing, about: Mapping[str, Any], **beside: Any
 ) -> None:
     """Writes a learned placer. `beside` holds the arrays that only further training needs."""
-    header = {"knobs": {}, "types": placer.model.types, "members": len(placer.model.excess)}
-    write_network_file(path, name, {**header, **about}, {"placer": _float32(placer), **beside})
-
-
-def write_believing(path: Path, placer: Believing, about: Mapping[str, Any], **beside: Any) -> None:
-    header = {"knobs": {}, "types": placer.prior.types, "model": "belief"}
-    arrays = {"prior": placer.prior, "belief": placer.belief, "params": placer.params}
-    write_network_file(path, "meta", {**header, **about}, arrays | beside)
+    if isinstance(placer, Believing):
+        header: dict[str, Any] = {"types": placer.prior.types, "model": "belief"}
+        arrays = {"prior": placer.prior, "belief": placer.belief, "params": placer.params}
+    else:
+        header = {"types": placer.model.types, "members": len(placer.model.excess)}
+        arrays = {"placer": _float32(placer)}
+    write_network_file(path, name, {"knobs": {}, **header, **about}, arrays | beside)
 
 
 def _read_believing(path: Path, types: list[str], arrays: Arrays) -> Believing:

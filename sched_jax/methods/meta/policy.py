@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from ...backend.lanes import when
 from ...placement.migration import MAX_MIGRATIONS
@@ -15,14 +15,14 @@ from ...policies.waterfill import Waterfill
 from ...sim.interface import Decision, Observation
 from .belief import Belief
 from .belief_placer import Believing
-from .measuring import Probe, Watch, choose_probe
+from .probes import Probe, Watch, choose_probe
 from .samples import Samples
 from .slowdown import SlowdownModel
 
 
 class MetaMemory(NamedTuple):
     queue: Queue
-    news: tuple[Samples, Bool[Array, ""]]  # this decision's sample, and the evidence so far
+    sample: Samples  # that this decision took in
     belief: Belief
     expected: SlowdownModel
     probe: Probe
@@ -46,9 +46,8 @@ class Meta(Waterfill):
         if not isinstance(placer, Believing):
             return queue
         probe, belief = Probe.none(len(placer.prior.mean)), placer.belief
-        news = (probe.sample, belief.has_evidence)
         return MetaMemory(
-            queue, news, belief, placer.model, probe, Watch.of(observation), jnp.int32(0)
+            queue, probe.sample, belief, placer.model, probe, Watch.of(observation), jnp.int32(0)
         )
 
     def decide(
@@ -77,9 +76,7 @@ class Meta(Waterfill):
             lambda: choose_probe(observation, decision.gpu_job, informed, turn),
             Probe.none(len(placer.prior.mean)),
         )
-        return MetaMemory(
-            queue, (sample, has_evidence), belief, expected, probe, watch, turn
-        ), decision
+        return MetaMemory(queue, sample, belief, expected, probe, watch, turn), decision
 
     def _allocate(
         self, queue: Queue, observation: Observation, key: PRNGKeyArray
@@ -90,3 +87,8 @@ class Meta(Waterfill):
             migrations=self.migrations, migration_cost=self.migration_cost
         )
         return in_order.decide(queue, observation, key)
+
+
+def placer_of(policy: Meta) -> Believing:
+    assert isinstance(policy.placer, Believing)
+    return policy.placer

@@ -1,5 +1,6 @@
 """Meta-learns the prior: it is trained to predict each sample of a task from those before it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ...backend.compiler import guarded_jit
 from ...learn.nets.sets import Dense
-from ...learn.task import TrainState, decayed
+from ...learn.optimiser import TrainState, decayed
 from ...policies.weights import Params
 from ...workload import catalog
 from .belief import LINK_TERMS, NOISE_TERMS, Belief, Prior
@@ -67,18 +68,33 @@ class PriorNetwork(nn.Module):
             level, by_row, by_column = jnp.exp(vector("scales", -1, -1.5, -1.5))
             features = level * mean[..., None] * (jnp.arange(_FEATURES) == 0)
         basis = _basis(features, by_row * jnp.ones_like(mean), by_column * jnp.ones_like(mean))
-        link_scales = jnp.exp(vector("link_scales", *[-1.5] * LINK_TERMS))
-        link_basis = jnp.pad(jnp.diag(link_scales), ((0, 0), (basis.shape[-1] - LINK_TERMS, 0)))
-        return Prior(
-            known_types(),
-            jnp.pad(mean, (0, _SPARE_ROWS)),  # other types are taken not to interfere
-            basis,
-            vector("link_mean", *[0.5] * LINK_TERMS),
-            link_basis,
-            nn.softplus(vector("power", 0)[0]),
-            vector("node_weights", 0.5, 0.5),
-            vector("noise", -2, *[0] * (NOISE_TERMS - 1)),
-        )
+        return _prior(known_types(), mean, basis, vector)
+
+
+@partial(guarded_jit, static_argnames="types")
+def flat_prior(types: tuple[str, ...]) -> Prior:
+    """Gives a prior that has learned nothing, under which all pairs of these types are alike."""
+    ones = jnp.ones((len(types), len(types)), jnp.float32)
+    features = 0.3 * ones[..., None] * (np.arange(_FEATURES) == 0)[None, None]
+    basis = _basis(features, 0.2 * ones, 0.2 * ones)
+    return _prior(types, 0.7 * ones, basis, lambda _, *values: jnp.array(values, jnp.float32))
+
+
+def _prior(
+    types: tuple[str, ...], mean: Array, basis: Array, vector: Callable[..., Array]
+) -> Prior:
+    """Completes a prior. `vector` gives a parameter from its name and its initial values."""
+    link_scales = jnp.exp(vector("link_scales", *[-1.5] * LINK_TERMS))
+    return Prior(
+        types,
+        jnp.pad(mean, (0, _SPARE_ROWS)),  # other types are taken not to interfere
+        basis,
+        vector("link_mean", *[0.5] * LINK_TERMS),
+        jnp.pad(jnp.diag(link_scales), ((0, 0), (basis.shape[-1] - LINK_TERMS, 0))),
+        nn.softplus(vector("power", 0)[0]),
+        vector("node_weights", 0.5, 0.5),
+        vector("noise", -2, *[0] * (NOISE_TERMS - 1)),
+    )
 
 
 def _basis(features: Array, by_row: Array, by_column: Array) -> Float[Array, "rows rows hidden"]:
@@ -95,12 +111,6 @@ def _basis(features: Array, by_row: Array, by_column: Array) -> Float[Array, "ro
         jnp.zeros((rows, rows, LINK_TERMS)),
     ]
     return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
-
-
-@guarded_jit
-def untrained_prior(key: PRNGKeyArray) -> Prior:
-    prior: Prior = PriorNetwork().init_with_output(key, jnp.zeros(len(known_types())))[0]
-    return prior
 
 
 def surprisal(prior: Prior, samples: Samples) -> Float[Array, " samples"]:

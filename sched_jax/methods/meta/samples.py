@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...backend.compiler import guarded_jit
 from ...backend.pytree import PyTreeNode
-from ...learn.task import TrainState, decayed
+from ...learn.optimiser import TrainState, decayed
 from ...policies.weights import Params
 from .slowdown import GATE_WIDTH, SlowdownModel
 from .spread import SPREAD_FEATURES, SPREAD_TERMS
@@ -19,7 +19,7 @@ MEMBERS = 16
 SAMPLE_NODES = 4  # a sample keeps the job's most crowded nodes
 _RANK = 2
 _NOISE = 0.04  # of a sample's logarithm: the measurement's error, and the model's own
-_UPDATES, _RATE = 200, 0.1
+_UPDATES, _RATE = 400, 0.1
 _RIDGE = 0.02
 
 
@@ -62,8 +62,7 @@ def predict(model: SlowdownModel, samples: Samples) -> Float[Array, "members sam
     return jax.vmap(of_member)(model)
 
 
-@partial(guarded_jit, static_argnames="types")
-def draw_prior(key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
+def _draw_prior(key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
     """Draws each member's parameters from a standard normal, in pairs of opposite sign."""
     rows = len(types) + 1
     shapes = {
@@ -82,8 +81,7 @@ def draw_prior(key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
     return {name: jnp.concatenate([half, -half]) for name, half in halves.items()}
 
 
-@partial(guarded_jit, static_argnames="types")
-def ensemble_of(params: Params, types: tuple[str, ...]) -> SlowdownModel:
+def _ensemble_of(params: Params, types: tuple[str, ...]) -> SlowdownModel:
     """Builds the ensemble's models from their parameters.
 
     A pair's slowdown combines one job type's sensitivity, the other's pressure, and the resources
@@ -104,18 +102,18 @@ def ensemble_of(params: Params, types: tuple[str, ...]) -> SlowdownModel:
 
 
 @partial(guarded_jit, static_argnames="types")
-def refit(params: Params, samples: Samples, key: PRNGKeyArray, types: tuple[str, ...]) -> Params:
-    """Fits the ensemble to the samples. `key` must be the one that `draw_prior` had.
+def fit_ensemble(samples: Samples, key: PRNGKeyArray, types: tuple[str, ...]) -> SlowdownModel:
+    """Fits an ensemble to the samples.
 
     Each member fits its own noisy copy of the samples, and is held to its own draw from the
     prior (Pearce et al., 2020). Members then differ where samples are lacking.
     """
-    anchors = draw_prior(key, types)
+    anchors = _draw_prior(key, types)
     noise = jax.random.normal(jax.random.fold_in(key, 1), (len(samples.taken), MEMBERS // 2)).T
     targets = jnp.log(samples.slowdown)[None] + _NOISE * jnp.concatenate([noise, -noise])
 
     def loss(params: Params) -> Array:
-        errors = (predict(ensemble_of(params, types), samples) - targets) / _NOISE
+        errors = (predict(_ensemble_of(params, types), samples) - targets) / _NOISE
         drift = sum(jnp.sum((params[name] - anchors[name]) ** 2) for name in params)
         # Nearly linear in large errors, so that a sample that it cannot explain does not rule.
         misfit = 8 * (jnp.sqrt(1 + errors**2 / 4) - 1)
@@ -124,14 +122,15 @@ def refit(params: Params, samples: Samples, key: PRNGKeyArray, types: tuple[str,
     def update(index: Array, state: TrainState) -> TrainState:
         return state.descend(jax.grad(loss)(state.params), decayed(_RATE, index / _UPDATES))
 
-    fitted: TrainState = lax.fori_loop(0, _UPDATES, update, TrainState.of(params))
-    return fitted.params
+    fitted: TrainState = lax.fori_loop(0, _UPDATES, update, TrainState.of(anchors))
+    return _ensemble_of(fitted.params, types)
 
 
 def fit_linear(samples: Samples, types: tuple[str, ...], ridge: float = _RIDGE) -> SlowdownModel:
     """Fits slowdown linearly to the neighbours on a job's most crowded node and to its spread.
 
-    A pair's coefficient has parts that are common to all, to its row and to its column.
+    A pair's coefficient has parts that are common to all, to its row and to its column. The last
+    term of the spread, a job's slowness on its type of GPU, is known and so is not fitted.
     """
     from sklearn.linear_model import Ridge  # slow to import, and only needed here
 
@@ -142,11 +141,13 @@ def fit_linear(samples: Samples, types: tuple[str, ...], ridge: float = _RIDGE) 
     )
     own, total = np.eye(rows)[kind], shares.sum(axis=1, keepdims=True)
     pairs = (own[:, :, None] * shares[:, None]).reshape(len(kind), -1)
-    parts = [2 * total, own * total, shares, pairs, 2 * features[:, :SPREAD_TERMS]]
-    fit = Ridge(ridge, fit_intercept=False).fit(np.hstack(parts), slowdown - 1, slowdown**-2)
+    parts = [2 * total, own * total, shares, pairs, 2 * features[:, : SPREAD_TERMS - 1]]
+    unknown = slowdown - 1 - features[:, SPREAD_TERMS - 1]
+    fit = Ridge(ridge, fit_intercept=False).fit(np.hstack(parts), unknown, slowdown**-2)
     common, by_row, by_column, by_pair, weights = np.split(
         fit.coef_, np.cumsum([part.shape[1] for part in parts[:-1]])
     )
     excess = 2 * common + by_row[:, None] + by_column + by_pair.reshape(rows, rows)
-    arrays = (jnp.asarray(np.maximum(a, 0)[None], jnp.float32) for a in (excess, 2 * weights))
+    fitted = (excess, np.append(2 * weights, 1))
+    arrays = (jnp.asarray(np.maximum(array, 0)[None], jnp.float32) for array in fitted)
     return SlowdownModel(types, next(arrays), next(arrays), None)

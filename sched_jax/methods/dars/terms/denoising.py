@@ -17,7 +17,6 @@ from ....backend.devices import on_cpu
 from ....backend.lanes import serial
 from ....backend.rows import gather
 from ....errors import check_count
-from ....learn.episodes import start_with_key
 from ....learn.nets import diffusion
 from ....report.plots import TWO_COLUMNS, new_figure
 from ....scenario.matching import build_for
@@ -49,19 +48,16 @@ def denoising_steps(scenario: Scenario, dars: Dars, seed: int) -> pd.DataFrame:
 
 
 def _lay_out(sim: Sim, dars: Dars, key: PRNGKeyArray) -> tuple[Array, ...]:
-    jobs_key, policy_key, key = jax.random.split(key, 3)
-    jobs = sim.source.draw(jobs_key, jnp.int32(0))
-    num_jobs = len(jobs.duration)
+    num_jobs = sim.source.num_jobs
 
     def is_quiet(episode: Episode) -> Array:
         arrived, ended = episode.state.arrived, episode.state.ended
         return (arrived - ended < _JOBS) & (arrived < num_jobs) & ~episode.done
 
-    episode = start_with_key(sim, dars, jobs, policy_key)
-    episode = jax.lax.while_loop(is_quiet, partial(sim.step, dars), episode)
+    episode = jax.lax.while_loop(is_quiet, partial(sim.step, dars), sim.init(dars, key))
     seen = sim.observe(episode)
     memory, view, standing = dars.look(episode.state.memory, seen, key)
-    noise, denoise = dars.noise_of(memory, view), network.denoiser(dars.params, view)
+    noise, denoise = dars.noise_of(memory, view), network.denoiser(dars.layers, view)
 
     def step_on(noisy: Array, step: Array) -> tuple[Array, Array]:
         cleaner = diffusion.reverse_step(denoise, noisy, noise, step, dars.steps)

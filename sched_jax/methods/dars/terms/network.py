@@ -1,6 +1,5 @@
-"""The denoiser and the critic. No parameter depends on the number, or order, of jobs or nodes."""
+"""The denoiser. No parameter depends on the number, or order, of jobs or nodes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from .view import GOAL_FEATURES, JOB_FEATURES, NODE_FEATURES, View
 WIDTH = 32
 _PAIR_FEATURES = NODE_FEATURES + 7
 _OUTPUTS = NUM_TERMS + _PAIR_FEATURES
-_INITIAL_LOG_SPREAD = -1.5
 
 Rows = Float[Array, "jobs terms_and_nodes"]
 
@@ -57,21 +55,21 @@ def _for_goal(outputs: Array, goal: Array) -> Array:
     return sum((goal[i] * parts[i] for i in range(1, GOAL_FEATURES)), goal[0] * parts[0])
 
 
-def _responder(params: Params, view: View) -> Callable[..., Array]:
+def denoiser(params: Params, view: View) -> DenoiseFn:
     """Runs the encoder once, and returns a function that runs the rest on a noisy sample.
 
-    That function passes each job's outputs, and its features by node, to its argument `finish`.
+    A job's affinity for a node is a weighted sum of their features.
     """
 
     def call(method: str, *inputs: Any) -> Any:
-        return Layers().apply({"params": params["layers"]}, *inputs, method=method)
+        return Layers().apply({"params": params}, *inputs, method=method)
 
     members = view.members
     embedded = members.map(partial(call, "embed"), view.jobs)
     pooled = members.mean(embedded)
     encoded = members.map(lambda *job: call("encode", *job, pooled, view.goal), view.jobs, embedded)
 
-    def respond(noisy: Rows, level: Array, finish: Callable[[Array, Array], Array]) -> Array:
+    def respond(noisy: Rows, level: Array) -> Array:
         others, embedding = members.mean(noisy), embed_level(level)
 
         def respond_job(row: Array, held: Array, type_speed: Array, code: Any) -> Array:
@@ -89,36 +87,18 @@ def _responder(params: Params, view: View) -> Callable[..., Array]:
             pairs = jnp.concatenate([jnp.stack(own), view.nodes])
             summary = mean_over_nodes(pairs * affinity, view.is_real)
             inputs = [jnp.tanh(row[:NUM_TERMS] / 4), others[:NUM_TERMS] / 4, summary, embedding]
-            return finish(call("respond", code, jnp.concatenate(inputs), view.goal), pairs)
+            outputs = call("respond", code, jnp.concatenate(inputs), view.goal)
+            return jnp.concatenate([outputs[:NUM_TERMS], times(outputs[NUM_TERMS:], pairs)])
 
         return members.map(respond_job, noisy, view.held, view.type_speed, encoded)
 
     return respond
 
 
-def denoiser(params: Params, view: View) -> DenoiseFn:
-    """Makes the denoiser. A job's affinity for a node is a weighted sum of their features."""
-
-    def to_row(outputs: Array, pairs: Array) -> Array:
-        return jnp.concatenate([outputs[:NUM_TERMS], times(outputs[NUM_TERMS:], pairs)])
-
-    return partial(_responder(params, view), finish=to_row)
-
-
-def gaussian(params: Params, view: View) -> tuple[Rows, Float[Array, " terms_and_nodes"]]:
-    """Gives the mean and log standard deviation of the Gaussian baseline, in one network pass."""
-    nodes = len(view.node_type)
-    nothing = jnp.zeros((len(view.jobs), NUM_TERMS + nodes), jnp.float32)
-    spread = params["log_spread"]
-    log_spread = jnp.concatenate([spread[:NUM_TERMS], jnp.full(nodes, spread[NUM_TERMS])])
-    return denoiser(params, view)(nothing, jnp.float32(1)), log_spread
-
-
-def value(params: Params, view: View, action: Rows) -> Float[Array, ""]:
-    """Estimates an action's value (the critic), as a sum of one output for each job."""
-    respond = _responder(params, view)
-    outputs = respond(action, jnp.float32(0), lambda outputs, _: outputs[:2])
-    return outputs[:, 0].sum() / 16 + outputs[0, 1]
+def gaussian_mean(params: Params, view: View) -> Rows:
+    """Gives the mean of the Gaussian baseline, in one pass of the network."""
+    nothing = jnp.zeros((len(view.jobs), NUM_TERMS + len(view.node_type)), jnp.float32)
+    return denoiser(params, view)(nothing, jnp.float32(1))
 
 
 def initial_params(key: PRNGKeyArray) -> Params:
@@ -128,7 +108,4 @@ def initial_params(key: PRNGKeyArray) -> Params:
         noisy = jnp.zeros(2 * NUM_TERMS + _PAIR_FEATURES + len(embed_level(jnp.float32(0))))
         layers.respond(layers.encode(features, embedded, embedded, goal), noisy, goal)
 
-    return {
-        "layers": Layers().init(key, method=touch_every_layer)["params"],
-        "log_spread": jnp.full(NUM_TERMS + 1, _INITIAL_LOG_SPREAD, jnp.float32),
-    }
+    return dict(Layers().init(key, method=touch_every_layer)["params"])

@@ -35,7 +35,7 @@ class TermsMemory(PyTreeNode):
 
 class Dars(Policy):
     _: KW_ONLY
-    weights: Weights | None = None
+    params: Weights | None = None
     space: str = static_knob("terms", choices=("terms",))
     objective: Objective = knob(Objective.named("jct"))
     bandwidth_weight: float = knob(0.0, high=1)
@@ -45,10 +45,10 @@ class Dars(Policy):
     adapt_batch: bool = static_knob(True)
 
     @property
-    def params(self) -> Params:
-        if self.weights is None:
+    def layers(self) -> Params:
+        if self.params is None:
             raise PolicyError("has no weights; make it with make_policy")
-        return self.weights.params
+        return self.params.params
 
     @property
     def draws(self) -> int:
@@ -97,8 +97,8 @@ class Dars(Policy):
     def sample(self, view: View, noise: Float[Array, "draws jobs terms_and_nodes"]) -> Rows:
         """Draws a sample by diffusion. The Gaussian baseline gives its mean instead."""
         if self.sampler == "gaussian":
-            return network.gaussian(self.params, view)[0]
-        return diffusion.sample(network.denoiser(self.params, view), noise, self.steps)
+            return network.gaussian_mean(self.layers, view)
+        return diffusion.sample(network.denoiser(self.layers, view), noise, self.steps)
 
     def carry_out(
         self, memory: TermsMemory, observation: Observation, standing: Standing, sample: Rows

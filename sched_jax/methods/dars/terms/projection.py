@@ -65,13 +65,6 @@ def decode(row: Float[Array, " terms_and_nodes"]) -> tuple[Terms, Float[Array, "
     return Terms(*(terms * jnp.array(_UNITS))), row[NUM_TERMS:]
 
 
-def encode(terms: Terms, affinity: Float[Array, " nodes"]) -> Float[Array, " terms_and_nodes"]:
-    """Undoes `decode`, except that a term which must be positive is at least a little so."""
-    units, positive = jnp.array(terms) / jnp.array(_UNITS), jnp.arange(NUM_TERMS) >= _FIRST_POSITIVE
-    raw = jnp.log(jnp.expm1(_SHARPNESS * jnp.clip(units, 0.05, 20))) / _SHARPNESS
-    return jnp.concatenate([jnp.where(positive, raw, units), affinity])
-
-
 def project(
     seen: Observation,
     queue: Queue,

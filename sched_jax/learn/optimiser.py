@@ -1,22 +1,13 @@
-"""The interfaces between a task, a trainer and a training run."""
+"""The state of training, and its steps of gradient descent."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
 
 from ..backend.pytree import PyTreeNode
 from ..policies.weights import Params
-
-
-class PairedTask(Protocol):
-    def paired_losses(self, pairs: Params, key: PRNGKeyArray) -> Float[Array, "pairs 2"]:
-        """Runs one episode for each of the stacked parameters, and gives their losses.
-
-        Both members of a pair get the same jobs and noise (common random numbers).
-        """
 
 
 class TrainState(PyTreeNode):
@@ -26,7 +17,7 @@ class TrainState(PyTreeNode):
     """
 
     params: Params
-    optimiser: Any
+    optimiser: Any  # Adam's moments, or None for plain steps
     extras: Any = ()  # such as the critics
 
     @staticmethod
@@ -34,23 +25,14 @@ class TrainState(PyTreeNode):
         return TrainState(params, _ADAM.init(params), extras)
 
     def descend(self, gradient: Params, rate: Array | float) -> "TrainState":
-        direction, optimiser = _ADAM.update(gradient, self.optimiser)
+        direction, optimiser = gradient, None
+        if self.optimiser is not None:
+            direction, optimiser = _ADAM.update(gradient, self.optimiser)
         params = optax.apply_updates(self.params, optax.tree.scale(-rate, direction))
         return self.replace(params=params, optimiser=optimiser)
 
 
 _ADAM = optax.scale_by_adam(b2=0.99)
-
-
-class Trainer(Protocol):
-    @property
-    def episodes(self) -> int:
-        """The number of episodes that one iteration simulates."""
-
-    def start(self, params: Params, key: PRNGKeyArray) -> TrainState: ...
-
-    def iterate(self, state: TrainState, key: PRNGKeyArray, done: float) -> TrainState:
-        """Runs one iteration. `done` is the share of the run that lies behind."""
 
 
 def decayed(rate: float, done: Array | float) -> Array:

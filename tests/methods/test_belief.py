@@ -7,18 +7,20 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from matrix import exhaustive
 from paths import STORED
 from test_interference import FRAIL, HARDY, HEAVY, beside
 
 import sched_jax as sj
 from sched_jax.experiments.papers import meta as study
-from sched_jax.learn.evolve import Evolution
+from sched_jax.learn.driver import Driver
+from sched_jax.learn.episodes import Episodes
 from sched_jax.methods.meta.belief import Belief
 from sched_jax.methods.meta.checkpoints import read_placer
 from sched_jax.methods.meta.node_features import Surroundings
 from sched_jax.methods.meta.placers import Network
+from sched_jax.methods.meta.profiler import explorer_of, take_samples
 from sched_jax.methods.meta.samples import Samples
+from sched_jax.methods.meta.tasks import CHUNK, sim_for
 from sched_jax.placement.placers import Need
 from sched_jax.workload import catalog
 
@@ -126,7 +128,6 @@ def test_a_shift_changes_the_slowdowns_from_its_time_on(trace_file):
 
 
 @pytest.mark.slow
-@exhaustive
 def test_training_goes_on_after_a_kill_and_its_checkpoint_adapts(tmp_path, monkeypatch):
     scenario = sj.make_scenario("interference", **SMALL)
     recipe = {"tasks": 2, "samples": 16, "prior_updates": 5, "episodes": 192, "validations": 3}
@@ -134,19 +135,32 @@ def test_training_goes_on_after_a_kill_and_its_checkpoint_adapts(tmp_path, monke
     def train(out):
         return sj.train("meta", scenario, tmp_path / out, recipe=recipe, replicas=8).placer
 
-    def killed(self, state, key, done, iterate=Evolution.iterate):
+    def killed(self, state, key, done, iterate=Driver.iterate):
         if done > 0.2:
             raise KeyboardInterrupt
         return iterate(self, state, key, done)
 
     whole = train("whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Evolution, "iterate", killed)
+        patch.setattr(Driver, "iterate", killed)
         train("cut")
     assert str(train("cut")) == str(whole)
     path = tmp_path / "whole/checkpoint.safetensors"
     adapted = sj.adapt(scenario, checkpoint=path, samples=16, steps=1).placer
     assert adapted.belief.mean.any() and not whole.belief.mean.any()
+    assert 0 < np.abs(adapted.params["head"] - whole.params["head"]).max() < 0.3
+
+
+@pytest.mark.slow
+def test_directed_exploration_leaves_less_doubt_than_random():
+    scenario, doubt = sj.make_scenario("interference", **SMALL), {}
+    meta = sj.make_policy("meta", scenario)
+    episodes = Episodes(sim_for(scenario, meta, 0), CHUNK)
+    for explore in ("directed", "random"):
+        explorer = explorer_of(meta, explore, 5.0)
+        _, beliefs = take_samples(episodes, explorer, (8, 16), 0, jax.random.key(0))
+        doubt[explore] = np.linalg.slogdet(beliefs.covariance)[1].mean()
+    assert doubt["directed"] < doubt["random"] - 1
 
 
 def stored_scores():

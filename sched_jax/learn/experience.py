@@ -8,19 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from ..backend.lanes import Flag
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import get_row, update_rows
 from ..errors import PolicyError
-from ..sim.core import Episode, Sim
+from ..sim.core import Episode, Sim, replica_key
 from ..sim.interface import Decision, Observation, Policy, Services
-from ..sim.state import State
 from .actor import Actor, Choices, log_probabilities, of_chosen
+from .buffer import Buffer
 from .costs import backlog, critic_features, step_costs
-from .episodes import Plan, Totals, totals
-from .merging import record_loop
+from .episodes import Plan, Recorder, Totals, totals
 
-_ROWS_PER_JOB = 3  # in a longer episode, neighbouring steps are merged
 _LEAST_CHANCE = 0.03  # that a choice is kept
 
 
@@ -88,11 +85,8 @@ class Steps(PyTreeNode):
     cleared: Float[Array, "*steps backlog"]  # of it, in the step
     costs: Float[Array, "*steps 3"]
 
-    def merged(self, later: "Steps") -> "Steps":
-        return self.replace(cleared=self.cleared + later.cleared, costs=self.costs + later.costs)
 
-
-class Rollout(PyTreeNode):
+class Experience(PyTreeNode):
     steps: Steps
     samples: tuple[Sample, ...]
     totals: Totals
@@ -133,63 +127,52 @@ def _offer(
 
 
 @dataclass(frozen=True)
-class Recorder:
-    """Plays an episode under an `Explorer`."""
+class ExperienceRecorder(Recorder):
+    """Gives the `Experience` of an episode under an `Explorer`."""
 
-    rows: int  # in each sample, with its bin
+    size: int  # the rows of each sample, with its bin
+    rows_per_job = 3
 
-    def __call__(self, sim: Sim, plan: Plan, begun: Episode) -> Rollout:
-        explorer, length = plan.policy, _ROWS_PER_JOB * len(begun.jobs.duration)
-        key = jax.random.fold_in(jax.random.key(plan.replica), explorer.stream)
-        Carry = tuple[Episode, list[Reservoir]]
+    def row(self, sim: Sim, plan: Plan, before: Episode, after: Episode) -> Steps:
+        features = critic_features(sim.world, before, plan.policy.horizon)
+        left = backlog(sim.world, before.state)
+        cleared = left - backlog(sim.world, before.state, after.state)
+        return Steps(before.now, features, left, cleared, step_costs(before.state, after.state))
 
-        def entry(before: Episode, after: State | None) -> Steps:
-            features = critic_features(sim.world, before, explorer.horizon)
-            left = backlog(sim.world, before.state)
-            if after is None:
-                return Steps(before.now, features, left, 0 * left, jnp.zeros(3, jnp.float32))
-            cleared = left - backlog(sim.world, before.state, after)
-            return Steps(before.now, features, left, cleared, step_costs(before.state, after))
+    def merge(self, row: Steps, later: Steps) -> Steps:
+        return row.replace(cleared=row.cleared + later.cleared, costs=row.costs + later.costs)
 
-        def advance(carry: Carry, step: Array, active: Flag) -> tuple[Carry, Steps]:
-            before, reservoirs = carry
-            after = sim.step(explorer, before)
-            row = entry(before, after.state)
-            due = active & (after.state.decisions > before.state.decisions)
-            keys = jax.random.split(jax.random.fold_in(key, step), len(reservoirs))
-            reservoirs = [
-                _offer(explorer.actor, reservoir, choices, step, due, keys[kind])
-                for kind, (reservoir, choices) in enumerate(
-                    zip(reservoirs, after.state.memory[2], strict=True)
-                )
-            ]
-            return (after, reservoirs), row
-
-        def blank(like: Any, rows: int) -> Any:
-            return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), like)
+    def init(self, begun: Episode) -> list[Reservoir]:
+        def blank(leaf: Array) -> Array:
+            return jnp.zeros((self.size, *leaf.shape), leaf.dtype)
 
         zero, nothing = jnp.int32(0), jnp.float32(0)
-        reservoirs = [
-            (blank(Sample(get_row(kind, zero), zero, nothing, nothing), self.rows), zero)
+        return [
+            (jax.tree.map(blank, Sample(get_row(kind, zero), zero, nothing, nothing)), zero)
             for kind in begun.state.memory[2]
         ]
-        record = record_loop(
-            lambda carry: ~carry[0].done,
-            advance,
-            (begun, reservoirs),
-            merge=Steps.merged,
-            like=jax.eval_shape(entry, begun, None),
-            length=length,
-        )
-        (ended, reservoirs), is_used = record.carry, jnp.arange(self.rows) < self.rows - 1
+
+    def keep(
+        self, kept: list[Reservoir], plan: Any, after: Episode, step: Array, decided: Any
+    ) -> list[Reservoir]:
+        key = jax.random.fold_in(replica_key(plan.seed, plan.replica), plan.policy.stream)
+        keys = jax.random.split(jax.random.fold_in(key, step), len(kept))
+        return [
+            _offer(plan.policy.actor, kept[kind], choices, step, decided, keys[kind])
+            for kind, choices in enumerate(after.state.memory[2])
+        ]
+
+    def result(
+        self, ended: Episode, kept: list[Reservoir], rows: Steps, buffer: Buffer[Any, Steps]
+    ) -> Experience:
+        is_used = jnp.arange(self.size) < self.size - 1
         samples = tuple(
             sample.replace(
-                step=sample.step // record.stride,
-                weight=sample.weight * is_used * jnp.maximum(seen / (self.rows - 1), 1),
+                step=sample.step // buffer.stride,
+                weight=sample.weight * is_used * jnp.maximum(seen / (self.size - 1), 1),
             )
-            for sample, seen in reservoirs
+            for sample, seen in kept
         )
-        steps = record.closed_by(entry(ended, None))
-        time = jnp.where(jnp.arange(len(steps.time)) > record.used, jnp.inf, steps.time)
+        time = jnp.where(jnp.arange(len(rows.time)) > buffer.used, jnp.inf, rows.time)
         left = jnp.where(ended.state.accounts.starts > 0, 0, ended.jobs.request.priority).sum()
-        return Rollout(steps.replace(time=time), samples, totals(ended), left)
+        return Experience(rows.replace(time=time), samples, totals(ended), left)

@@ -19,7 +19,7 @@ Carry = TypeVar("Carry")
 Row = TypeVar("Row")
 
 
-class Record(NamedTuple, Generic[Carry, Row]):
+class Buffer(NamedTuple, Generic[Carry, Row]):
     carry: Carry  # after the last step
     rows: Row  # with a leading axis; those past `used` hold nothing of meaning
     steps: Int[Array, ""]
@@ -49,7 +49,7 @@ def record_loop(
     merge: Callable[[Row, Row], Row],
     like: Row,
     length: int,
-) -> Record[Carry, Row]:
+) -> Buffer[Carry, Row]:
     """Loops as `while_any` does, and records the row that each step gives.
 
     Args:
@@ -62,26 +62,26 @@ def record_loop(
     """
     half = -(-length // 2)
 
-    def has_room(record: Record[Carry, Row]) -> Array:
-        return record.steps < 2 * half * record.stride
+    def has_room(buffer: Buffer[Carry, Row]) -> Array:
+        return buffer.steps < 2 * half * buffer.stride
 
-    def advance(record: Record[Carry, Row], active: Flag) -> Record[Carry, Row]:
-        carry, row = step(record.carry, record.steps, active)
-        at = record.steps // record.stride
-        row = select(record.steps % record.stride > 0, merge(get_row(record.rows, at), row), row)
-        rows = set_row(record.rows, at, row, where=active)
-        return Record(carry, rows, record.steps + active, record.stride)
+    def advance(buffer: Buffer[Carry, Row], active: Flag) -> Buffer[Carry, Row]:
+        carry, row = step(buffer.carry, buffer.steps, active)
+        at = buffer.steps // buffer.stride
+        row = select(buffer.steps % buffer.stride > 0, merge(get_row(buffer.rows, at), row), row)
+        rows = set_row(buffer.rows, at, row, where=active)
+        return Buffer(carry, rows, buffer.steps + active, buffer.stride)
 
-    def halved(record: Record[Carry, Row]) -> Record[Carry, Row]:
-        pairs = (jax.tree.map(lambda x, at=at: x[at::2], record.rows) for at in (0, 1))
+    def halved(buffer: Buffer[Carry, Row]) -> Buffer[Carry, Row]:
+        pairs = (jax.tree.map(lambda x, at=at: x[at::2], buffer.rows) for at in (0, 1))
         rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), jax.vmap(merge)(*pairs))
-        return record._replace(rows=rows, stride=2 * record.stride)
+        return buffer._replace(rows=rows, stride=2 * buffer.stride)
 
-    def fill(record: Record[Carry, Row], _: Flag) -> Record[Carry, Row]:
-        record = select(goes_on(record.carry) & ~has_room(record), halved(record), record)
-        return while_any(lambda now: goes_on(now.carry) & has_room(now), advance, record)
+    def fill(buffer: Buffer[Carry, Row], _: Flag) -> Buffer[Carry, Row]:
+        buffer = select(goes_on(buffer.carry) & ~has_room(buffer), halved(buffer), buffer)
+        return while_any(lambda now: goes_on(now.carry) & has_room(now), advance, buffer)
 
     rows: Any = jax.tree.map(lambda leaf: jnp.zeros((2 * half, *leaf.shape), leaf.dtype), like)
     return while_any(
-        lambda now: goes_on(now.carry), fill, Record(start, rows, jnp.int32(0), jnp.int32(1))
+        lambda now: goes_on(now.carry), fill, Buffer(start, rows, jnp.int32(0), jnp.int32(1))
     )

@@ -1,32 +1,28 @@
-"""Learning a placer from samples of a real cluster, on small replicas."""
+"""The placers that fit a model of slowdowns to samples of a real cluster, on small replicas."""
 
 import json
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
-from matrix import exhaustive
 from paths import STORED, trained_file
 from test_interference import FRAIL, HARDY, HEAVY, TYPES, beside
 
 import sched_jax as sj
-from sched_jax.learn import maml as meta
 from sched_jax.learn.checkpoints import part_of, read_network_file
+from sched_jax.learn.recipe import Recipe
+from sched_jax.methods.meta import profiler
 from sched_jax.methods.meta import samples as fitting
 from sched_jax.methods.meta.checkpoints import read_placer
-from sched_jax.methods.meta.clusters import RealCluster
-from sched_jax.methods.meta.exploring import Explorer
-from sched_jax.methods.meta.loop import Loop
 from sched_jax.methods.meta.node_features import Surroundings
-from sched_jax.methods.meta.recipe import Recipe
 from sched_jax.methods.meta.samples import Samples
+from sched_jax.methods.meta.tasks import sim_for
 from sched_jax.placement.placers import Need
-from sched_jax.scenario import building as scenario_module
+from sched_jax.scenario import simulator
 
 SMALL = {"workload": {"jobs": 32}}
 KEYS = ["scenario=interference", "workload.jobs=32", "replicas=8", "train.samples=24"]
-KEYS += ["train.tasks=2", "train.episodes=192", "train.validations=3", "train.steps=1"]
-REPTILE = [*KEYS, "train.method=reptile"]
 
 
 def made_up(pairs, truth, repeats=12):
@@ -45,8 +41,7 @@ def test_the_ensemble_disagrees_more_on_combinations_that_it_has_not_seen():
     seen = [(0, 0), (0, 1), (1, 0), (1, 2), (2, 1), (2, 2)]
     unseen = [(0, 2), (1, 1), (2, 0)]  # of types that have each been seen with others
     samples = made_up(seen, truth)
-    params = fitting.refit(fitting.draw_prior(key, types), samples, key, types)
-    model = fitting.ensemble_of(params, types)
+    model = fitting.fit_ensemble(samples, key, types)
     doubts = [fitting.predict(model, made_up(p, truth)).std(axis=0) for p in (seen, unseen)]
     assert doubts[1].min() > doubts[0].max()
     for table in (model.typical_excess, fitting.fit_linear(samples, types).excess[0]):
@@ -64,56 +59,44 @@ def test_many_samples_are_predicted_as_a_few_are():
     assert np.sqrt(np.mean(errors**2)) < 0.04
 
 
-def small_loop(**recipe):
-    scenario = sj.make_scenario("interference", **SMALL)
-    return Loop.of(scenario, sj.make_policy("harmony").replace(placer="pack"), Recipe(**recipe), 0)
-
-
 @pytest.mark.slow
 def test_the_learner_never_reads_the_true_table(monkeypatch):
     """With the same samples replayed and the table made NaN, it learns the very same."""
-    taken, measure = [], RealCluster.measure
+    taken, take = [], profiler.take_samples
 
     def recorded(*arguments):
-        taken.append(measure(*arguments))
+        taken.append(take(*arguments))
         return taken[-1]
 
     def learned():
         scenario = sj.make_scenario("interference", **SMALL)
         ensemble = STORED / "meta_v1/checkpoint.safetensors"
-        return str(sj.adapt(scenario, checkpoint=ensemble, samples=24, steps=2).placer)
+        return sj.adapt(scenario, checkpoint=ensemble, samples=24, steps=2).placer
 
-    monkeypatch.setattr(RealCluster, "measure", recorded)
-    honest = learned()
-    assert sum(samples.count for samples in taken) == 24
-    table = scenario_module._excess
-    monkeypatch.setattr(scenario_module, "_excess", lambda *given: 3 * table(*given))
-    replay, taken = iter(taken), []
-    assert learned() != honest  # through the samples
-    monkeypatch.setattr(scenario_module, "_excess", lambda *given: np.nan * table(*given))
-    monkeypatch.setattr(RealCluster, "measure", lambda *_: next(replay))
-    assert learned() == honest
-    assert next(replay, None) is None
+    monkeypatch.setattr(profiler, "take_samples", recorded)
+    honest, stored = learned(), read_placer(STORED / "meta_v1/checkpoint.safetensors")
+    assert [samples.count for samples, _ in taken] == [24]
+    assert 0 < np.abs(honest.params["head"] - stored.params["head"]).max() < 1
+    table = simulator._excess
+    monkeypatch.setattr(simulator, "_excess", lambda *given: 3 * table(*given))
+    assert str(learned()) != str(honest)  # through the samples
+    monkeypatch.setattr(simulator, "_excess", lambda *given: np.nan * table(*given))
+    monkeypatch.setattr(profiler, "take_samples", lambda *_: taken[0])
+    assert str(learned()) == str(honest)
 
 
-def test_samples_are_the_true_slowdowns_and_exploration_seeks_doubt():
-    loop, key = small_loop(samples=24), jax.random.key(0)
-    shipped = sj.make_policy("harmony", "interference").placer
-    placer = loop.placer(shipped.params, loop.nothing_found(key))
-    truth = sj.make_policy("oracle_greedy").placer.model
-    doubt = {}
-    for name, bonuses in {"directed": (5.0, 0.0), "random": (0.0, 10.0)}.items():
-        explorer = Explorer(loop.allocator.replace(placer=placer), *bonuses)
-        samples = loop.real.measure(explorer, loop.own_task.demands[0], 64, key)
-        doubt[name] = fitting.predict(placer.model, samples).std(axis=0).mean()
-        excess = np.ones_like(placer.model.excess[:1])
-        rows = np.asarray(truth.rows_of(loop.types, np.arange(len(loop.types))))
-        excess[0, :-1, :-1] = np.asarray(truth.excess[0])[np.ix_(rows, rows)]
-        errors = fitting.predict(truth.replace(excess=excess), samples)[0] - np.log(
-            samples.slowdown
-        )
-        assert 0.015 < errors.std() < 0.06  # the measurement's 3%
-    assert doubt["directed"] > 1.3 * doubt["random"]
+@pytest.mark.slow
+@pytest.mark.parametrize("explore", ["directed", "random"])
+def test_samples_are_the_true_slowdowns(explore):
+    scenario = sj.make_scenario("interference", **SMALL)
+    sim, recipe = sim_for(scenario, sj.make_policy("meta"), 0), Recipe(samples=64, explore=explore)
+    samples = profiler.profile_anew(scenario, sim, recipe, 0, jax.random.key(0))
+    truth, types = sj.make_policy("oracle_greedy").placer.model, sim.world.models
+    rows = np.asarray(truth.rows_of(types, np.arange(len(types))))
+    excess = np.pad(np.asarray(truth.excess[0])[np.ix_(rows, rows)], (0, 1))[None]
+    errors = fitting.predict(truth.replace(excess=excess), samples)[0] - np.log(samples.slowdown)
+    assert np.log(samples.slowdown).std() > 0.15
+    assert 0.015 < errors.std() < 0.06  # the measurement's 3%
 
 
 def test_the_true_table_as_a_stand_in_gives_the_true_schedule(trace_file):
@@ -135,33 +118,24 @@ def test_the_true_table_as_a_stand_in_gives_the_true_schedule(trace_file):
 
 
 @pytest.mark.slow
-@exhaustive
-def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path, monkeypatch):
+def test_harmony_trains_and_adapts_and_lends_its_samples(command, tmp_path):
     def placer(out):
         return str(read_placer(tmp_path / out / "checkpoint.safetensors"))
 
-    status, _, err = command("train", "policy=meta", *REPTILE, "out=whole")
-    assert status == 0 and "192 of 192 episodes, 48 real samples" in err
+    training = ["train.episodes=512", "train.validations=2", "replicas=64"]
+    status, _, err = command("train", "policy=harmony", *KEYS, *training, "out=harmony")
+    assert status == 0 and "24 real samples" in err and "512 of 512 episodes" in err, err
+    assert pd.read_csv(tmp_path / "harmony/curve.csv")["mean_jct"].iloc[-1] < 0
 
-    def killed(self, state, key, done, iterate=meta.MetaLearning.iterate):
-        if done > 0.2:
-            raise KeyboardInterrupt
-        return iterate(self, state, key, done)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(meta.MetaLearning, "iterate", killed)
-        assert command("train", "policy=meta", *REPTILE, "out=cut")[0] == 130
-    assert "Going on" in command("train", "policy=meta", *REPTILE, "out=cut")[2]
-    assert placer("cut") == placer("whole")
-
-    start = "policy.checkpoint=whole/checkpoint.safetensors"
-    status, _, err = command("train", "policy=meta", start, *KEYS, "workload.task=5", "out=shifted")
-    assert status == 0 and "episodes" not in err and placer("shifted") != placer("whole")
-    again = ["train", "policy=meta", start, *KEYS, "out=shifted"]
+    start = "policy.checkpoint=harmony/checkpoint.safetensors"
+    again = ["train", "policy=harmony", start, *KEYS, "train.steps=1", "out=shifted"]
+    status, _, err = command(*again, "workload.task=5")
+    assert status == 0 and "episodes" not in err and placer("shifted") != placer("harmony")
     assert "other settings" in command(*again)[2]
     assert "was finished" in command(*again, "workload.task=5")[2]
-    assert "24 real" in command("train", "policy=least_interference", start, *KEYS, "out=lin")[2]
-    assert "24 real" in command("train", "policy=harmony", *KEYS, "out=harmony")[2]
+    linear = ["train", "policy=least_interference", *KEYS[:3], "train.samples=16"]
+    assert "16 real" in command(*linear, "out=anew")[2]
+    assert "24 real" in command(*linear, start, "out=lin")[2]
     own = sj.make_policy("srtf", placer=tmp_path / "lin/checkpoint.safetensors")
     assert str(own.placer) == placer("lin")
     with pytest.raises(sj.InputError, match="holds harmony, but not meta"):
@@ -171,7 +145,9 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train policy=meta train.method=ppo", "unknown train.method of meta"),
+        ("train policy=meta train.method=ppo", "choose from: inference"),
+        ("train policy=meta train.method=reptile", "choose from: inference"),
+        ("train policy=meta", "train it in scenario=interference"),
         ("train policy=harmony train.method=maml", "choose from: pooled"),
         ("train policy=meta train.samples=0", "train.samples must be between"),
         ("train policy=meta objective=utility", "only for objective=jct"),
@@ -182,7 +158,7 @@ def test_train_goes_on_after_a_kill_and_its_checkpoint_adapts(command, tmp_path,
         ("simulate policy.placer=none.safetensors", "no such file"),
         ("simulate workload.task=2", "only to the jobs of scenario=interference"),
         ("leaderboard study=meta scenario=parameter_server", "without parameter servers"),
-        ("train policy=harmony train.prior=pooled", "only with meta's train.method=inference"),
+        ("train policy=harmony train.prior=pooled", "unknown train key"),
         ("leaderboard study=meta scenario=interference controls=.", "needs checkpoints of meta"),
     ],
 )

@@ -16,14 +16,15 @@ import numpy as np
 from ..backend.digests import PREFIX
 from ..errors import InputError
 from ..io.folders import check_new
+from ..io.migrations import migrate_resume
 from ..io.tensors import Arrays, read_tensors
 from ..io.versioned import DamagedError
 from ..report.progress import log
 from ..scenario.conf_files import flattened
 from ..scenario.provenance import differing_setting, versions
-from .checkpoints import CHECKPOINT_FILE, OWN_POLICY, WEIGHTS_VERSION
+from .checkpoints import CHECKPOINT_FILE, OWN_POLICY, read_weights
 
-RESUME_VERSION = 1
+RESUME_VERSION = 2
 RESUME_FILE = "resume.safetensors"
 Header = dict[str, Any]
 
@@ -36,23 +37,14 @@ _UP_TO_THE_RELEASE = re.compile(
 
 
 def read_resume(folder: Path) -> tuple[Header, Arrays]:
-    return read_tensors(folder / RESUME_FILE, "resume", RESUME_VERSION, "config", "progress")
+    stored = read_tensors(folder / RESUME_FILE, "resume", RESUME_VERSION, "config", "progress")
+    return migrate_resume(*stored)
 
 
 def is_from_other_code(header: Header) -> bool:
     """Tells whether this package has changed since it wrote a file."""
     digests = (each.get("sched_jax_digest") for each in (header.get("versions", {}), versions()))
     return len(set(digests)) > 1
-
-
-def inherited_keys(folder: Path) -> dict[str, Any]:
-    """Gives the `train.` keys of a run that other code began, and otherwise none."""
-    if (folder / RESUME_FILE).exists():
-        with suppress(DamagedError):
-            header = read_resume(folder)[0]
-            if is_from_other_code(header) or header["progress"].get("is_inherited"):
-                return dict(header["config"]["train"])
-    return {}
 
 
 def is_finished(folder: Path, config: dict[str, Any], given: Collection[str] = ()) -> bool:
@@ -64,11 +56,9 @@ def is_finished(folder: Path, config: dict[str, Any], given: Collection[str] = (
     kept, saved = _checkpoint_header(folder), _resume_header(folder)
     if kept is None or (saved is not None and not is_from_other_code(saved)):
         return False
-    if saved is None and "start" in config:  # released adaptations did not record their start
-        kept["config"].setdefault("start", config["start"])
     if any(_difference(header, config, given) for header in (kept, saved or kept)):
         return False
-    # A placer's checkpoint has no curve of its own, and is written only at the end.
+    # A checkpoint without a curve, such as an adapted one, is written only at the end.
     if "curve" in kept and kept["curve"][-1]["episodes"] < config["train"]["episodes"]:
         return False
     by_whom = " by another version of sched_jax" if is_from_other_code(kept) else ""
@@ -104,9 +94,7 @@ def _resume_header(folder: Path) -> Header | None:
 def _checkpoint_header(folder: Path) -> Header | None:
     path = folder / CHECKPOINT_FILE
     with suppress(DamagedError):
-        return (
-            read_tensors(path, "weights", WEIGHTS_VERSION, "config")[0] if path.exists() else None
-        )
+        return read_weights(path, "config")[0] if path.exists() else None
     return None
 
 
@@ -137,11 +125,10 @@ def _is_alike(old: Any, new: Any) -> bool:
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens a config, and adds what tells runs apart by being absent."""
     policies = config.get("policies", {})
-    name = next(iter(policies), None)
     return {
-        "policy": name,
-        "policy.space": policies.get("dars", {}).get("space", "terms"),
-        **{key: config.get(key) for key in ("start", "read")},
+        "policy": next(iter(policies), None),
+        "policy.space": policies.get("dars", {}).get("space"),
+        "read": config.get("read"),
         **flattened(config),
         **{key: bool(config.get(key)) for key in ("shift", "failures", "tenants", "effects")},
     }

@@ -7,15 +7,14 @@ import pandas as pd
 import pytest
 from paths import STORED
 from test_own_network import SOURCE
-from test_trainers import TRAINERS, Unlucky, train
 
-from sched_jax.learn import resuming
-from sched_jax.learn.train import Driver
+from sched_jax.io.migrations import migrate_resume
+from sched_jax.learn import resume
+from sched_jax.learn.driver import Driver
 
-DARS = "policy=dars workload.jobs=16 cluster.nodes=8 replicas=32 train.episodes=128"
-DARS += " train.clone_updates=200 train.rate=0.02 train.window=16 train.validations=1"
-META = "policy=meta scenario=interference replicas=8 train.samples=16 train.method=reptile"
-META += " train.episodes=256 train.tasks=2 train.validations=1"
+DARS = "policy=dars policy.space=terms workload.jobs=16 cluster.nodes=8 replicas=32"
+DARS += " train.episodes=128 train.rate=0.02 train.window=16 train.validations=1"
+META = "policy=meta scenario=interference replicas=54"
 OWN = "policy._target_=sizer.py:sizer workload.jobs=32 replicas=16 seed=1 train.episodes=48"
 OWN += " train.window=32 train.validations=3 train.teacher=optimus"
 
@@ -24,7 +23,9 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("stored", "keys"), [("dars_v1", DARS), ("meta_v1", META)])
+@pytest.mark.parametrize(
+    ("stored", "keys"), [("dars_v1", DARS), ("dars_v2", DARS), ("meta_belief_v1", META)]
+)
 def test_a_finished_run_gives_its_checkpoint(stored, keys, command, tmp_path):
     shutil.copytree(STORED / stored, tmp_path / "old")
     status, _, err = command("train", *keys.split(), "out=old")
@@ -41,6 +42,7 @@ def test_a_finished_run_gives_its_checkpoint(stored, keys, command, tmp_path):
         ("train.window=32", "train.window, which was 16"),
         ("train.episodes=64", "train.episodes, which was 128"),
         ("failures.rate=1", "failures"),
+        (f"policy.checkpoint={STORED}/dars_v1/checkpoint.safetensors", "policies.dars.params"),
     ],
 )
 def test_it_does_not_pass_for_another_run(change, named, command, tmp_path):
@@ -54,7 +56,7 @@ def test_it_does_not_pass_for_another_run(change, named, command, tmp_path):
 def test_a_killed_run_goes_on_from_its_weights_and_episodes(command, tmp_path, monkeypatch):
     shutil.copytree(STORED / "own_killed_v1", tmp_path / "old")
     (tmp_path / "sizer.py").write_text(SOURCE)
-    starts, stored = [], resuming.read_resume(tmp_path / "old")[1]
+    starts, stored = [], resume.read_resume(tmp_path / "old")[1]
 
     def noting(self, state, key, done, iterate=Driver.iterate):
         starts.append(state.params["params"]["layers_0"]["kernel"])
@@ -69,12 +71,8 @@ def test_a_killed_run_goes_on_from_its_weights_and_episodes(command, tmp_path, m
     assert status == 0 and "another version" not in err and len(starts) == 2
 
 
-def test_another_release_s_optimiser_and_losses_are_not_relied_on(tmp_path, monkeypatch):
-    published = []
-    with pytest.raises(KeyboardInterrupt):
-        train(Unlucky(TRAINERS["evolve"], 0.3), tmp_path, published, lambda gain: -9 - gain)
-    monkeypatch.setattr(resuming, "versions", lambda: {"sched_jax_digest": "later"})
-    before = published[-1]
-    curve, arrays = train(TRAINERS["ppo"], tmp_path, published, lambda gain: -gain)
-    assert len(curve) == 5 and published[2] == before < published[-1]
-    assert all(np.isfinite(array).all() for array in arrays.values())
+def test_the_networks_in_a_placer_s_resume_file_of_version_1_are_found():
+    names = ["0/params/network/head", "0/params/findings/0/key_data", "0/optimiser/mu/head"]
+    header = {"format_version": 1, "config": {"policies": {"harmony": {}}}}
+    _, arrays = migrate_resume(header, dict.fromkeys([*names, "1/network/head"], np.ones(1)))
+    assert list(arrays) == ["0/params/head", "0/optimiser/mu/head", "1/head"]
