@@ -32,7 +32,8 @@ SCENARIOS = {
     "servers": {"name": "parameter_server", "physics": {"round": None}},
     "effects": {
         "cluster": CLUSTER,
-        "workload": {"deadline_share": 0.7, "limit_accuracy": 0.5},
+        "workload": {"deadline_share": 0.7, "limit_accuracy": 0.5}
+        | {"partition_share": 0.6, "node_count_share": 0.4, "exclusive_share": 0.2},
         "failures": {"rate": 4000, "repair": 600, "checkpoint_interval": 300, "save_seconds": 5},
         "tenants": {"shares": [0.6, 0.4], "quotas": [64, 48]},
         "energy": {"measure": True},

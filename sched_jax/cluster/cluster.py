@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -75,6 +77,9 @@ class Cluster(PyTreeNode):
     is_real: Bool[Array, " nodes"] | None = None
     # The sets of nodes to which jobs are limited, for `Request.nodes`. The first has every node.
     node_sets: Bool[Array, "sets nodes"] | None = None
+    is_subset: Bool[Array, "sets sets"] | None = None  # whether the row's set is in the column's
+    # Quotas may show a policy all the nodes, of whose GPUs it may use only so many.
+    gpu_limit: Int[Array, ""] | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -89,7 +94,8 @@ class Cluster(PyTreeNode):
         """The number of GPUs: an int, or a traced number if the cluster is padded."""
         if self.is_real is None:
             return len(self.fewest_nodes) - 1
-        return jnp.sum(self.has_gpu, dtype=jnp.int32)
+        gpus = jnp.sum(self.has_gpu, dtype=jnp.int32)
+        return gpus if self.gpu_limit is None else jnp.minimum(gpus, self.gpu_limit)
 
     @property
     def node_size(self) -> Any:
@@ -103,6 +109,11 @@ class Cluster(PyTreeNode):
         # With this mask, the cluster counts its GPUs rather than reading an array's length.
         is_real = jnp.ones(self.num_nodes, bool) if self.is_real is None else self.is_real
         return self.replace(has_gpu=has_gpu, is_real=is_real)
+
+    def with_node_sets(self, sets: Bool[np.ndarray, "sets nodes"]) -> "Cluster":
+        """Gives the cluster whose jobs may be limited to these sets. It runs on the host."""
+        is_subset = sets.astype(np.float32) @ (~sets).T.astype(np.float32) == 0
+        return self.replace(node_sets=jax.device_put(sets), is_subset=jax.device_put(is_subset))
 
     def best_case(
         self, gpus: Int[Array, "*shape"]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from ..errors import InputError
+from .layout import NodeLabels
 
 _SLACK = 0.1  # whole nodes may miss by this share of the change, and of what is left
 _MOST_POOLS_NOTED = 12
@@ -24,12 +25,22 @@ def scaled(
     gpus: Int[np.ndarray, " nodes"],
     types: Sequence[str],
     partitions: Mapping[str, Bool[np.ndarray, " nodes"]],
+    labels: NodeLabels,
     scale: float,
 ) -> Scaled:
-    """Scales the GPUs of each type and partition, and the nodes that have no GPUs."""
+    """Scales the GPUs of each type and partition, and the nodes that have no GPUs.
+
+    A feature may be on too few nodes to scale alone, so each keeps its share as nearly as it can.
+    """
     groups = defaultdict[tuple[object, ...], list[int]](list)
-    for node, key in enumerate(zip(gpus > 0, types, *partitions.values(), strict=True)):
+    keys = zip(gpus > 0, types, *partitions.values(), *labels.gpu_names.values(), strict=True)
+    for node, key in enumerate(keys):
         groups[key].append(node)
+    if labels.features:  # copies are spread evenly over each list
+        commonest_last = sorted(labels.features.values(), key=np.sum)
+        place = np.argsort(np.lexsort(commonest_last))
+        for nodes in groups.values():
+            nodes.sort(key=place.__getitem__)
     copies: list[tuple[int, int]] = []
     owed = defaultdict[object, float](float)  # what rounding has left over, by type
     for (has_gpus, kind, *_), nodes in groups.items():

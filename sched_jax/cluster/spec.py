@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from ..errors import InputError, as_tuple, check_count, check_number
 from .cluster import Cluster, Topology
-from .layout import Layout
+from .layout import Layout, NodeLabels
 from .scaling import Scaled, scaled
 
 BYTES_PER_GIGABIT = 1e9 / 8
@@ -103,7 +103,8 @@ class ClusterSpec:
         if self.layout is not None and self.layout.measured_gbps is not None:
             raise InputError("cluster.scale cannot change a cluster whose bandwidths were measured")
         partitions = {} if self.layout is None else self.layout.partitions
-        return scaled(self._gpus(), self._type_names(), partitions, self.scale)
+        labels = NodeLabels() if self.layout is None else self.layout.labels
+        return scaled(self._gpus(), self._type_names(), partitions, labels, self.scale)
 
     def _gpus(self) -> Int[np.ndarray, " nodes"]:
         sizes = self._by_node("gpus_per_node")

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 from ..backend.lanes import Flag, select, when, while_any
 from ..backend.pytree import PyTreeNode
 from ..errors import InputError
-from ..placement.place import place
+from ..policies.grant import Grant
 from ..policies.queue import Queue
 from ..policies.tasks import Shares, hand_out
 from ..scenario.presets import Scenario
@@ -68,8 +68,8 @@ class _Acting(Policy):
 
             decision = hand_out(observation, pair_score, "topology")
             return queue, decision.replace(wake_after=wake_after)
-        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
-        return queue, Decision(place(observation, gpus, "topology"), wake_after=wake_after)
+        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus)
+        return queue, Decision(grant.placed(observation, "topology"), wake_after=wake_after)
 
 
 class Env(PyTreeNode):

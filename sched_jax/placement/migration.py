@@ -13,6 +13,7 @@ from ..backend.rows import first_best, first_true, gather, get_row, set_row, sta
 from ..backend.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Observation
 from .forecast import Demands, Forecast
+from .limits import Limits
 
 Allocation = Int[Array, "nodes bays"]
 # Takes an allocation and its jobs' GPU counts, and places the marked jobs afresh.
@@ -124,6 +125,8 @@ def _in_the_way(
     by_type = segment_reduce("add", own, cluster.gpu_type, len(cluster.gpu_types))
     of_type = cluster.gpu_type == first_true(by_type == by_type.max())
     in_rack = segment_reduce("add", at_hand * of_type, cluster.rack, cluster.num_racks)
+    if observation.request.nodes is not None:
+        size *= Limits.of(observation, slot).of_use(gpus)
     scores = (of_type.astype(jnp.int32), gather(in_rack, cluster.rack), -cluster.rack, at_hand)
 
     def add_node(carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -8,30 +8,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from ..backend.lanes import is_serial, when
+from ..backend.lanes import is_serial, select, when
 from ..backend.rows import first_true, gather, get_row, set_row
-from ..backend.segments import segment_reduce
 from ..errors import check_count
 from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
+from .admission import Plan, admit_counts
+from .holdings import held_type, take_idle
+from .limits import Limits
 from .migration import MAX_MIGRATIONS, migrate
 from .placers import ModelPlacer, NamedPlacer, Need, NextNode, PartialPlacer, of_type
 from .pods import take_by_pods
 from .side_by_side import place_in_one_loop
 
 _LAST = 2**31 - 2  # after every job's rank
-
-
-def take_idle(holder: Array, exists: Array | bool, counts: Array, slot: Int[Array, ""]) -> Array:
-    """Gives `slot` the first `counts` idle places in one node's row, or in every node's."""
-    idle = exists & (holder == IDLE)
-    return jnp.where(idle & (jnp.cumsum(idle, axis=-1) <= counts[..., None]), slot, holder)
-
-
-def held_type(observation: Observation) -> Int[Array, " slots"]:
-    """Returns the type of each job's GPUs, assuming that the job holds only one type."""
-    kind = jnp.repeat(observation.cluster.gpu_type, observation.gpu_job.shape[1])
-    return segment_reduce("max", kind, observation.gpu_job.ravel(), observation.num_slots)
 
 
 def place(
@@ -48,6 +38,10 @@ def place(
     A job whose count is unchanged keeps its GPUs. The others are placed afresh, largest first and
     then by arrival.
 
+    Where jobs may run only on some nodes, each is kept to its own. Those that run are served
+    first, and the others by arrival. A job for which too few are free gets as many GPUs as fit, if
+    its range allows that, and otherwise waits.
+
     Args:
         observation: What the policy was shown.
         gpus: The number of GPUs for each slot. If they add up to more than the cluster has, the
@@ -63,15 +57,36 @@ def place(
         The `gpu_job` of a `Decision`: the slot that holds each GPU, or -1, by node.
     """
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
+    moving = (migrations, migration_cost)
+    if observation.request.nodes is None:
+        return place_admitted(observation, gpus, placer, gpu_type, None, *moving)
+    plan = admit_counts(observation, gpus, gpu_type)
+    gpu_job = place_admitted(observation, plan.gpus, placer, plan.gpu_type, plan, *moving)
+    fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.has_gpu.sum()
+    return jnp.where(fits, gpu_job, OVERCOMMITTED)
+
+
+def place_admitted(
+    observation: Observation,
+    gpus: Int[Array, " slots"],
+    placer: str | NamedPlacer | ModelPlacer,
+    gpu_type: Int[Array, " slots"] | None,
+    plan: Plan | None,
+    migrations: int,
+    migration_cost: float,
+) -> Int[Array, "nodes bays"]:
+    """Is `place` for counts that fit. If jobs have `request.nodes`, the `plan` proves that."""
     if isinstance(placer, ModelPlacer):
         placer = placer.for_decision(observation, gpus)
 
     def arrange(gpu_job: Array, held: Array, changed: Array) -> Array:
         seen = observation.replace(gpu_job=gpu_job, gpus=held)
-        if is_serial() or isinstance(placer, ModelPlacer) or seen.cluster.is_fleet:
+        is_plain = not isinstance(placer, ModelPlacer) and not seen.cluster.is_fleet
+        if is_serial() or not is_plain or plan is not None:
             take = functools.partial(_take, observation, placer, gpu_type)
             remember = placer.remember if isinstance(placer, ModelPlacer) else lambda *_: None
-            return rearrange(seen, gpus, changed, take, remember)
+            return rearrange(seen, gpus, changed, take, remember, plan)
+        assert not isinstance(placer, ModelPlacer)
         return place_in_one_loop(seen, gpus, changed, NamedPlacer.named(placer), gpu_type)
 
     changed = gpus != observation.gpus
@@ -109,7 +124,8 @@ def _take(
         return when(applies, by_model, plainly)
     if isinstance(placer, ModelPlacer):
         return by_model()
-    if observation.cluster.is_fleet and observation.cluster.topology.measured is None:
+    cluster = observation.cluster
+    if cluster.is_fleet and cluster.topology.measured is None and cluster.node_sets is None:
         return take_by_pods(observation, need, by_rule, gpu_type)
     return by_rule(observation, need)
 
@@ -122,6 +138,9 @@ def take_nodes(
 ) -> Need:
     """Gives one job its GPUs, from one node after another."""
     has_gpu = observation.cluster.has_gpu
+    if observation.request.nodes is not None:
+        limits = Limits.of(observation, need.slot)
+        next_node, gpu_type = _within(observation, limits, need, next_node, gpu_type), None
 
     def take_from_node(need: Need) -> Need:
         node, most = next_node(of_type(observation, need, gpu_type))
@@ -136,7 +155,34 @@ def take_nodes(
             gpu_job=set_row(need.gpu_job, node, bays),
         )
 
-    return lax.while_loop(lambda need: need.gpus > 0, take_from_node, need)
+    need = lax.while_loop(lambda need: need.gpus > 0, take_from_node, need)
+    if observation.request.nodes is None:
+        return need
+    return need.replace(free=need.free + need.taken - limits.claimed(need.taken))
+
+
+def _within(
+    observation: Observation,
+    limits: Limits,
+    start: Need,
+    next_node: NextNode,
+    gpu_type: Int[Array, " slots"] | None,
+) -> NextNode:
+    """Shows a placer free GPUs only on the nodes that the job may take next."""
+    if gpu_type is not None:
+        typed = limits.only(observation.cluster.gpu_type == get_row(gpu_type, start.slot))
+        limits = select(typed.fits(start.free, start.gpus), typed, limits)
+    usable = limits.first_fit(start.free, start.gpus)
+    # A placer that spreads would put such a job on too many nodes.
+    takes_all = (limits.request.count > 0) | limits.request.exclusive
+
+    def next_own_node(need: Need) -> tuple[Array, Array]:
+        offers = limits.offers(usable, need.taken, need.gpus)
+        node, most = next_node(need.replace(free=jnp.where(offers > 0, need.free, 0)))
+        offered = get_row(offers, node) * (node >= 0) * (node < len(offers))
+        return node, jnp.where(takes_all, offered, jnp.minimum(most, offered))
+
+    return next_own_node
 
 
 def rearrange(
@@ -145,8 +191,12 @@ def rearrange(
     changed: Bool[Array, " slots"],
     take: Callable[[Need], Need],
     remember: Callable[[Any, Array], Any] = lambda memory, gpu_job: None,
+    plan: Plan | None = None,
 ) -> Int[Array, "nodes bays"]:
-    """Places afresh the jobs that have `changed`, among which are all whose GPU count does."""
+    """Places afresh the jobs that have `changed`, among which are all whose GPU count does.
+
+    If that leaves some job no room on its own nodes, the jobs go where the `plan` has them.
+    """
     Carry = tuple[Array, Array, Array, Array, Any]
 
     def place_next(carry: Carry) -> Carry:
@@ -174,6 +224,9 @@ def rearrange(
         pending = jnp.where(changed, gpus, 0)
         carry = (gpu_job, free, pending, jnp.where(fits, pending.max(), 0), remember(None, gpu_job))
         gpu_job, *_ = lax.while_loop(lambda carry: carry[3] > 0, place_next, carry)
+        if plan is not None:
+            are_placed = jnp.sum(gpu_job >= 0) == gpus.sum()
+            return jnp.where(are_placed & ~jnp.asarray(plan.is_final), gpu_job, plan.gpu_job)
         if observation.cluster.is_fleet:  # one mark is enough, and spares a pass
             return set_row(gpu_job, jnp.int32(0), jnp.where(fits, gpu_job[0], OVERCOMMITTED))
         return jnp.where(fits, gpu_job, OVERCOMMITTED)

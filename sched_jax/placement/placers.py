@@ -156,6 +156,21 @@ class ModelPlacer(PyTreeNode):
         raise NotImplementedError
 
 
+class Following(ModelPlacer):
+    """Takes first the nodes that a job has in an allocation which may break its limits."""
+
+    wish: Int[Array, "nodes bays"]
+
+    def for_job(self, observation: Observation, start: Need) -> NextNode:
+        wished = jnp.sum(self.wish == start.slot, axis=1, dtype=jnp.int32)
+
+        def next_node(need: Need) -> tuple[Array, Array]:
+            scores = (jnp.minimum(wished, need.free), best_fit(need.free, need.gpus))
+            return first_best(need.free > 0, *scores), need.gpus
+
+        return next_node
+
+
 class PartialPlacer(ModelPlacer):
     """A placer that knows of interference, and leaves the jobs that have none to a plain placer."""
 

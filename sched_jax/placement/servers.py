@@ -9,7 +9,7 @@ from ..backend.pytree import PyTreeNode
 from ..backend.rows import first_best, gather, get_row, set_row
 from ..sim.checks import spare_resources
 from ..sim.interface import IDLE, Decision, Observation
-from .place import take_idle
+from .holdings import take_idle
 from .placers import NamedPlacer
 
 

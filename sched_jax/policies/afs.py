@@ -6,7 +6,8 @@ from jax import Array, lax
 from ..backend.lanes import select
 from ..backend.rows import first_true, get_row, greatest, set_row
 from ..sim.interface import Observation
-from .base import Elastic, Grant, knob
+from .base import Elastic, knob
+from .grant import Grant
 from .greedy import speed_on
 from .knapsack import sizes_and_speeds
 from .queue import Queue
@@ -68,4 +69,4 @@ class Afs(Elastic):
         )
         start = (spare, winner(claims), fewest, claims)
         gpus = lax.while_loop(lambda carry: (carry[0] > 0) & (carry[1] >= 0), award, start)[2]
-        return queue, Grant(gpus)
+        return queue, Grant(gpus, queue=queue)

@@ -12,7 +12,7 @@ from ..backend.lanes import select
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import first_best, gather, get_row, greatest, least, set_row
 from ..backend.segments import segment_reduce
-from ..placement.place import take_idle
+from ..placement.holdings import take_idle
 
 # Slurm tries a job after batches of ends. The first batch reaches this far past the first end, on
 # average, plus a window that doubles from one batch to the next.

@@ -1,20 +1,18 @@
 """What the built-in policies share: knobs, a placer and a queue."""
 
-import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from ..backend.pytree import PyTreeNode
 from ..placement.migration import MAX_MIGRATIONS
-from ..placement.place import place
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..workload.mapping import MAPPERS
+from .by_node_sets import within_node_sets
+from .grant import Grant
 from .queue import Queue
 
 UNLIMITED = 1e6  # as a multiple of a count of GPUs
@@ -44,14 +42,6 @@ def mapper_knob() -> Any:
     return static_knob("heavy_edge", choices=tuple(MAPPERS))
 
 
-class Grant(PyTreeNode):
-    """How many GPUs each job gets, before a placer says which."""
-
-    gpus: Int[Array, " slots"]
-    gpu_type: Int[Array, " slots"] | None = None
-    wake_after: Float[Array, ""] | float = math.inf
-
-
 class Heuristic(Policy):
     """A policy that chooses each job's GPU count, and leaves the rest to its placer."""
 
@@ -60,6 +50,8 @@ class Heuristic(Policy):
     mapper: str = mapper_knob()
     migrations: int = static_knob(0, 0, 2, high=MAX_MIGRATIONS)  # jobs to try to move in a decision
     migration_cost: float = knob(60.0, 20.0, 60.0, 180.0, follows="pause")  # seconds
+    # Whether `allot` shares out a count of GPUs, and knows nothing of the nodes that jobs may use.
+    counts_only: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):
@@ -75,17 +67,25 @@ class Heuristic(Policy):
         """Gives the new memory and the counts, or a whole decision if jobs have servers."""
         raise NotImplementedError
 
+    def admitted(self, memory: Any, observation: Observation) -> tuple[Any, Grant | Decision]:
+        """Is `allot`, with counts that are cut to fit where jobs may run only on some nodes."""
+        request, allot = observation.request, cast(Any, self.allot)
+        if request.nodes is None:
+            return self.allot(memory, observation)
+        fewest, most = request.sizes(self.services().resizes)
+        if self.counts_only:
+            memory, grant = within_node_sets(allot, memory, observation, most)
+        else:
+            memory, grant = allot(memory, observation)
+        return memory, grant.admitted(observation, fewest)
+
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Any, Decision]:
-        memory, grant = self.allot(memory, observation)
+        memory, grant = self.admitted(memory, observation)
         if isinstance(grant, Decision):
             return memory, grant
-        moving: dict[str, Any] = {
-            "migrations": self.migrations,
-            "migration_cost": self.migration_cost,
-        }
-        gpu_job = place(observation, grant.gpus, self.placer, grant.gpu_type, **moving)
+        gpu_job = grant.placed(observation, self.placer, self.migrations, self.migration_cost)
         return memory, Decision(gpu_job, wake_after=grant.wake_after)
 
 
@@ -93,6 +93,7 @@ class Elastic(Heuristic):
     """The base class of heuristics that choose how many GPUs each job gets."""
 
     adapt_batch: bool = static_knob(True)
+    counts_only: ClassVar[bool] = True
 
     def services(self) -> Services:
         return super().services().replace(adapt_batch=self.adapt_batch, resizes=True)

@@ -5,7 +5,8 @@ from jax import Array
 
 from ..backend.rows import gather
 from ..sim.interface import Decision, Observation, Services
-from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
+from .base import UNLIMITED, Elastic, by_arrival, knob
+from .grant import Grant
 from .greedy import grow_by_gain
 from .queue import Queue
 from .tasks import Shares, hand_out

@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from ..backend.rows import first_best, get_row, set_row
 from ..sim.interface import Observation, Services
-from .base import Grant, Heuristic
+from .base import Heuristic
+from .easy_by_nodes import backfilled
+from .grant import Grant
 from .queue import Queue
 
 
@@ -21,6 +24,9 @@ class Easy(Heuristic):
     def allot(
         self, memory: tuple[Queue, Queue], observation: Observation
     ) -> tuple[tuple[Queue, Queue], Grant]:
+        if observation.request.nodes is not None:
+            plan = backfilled(observation, _time_left(observation))
+            return memory, Grant(plan.gpus, plan=plan)
         wanted, rank = observation.request.gpus, observation.arrival_rank
         waiting = observation.present & (observation.gpus == 0)
         queue = memory[0].sorted(waiting, jnp.zeros_like(observation.age), rank)
@@ -28,8 +34,7 @@ class Easy(Heuristic):
         free = observation.cluster.num_gpus - gpus.sum()
         head_needs = get_row(wanted, first_best(waiting & (gpus == 0), -rank))
 
-        speed = jnp.where(observation.speed > 0, observation.speed, 1)
-        time_left = observation.pause_left + observation.remaining / speed
+        time_left = _time_left(observation)
         ending = memory[1].sorted(gpus > 0, time_left, rank)
 
         def release(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -53,3 +58,8 @@ class Easy(Heuristic):
 
         gpus, _, _ = lax.fori_loop(0, queue.length, backfill, (gpus, free, available - head_needs))
         return (queue, ending), Grant(gpus)
+
+
+def _time_left(observation: Observation) -> Float[Array, " slots"]:
+    speed = jnp.where(observation.speed > 0, observation.speed, 1)
+    return observation.pause_left + observation.remaining / speed

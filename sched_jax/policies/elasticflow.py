@@ -7,7 +7,8 @@ from jaxtyping import Int
 from ..backend.lanes import Flag, while_any
 from ..backend.rows import first_best
 from ..sim.interface import Observation
-from .base import Elastic, Grant, knob
+from .base import Elastic, knob
+from .grant import Grant
 from .greedy import speed_on
 from .knapsack import work_left
 from .queue import Queue
@@ -50,7 +51,7 @@ class ElasticFlow(Elastic):
         gpus = queue.fill(jnp.where(share > 0, share, request.min_gpus), total)
         if observation.scaling.shape[1] > 1:
             gpus = self._grown(observation, gpus)
-        return queue, Grant(gpus)
+        return queue, Grant(gpus, queue=queue)
 
     def _grown(self, seen: Observation, gpus: Int[Array, " slots"]) -> Int[Array, " slots"]:
         slots = jnp.arange(seen.num_slots)

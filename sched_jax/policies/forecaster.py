@@ -10,13 +10,14 @@ from ..backend.segments import segment_reduce
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
 from ..placement.by_forecast import ByForecast
 from ..placement.forecast import forecast, pace_of, slowness_by_type
+from ..placement.holdings import held_type
 from ..placement.migration import MAX_MIGRATIONS
-from ..placement.place import held_type
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Observation, Services
 from ..sim.sharing import bandwidth_beside
-from .base import Elastic, Grant, knob, static_knob
-from .knapsack import Offer, choose, is_regular, pools, sizes_and_speeds, work_left
+from .base import Elastic, knob, static_knob
+from .grant import Grant
+from .knapsack import Offer, choose, is_regular, on_own_types, pools, sizes_and_speeds, work_left
 from .queue import Queue
 
 
@@ -72,8 +73,8 @@ class Forecaster(Elastic):
                 gpus[0], jnp.where(usable, weight * jnp.maximum(worth, 1e-6), -jnp.inf), 0.0
             )
 
-        choice = choose(queue, offer, *pools(observation))
-        return queue, Grant(choice.gpus, choice.gpu_type)
+        choice = choose(queue, on_own_types(observation, offer), *pools(observation))
+        return queue, Grant(choice.gpus, choice.gpu_type, queue=queue)
 
 
 def _most_in_a_rack(observation: Observation) -> Int[Array, " types"]:

@@ -1,5 +1,7 @@
 """Gavel's max-min fairness over GPU types (Narayanan et al., OSDI 2020)."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -7,10 +9,11 @@ from jaxtyping import Float
 from ..backend.lanes import select
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import get_row, greatest, least, stable_mean
-from ..placement.place import held_type
+from ..placement.holdings import held_type
 from ..sim.interface import Observation, Services
-from .base import Grant, Heuristic, by_arrival, knob, static_knob
-from .knapsack import Offer, choose, pools
+from .base import Heuristic, by_arrival, knob, static_knob
+from .grant import Grant
+from .knapsack import Offer, choose, on_own_types, pools
 from .queue import Queue
 
 _FAIRNESS = 8.0  # alpha-fairness tends to max-min as this grows
@@ -43,6 +46,7 @@ class Gavel(Heuristic):
     objective: str = static_knob("max_min", choices=("max_min", "finish_time"))
     # The least seconds between two plans. A job that arrives meanwhile waits, even for idle GPUs.
     replan: float = knob(0.0)
+    counts_only: ClassVar[bool] = True
 
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=True)
@@ -82,7 +86,7 @@ class Gavel(Heuristic):
             return Offer(get_row(wanted, slot), values[:, None], 0.0)
 
         queue = by_arrival(memory.queue, observation)
-        choice = choose(queue, offer, capacity, prices)
+        choice = choose(queue, on_own_types(observation, offer), capacity, prices)
         current = _on_type(throughput, choice.gpus, choice.gpu_type)
         wanting = jnp.any(present & (current < throughput.max(axis=1) * (1 - 1e-6)))
         grant = Grant(

@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import gather, get_row, least, set_row
 from ..sim.interface import Observation
-from .base import Grant, Heuristic, knob
+from .base import Heuristic, knob
+from .grant import Grant
 from .history import Glance, Job
 from .queue import Queue
 
@@ -61,10 +62,11 @@ class Gittins(Heuristic):
         bins = _bin(observation.gpu_time / scale)
         order = -gather(indices, bins) * (1 + self.keep_bonus * (observation.gpus > 0))
         queue = memory.queue.sorted(observation.present, order, observation.arrival_rank)
-        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
+        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus)
+        gpus = grant.gpus
 
         to_next_bin = scale * gather(_EDGES, bins + 1) - observation.gpu_time
         matters = (gpus > 0) & (to_next_bin > 0) & jnp.any(observation.present & (gpus == 0))
         wake_after = least(jnp.where(matters, to_next_bin / jnp.maximum(gpus, 1), jnp.inf))
-        grant = Grant(gpus, wake_after=wake_after)
+        grant = grant.replace(wake_after=wake_after)
         return Seen(queue, Glance.of(observation), ended, indices), grant

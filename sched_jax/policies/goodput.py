@@ -6,11 +6,12 @@ from jaxtyping import Bool, Float, Int
 
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import gather, get_row, least
-from ..placement.place import held_type
+from ..placement.holdings import held_type
 from ..sim.interface import Observation, Services
-from .base import UNLIMITED, Elastic, Grant, by_arrival, knob
+from .base import UNLIMITED, Elastic, by_arrival, knob
+from .grant import Grant
 from .greedy import speed_on
-from .knapsack import Choice, Offer, choose, is_regular, pools, sizes_and_speeds
+from .knapsack import Choice, Offer, choose, is_regular, on_own_types, pools, sizes_and_speeds
 from .queue import Queue
 
 _LEAST_SPEEDUP = 1e-3  # added to each, so that an idle job costs much but not everything
@@ -130,5 +131,5 @@ class Sia(Goodput):
             values = self._value(goodput * jnp.where(free_to_go, 1, cut), usable)
             return Offer(gpus[0], values, -self.idle_penalty)
 
-        choice = choose(queue, offer, capacity, prices)
+        choice = choose(queue, on_own_types(seen, offer), capacity, prices)
         return choice, choice.gpu_type

@@ -78,6 +78,25 @@ def pools(observation: Observation) -> tuple[Int[Array, " types"], Float[Array, 
     return segment_reduce("add", gpus, cluster.gpu_type, len(cluster.gpu_types)), prices
 
 
+def on_own_types(observation: Observation, offer_fn: OfferFn) -> OfferFn:
+    """Rules out the sizes of each GPU type that are more than a job's own nodes have."""
+    cluster, nodes = observation.cluster, observation.request.nodes
+    if nodes is None or cluster.node_sets is None:
+        return offer_fn
+    gpus = cluster.node_sets * cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
+    kinds = range(len(cluster.gpu_types))
+    by_set = jnp.stack([jnp.sum(gpus * (cluster.gpu_type == kind), axis=1) for kind in kinds], 1)
+
+    def own_offer(position: Array, slot: Array) -> Offer:
+        offer, most = (
+            offer_fn(position, slot),
+            gather(by_set, get_row(nodes.sets, slot)).max(axis=0),
+        )
+        return offer.replace(values=jnp.where(offer.gpus <= most[:, None], offer.values, -jnp.inf))
+
+    return own_offer
+
+
 def choose(
     queue: Queue,
     offer_fn: OfferFn,

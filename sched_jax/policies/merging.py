@@ -17,7 +17,8 @@ from jaxtyping import PRNGKeyArray
 from ..backend.pytree import PyTreeNode
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.state import World
-from .base import Grant, Heuristic
+from .base import Heuristic
+from .grant import Grant
 
 _FEWEST, _MOST = 3, 8  # kinds of policy in a program, however many cores could compile others
 
@@ -54,7 +55,7 @@ class _OnePlacer(Heuristic):
         is_typed = any(policy.services().one_gpu_type for policy in self.members.policies)
 
         def allot(policy: Heuristic, own: Any) -> Any:
-            own, grant = policy.allot(own, observation)
+            own, grant = policy.admitted(own, observation)
             if is_typed and isinstance(grant, Grant) and grant.gpu_type is None:
                 grant = grant.replace(gpu_type=jnp.full_like(grant.gpus, -1))
             return own, grant

@@ -10,8 +10,9 @@ from jaxtyping import Float
 from ..backend.option import Option
 from ..errors import PolicyError
 from ..sim.interface import Observation, Services
-from .base import Grant, Heuristic, knob
+from .base import Heuristic, knob
 from .constants import OpenRule
+from .grant import Grant
 from .queue import Queue
 
 
@@ -35,7 +36,7 @@ class Priority(Heuristic):
         rule: A pure JAX function from an `Observation` to one number for each slot. The lowest is
             served first, and ties go to the earlier arrival.
         preemptive: Whether a waiting job may displace a running one.
-        blocking: Whether a job that does not fit holds up the jobs behind it.
+        blocking: Whether a job that does not fit holds up those behind it, on its own nodes.
         placer: The rule that chooses nodes: a built-in placer's name, or a `Placer`.
         mapper: The name of the rule that assigns a pipeline job's stages to its GPUs.
         migrations, migration_cost: As for `place`.
@@ -61,7 +62,7 @@ class Priority(Heuristic):
             raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
         queue = memory.sorted(members, priority, observation.arrival_rank)
         free = observation.cluster.num_gpus - kept.sum()
-        gpus = kept + queue.fill(observation.request.gpus, free, blocking=self.blocking)
+        grant = Grant.in_order(observation, queue, free, kept=kept, blocking=self.blocking)
         # NaN cannot be sorted. Passing it on as the wake-up time makes the engine report it.
         wake_after = jnp.where(jnp.any(members & jnp.isnan(priority)), jnp.nan, jnp.inf)
-        return queue, Grant(gpus, wake_after=wake_after)
+        return queue, grant.replace(wake_after=wake_after)

@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import get_row, set_row, update_rows
 from ..sim.interface import Observation, Services
-from .base import Grant, Heuristic, knob
+from .base import Heuristic, knob
+from .grant import Grant
 from .history import Glance, Job
 from .queue import Queue
 
@@ -80,5 +81,7 @@ class Qssf(Heuristic):
         waiting = observation.present & (observation.gpus == 0)
         queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
         free = observation.free_gpus.sum()
-        gpus = observation.gpus + queue.fill(observation.request.gpus, free, blocking=self.blocking)
-        return PastJobs(queue, glance, records, priority), Grant(gpus)
+        grant = Grant.in_order(
+            observation, queue, free, kept=observation.gpus, blocking=self.blocking
+        )
+        return PastJobs(queue, glance, records, priority), grant

@@ -3,6 +3,9 @@
 The policy first decides on the whole cluster, and that decision stands unless it breaks a promise.
 If it does, the policy is asked again at the same instant: for each tenant whose GPUs must change,
 on a cluster of just that many, and then to place all the jobs that it chose.
+
+Where jobs may run only on some nodes, a count of GPUs does not say which borrowers are in the way.
+They then give back just the GPUs that the jobs within their quotas take.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from ..sim.interface import IDLE, Decision, Observation, Services
 from ..sim.state import INSTANT
 from .base import by_arrival
 from .queue import Queue
-from .views import counts_of, only, with_jobs, within
+from .views import counts_of, limited_to, only, with_jobs, within
 
 # Gives a policy's new memory and its decision.
 Ask = Callable[[Any, Observation], tuple[Any, Decision]]
@@ -63,6 +66,8 @@ class Quotas(PyTreeNode):
     ) -> tuple[Any, Rationing, Decision]:
         """Gives the memory of the policy's free decision, and a decision that keeps the quotas."""
         seen = seen.replace(cluster=seen.cluster.with_gpus(seen.cluster.has_gpu))
+        if seen.request.nodes is not None:
+            seen = seen.replace(cluster=seen.cluster.replace(gpu_limit=seen.cluster.num_gpus))
         case = _Case(self, services, seen, by_arrival(before.queue, seen))
         traced_once = jax.jit(lambda memory, view: _firm(*ask(memory, view)))
 
@@ -113,10 +118,11 @@ class _Case(PyTreeNode):
     @property
     def sizes(self) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
         """The fewest and the most GPUs that the policy gives each job."""
-        request = self.seen.request
-        return (
-            (request.min_gpus, request.max_gpus) if self.services.resizes else (request.gpus,) * 2
-        )
+        return self.seen.request.sizes(self.services.resizes)
+
+    @property
+    def has_node_limits(self) -> bool:
+        return self.seen.request.nodes is not None
 
     def by_tenant(self, values: Array) -> Int[Array, " tenants"]:
         return segment_reduce("add", values.astype(jnp.int32), self.tenant, len(self.quotas.gpus))
@@ -129,7 +135,10 @@ class _Case(PyTreeNode):
             shown = (self.tenant == talks.tenant) & (self.sizes[0] <= talks.allowance)
             keeps = self.queue.fill(seen.gpus * shown, talks.allowance) > 0
             most = jnp.minimum(seen.request.max_gpus, talks.allowance)
-            return within(with_jobs(again, shown, keeps, most), talks.allowance)
+            own = with_jobs(again, shown, keeps, most)
+            if self.has_node_limits:
+                return limited_to(own, talks.allowance, self._out_of_reach(talks))
+            return within(own, talks.allowance)
 
         def to_place() -> Observation:
             shown = talks.granted > 0
@@ -159,7 +168,8 @@ class _Case(PyTreeNode):
 
         def to_place() -> _Talks:
             placed = counts * is_allowed
-            waits = gather(talks.is_promised, self.tenant) & (talks.granted > 0) & (placed == 0)
+            waits = gather(talks.is_promised, self.tenant) & (talks.granted > 0)
+            waits &= placed < talks.granted if self.has_node_limits else placed == 0
             # Borrowers may hold a little of every node. Servers have needs that are not counted.
             reclaims = waits.any() & jnp.any(self.by_tenant(placed) > self.quotas.gpus)
             return talks.replace(
@@ -199,7 +209,7 @@ class _Case(PyTreeNode):
             decision=wish,
             granted=jnp.where(gather(all_fit, self.tenant), most, counts) * self.seen.present,
             is_promised=is_promised,
-            is_open=(is_promised & ~all_fit) | (used > quotas),
+            is_open=(is_promised & ~all_fit) | (is_over if self.has_node_limits else used > quotas),
             wished_wake=wish.wake_after,
         )
 
@@ -233,6 +243,12 @@ class _Case(PyTreeNode):
             talks.replace(question=jnp.int32(_TO_PLACE)),
         )
 
+    def _out_of_reach(self, talks: _Talks) -> Bool[Array, "nodes bays"]:
+        """Marks the GPUs that the policy wished to give other tenants, within their quotas."""
+        wish = talks.decision.gpu_job
+        is_safe = self._within_quotas(counts_of(wish, self.seen.num_slots))
+        return (wish >= 0) & gather(is_safe & (self.tenant != talks.tenant), wish)
+
     def _within_quotas(self, granted: Int[Array, " slots"]) -> Bool[Array, " slots"]:
         """Marks the jobs that borrow nothing, if each tenant's oldest take up its quota."""
 
@@ -248,6 +264,10 @@ class _Case(PyTreeNode):
         before = talks.decision
         is_borrowed = (before.gpu_job >= 0) & ~gather(view.present, before.gpu_job)
         is_taken = is_borrowed & (answer.gpu_job != IDLE)
+        if self.has_node_limits:  # an exclusive job, old or new, takes the whole node
+            is_closed = [view.replace(gpu_job=own.gpu_job).is_closed for own in (before, answer)]
+            is_whole = (is_closed[0] | is_closed[1]) & jnp.any(answer.gpu_job != IDLE, axis=1)
+            is_taken |= is_borrowed & is_whole[:, None]
         evicted = occurring(jnp.where(is_taken, before.gpu_job, IDLE).ravel(), view.num_slots)
         stays = is_borrowed & ~gather(evicted, before.gpu_job)
         merged = answer.replace(

@@ -11,6 +11,7 @@ from ..backend.segments import segment_reduce
 from ..sim.interface import Decision, Observation, Policy, Services
 from .backfill import Reservations, Shape
 from .base import knob, mapper_knob, static_knob
+from .easy_by_nodes import backfilled
 from .history import Glance
 from .queue import Queue
 
@@ -88,6 +89,9 @@ class Slurm(Policy):
         limit = jnp.where(limit < jnp.inf, limit, self.default_time)
         # A job that is past its limit is expected to end at any moment.
         time_left = jnp.maximum(limit - observation.run_time, 1)
+        if request.nodes is not None:  # only the first job of each partition has a reservation
+            in_order = observation.replace(arrival_rank=queue.positions())
+            return usage.replace(queue=queue), Decision(backfilled(in_order, time_left).gpu_job)
         size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
         # A job's rank is its place in the queue while it is still worth a try.
         any_fits = jnp.where(waiting, request.gpus, 2**30).min() <= observation.free_gpus.sum()

@@ -6,7 +6,8 @@ from jaxtyping import Bool, Float
 
 from ..backend.rows import stable_mean
 from ..sim.interface import Decision, Observation, Services
-from .base import UNLIMITED, Grant, Heuristic, knob
+from .base import UNLIMITED, Heuristic, knob
+from .grant import Grant
 from .queue import Queue
 from .tasks import Shares, hand_out
 
@@ -54,5 +55,5 @@ class Tetris(Heuristic):
         queue = memory.sorted(
             waiting, jnp.where(self.by_arrival, 0, -score), observation.arrival_rank
         )
-        gpus = observation.gpus + queue.fill(request.gpus, observation.free_gpus.sum())
-        return queue, Grant(gpus)
+        free = observation.free_gpus.sum()
+        return queue, Grant.in_order(observation, queue, free, kept=observation.gpus)

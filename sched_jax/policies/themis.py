@@ -7,7 +7,8 @@ from jaxtyping import Float
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import get_row
 from ..sim.interface import Observation
-from .base import Elastic, Grant, knob
+from .base import Elastic, knob
+from .grant import Grant
 from .greedy import speed_on
 from .knapsack import Offer, choose, sizes_and_speeds
 from .queue import Queue

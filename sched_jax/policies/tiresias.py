@@ -8,7 +8,8 @@ from ..backend.pytree import PyTreeNode
 from ..backend.rows import least
 from ..sim.interface import Observation
 from ..sim.state import INSTANT
-from .base import Grant, Heuristic, knob
+from .base import Heuristic, knob
+from .grant import Grant
 from .queue import Queue
 
 _LADDERS = [
@@ -54,7 +55,8 @@ class Tiresias(Heuristic):
         rank = 3 * level + jnp.where(joins, 2, waits)
         tie = jnp.where(joins, observation.arrival_rank, 0)
         queue = memory.queue.sorted(observation.present, rank, tie)
-        gpus = queue.fill(observation.request.gpus, observation.cluster.num_gpus)
+        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus)
+        gpus = grant.gpus
         wake_after = least(jnp.where(gpus > 0, to_demotion, jnp.inf))
-        grant = Grant(gpus, wake_after=wake_after)
+        grant = grant.replace(wake_after=wake_after)
         return Levels(queue, level), grant

@@ -58,3 +58,11 @@ def within(seen: Observation, gpus: Int[Array, ""]) -> Observation:
     is_idle = cluster.has_gpu & (seen.gpu_job == IDLE)
     is_taken = is_idle & (jnp.cumsum(is_idle, axis=1) <= taken[:, None])
     return seen.replace(cluster=cluster.with_gpus(is_taken | (seen.gpu_job >= 0)))
+
+
+def limited_to(
+    seen: Observation, gpus: Int[Array, ""], hidden: Bool[Array, "nodes bays"]
+) -> Observation:
+    """Is `within` for jobs that need particular nodes: they may use so many GPUs, of any shown."""
+    cluster = seen.cluster.with_gpus(seen.cluster.has_gpu & (~hidden | (seen.gpu_job >= 0)))
+    return seen.replace(cluster=cluster.replace(gpu_limit=gpus))

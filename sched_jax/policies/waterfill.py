@@ -5,11 +5,12 @@ from jax import Array
 
 from ..backend.rows import gather, get_row
 from ..cluster.cluster import NIC_LEVEL
-from ..placement.place import held_type
+from ..placement.holdings import held_type
 from ..sim.interface import Observation, Services
-from .base import Elastic, Grant, knob, static_knob
+from .base import Elastic, knob, static_knob
+from .grant import Grant
 from .greedy import speed_on
-from .knapsack import Offer, choose, pools, sizes_and_speeds, work_left
+from .knapsack import Offer, choose, on_own_types, pools, sizes_and_speeds, work_left
 from .queue import Queue
 
 
@@ -76,7 +77,7 @@ class Waterfill(Elastic):
             return Offer(gpus[0], jnp.where(usable, values, -jnp.inf), 0.0)
 
         if self.by_type:
-            choice = choose(queue, offer, *pools(observation))
-            return queue, Grant(choice.gpus, choice.gpu_type)
+            choice = choose(queue, on_own_types(observation, offer), *pools(observation))
+            return queue, Grant(choice.gpus, choice.gpu_type, queue=queue)
         gpus = choose(queue, offer, jnp.array([cluster.num_gpus], jnp.int32)).gpus
-        return queue, Grant(gpus)
+        return queue, Grant(gpus, queue=queue)

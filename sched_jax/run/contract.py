@@ -30,6 +30,7 @@ def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[st
     Args:
         policy: The scheduler to check.
         scenario: A preset's name, or a `Scenario` whose jobs come from a built-in generator.
+            With `workload.partition_share` and the like, the jobs may run only on some nodes.
 
     Returns:
         A sentence for each thing that held.
@@ -77,6 +78,10 @@ def check_policy(policy: Policy, scenario: Scenario | str = "pollux") -> list[st
         "Its results do not depend on the number of slots.",
         "It gives the same results under vmap.",
     ]
+    if busy.world.cluster.node_sets is not None:
+        held.insert(
+            1, "It keeps each job to its own nodes and their count, and exclusive ones apart."
+        )
     return [*held, *_compilation(busy, policy)]
 
 

@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax import lax
+from jax import Array, lax
 from jaxtyping import Int, PRNGKeyArray
 
 from ..backend.compiler import Compiler
 from ..cluster.cluster import Cluster
 from ..errors import InputError, PolicyError, as_tuple, check_choice, check_count, check_number
+from ..io.formats.records import NODE_LIMITS
 from ..io.traces import read_trace
 from ..registry import make_policy
 from ..scenario.building import make_scenario
@@ -21,6 +22,7 @@ from ..scenario.presets import Scenario
 from ..scenario.simulator import build
 from ..sim.core import Sim
 from ..sim.interface import IDLE, Decision, Observation, Policy
+from ..sim.state import Fault
 from ..workload.jobs import MAX_SECONDS, MIN_SECONDS, Request
 
 MAX_JOBS = 4096
@@ -33,6 +35,7 @@ _AS_IN_TRACES = (
     "target",
     "user",
     "group",
+    *NODE_LIMITS,
 )
 _SO_FAR = ("progress", "run_time", "gpu_time", "age", "pause_left", "restarts")
 _KEYS = ("num_gpus", "remaining", "nodes", "scaling", *_SO_FAR, *_AS_IN_TRACES)
@@ -50,8 +53,9 @@ def make_observation(
             `num_gpus`, its request, and `remaining`, its seconds of work left. A running job has
             `nodes`, which lists the node of each GPU that it holds. A job may also have the
             trace columns `model`, `min_gpus`, `max_gpus`, `batch_size`, `priority`, `target`,
-            `user` and `group`, and the observation's `progress`, `run_time`, `gpu_time`, `age`,
-            `pause_left`, `restarts` and `scaling`.
+            `user`, `group`, `partition`, `gpu_type`, `constraint`, `num_nodes` and `exclusive`,
+            and the observation's `progress`, `run_time`, `gpu_time`, `age`, `pause_left`,
+            `restarts` and `scaling`.
         scenario: Gives the cluster, the physics and the models. Its own jobs are not used.
 
     Returns:
@@ -67,7 +71,15 @@ def make_observation(
     request = jax.device_get(workload.table.request)
     holding = _Holding(_allocation(rows, world.cluster, request))
     scalings = {at: _scaling(at, job, request) for at, job in enumerate(rows) if "scaling" in job}
-    seen: Observation = Compiler().call(_observe, Sim(world, workload.source, len(rows)), holding)
+    sim = Sim(world, workload.source, len(rows))
+    seen, fault, culprit = cast(
+        tuple[Observation, int, int], Compiler().call(_observe, sim, holding)
+    )
+    if int(fault) in (Fault.WRONG_NODE, Fault.NODE_COUNT, Fault.SHARED_NODE):
+        raise InputError(
+            f"job {culprit}'s nodes break its partition, gpu_type, constraint or num_nodes, or an "
+            "exclusive job shares one of them"
+        )
 
     scaling = np.array(seen.scaling)
     for at, speeds in scalings.items():
@@ -129,10 +141,11 @@ class _Holding(Policy):
         return memory, Decision(jnp.asarray(self.gpu_job), wake_after=0.0)
 
 
-def _observe(sim: Sim, holding: _Holding) -> Observation:
+def _observe(sim: Sim, holding: _Holding) -> tuple[Observation, Array, Array]:
     """Lets the engine fill in all that follows: one step admits the jobs, and one places them."""
     begun = sim.init(holding, jax.random.key(0))
-    return sim.observe(lax.fori_loop(0, 2, lambda _, state: sim.step(holding, state), begun))
+    placed = lax.fori_loop(0, 2, lambda _, state: sim.step(holding, state), begun)
+    return sim.observe(placed), placed.state.fault, placed.state.culprit
 
 
 def _checked(jobs: object, num_gpus: int) -> list[Job]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..backend.compiler import Compiler
 from ..cluster.cluster import Cluster
+from ..cluster.layout import Layout
 from ..cluster.spec import BYTES_PER_GIGABIT
 from ..errors import InputError, as_tuple
 from ..sim import programs
@@ -53,6 +54,8 @@ class Inspection:
             f"Cluster: {cluster['nodes']:,} nodes in {cluster['racks']:,} racks, "
             f"{cluster['gpus']:,} GPUs ({types})"
         )
+        if partitions := list(cluster["gpus_by_partition"].items())[:12]:
+            of_cluster += "; by partition: " + ", ".join(f"{n} {c:,}" for n, c in partitions)
         lines = [*of_trace, of_cluster, f"Offered load: {load}"] if trace["jobs"] else [of_cluster]
         lines += self.facts["notes"]
         return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
@@ -113,7 +116,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
             "load_in_span": None if math.isnan(load_in_span) else load_in_span,
             **({} if trace is None else {"first_submit": trace.first_submit, **trace.labels}),
         },
-        "cluster": _cluster_facts(cluster),
+        "cluster": _cluster_facts(cluster, scenario.cluster.at_scale().layout),
         "notes": notes,
     }
     return Inspection(facts, jobs[_COLUMNS], _bandwidths(cluster))
@@ -130,14 +133,16 @@ def _lacks_only_speeds(scenario: Scenario) -> bool:
     return True
 
 
-def _cluster_facts(cluster: Cluster) -> dict[str, Any]:
-    gpus = np.bincount(cluster.gpu_type, np.asarray(cluster.has_gpu).sum(axis=1))
+def _cluster_facts(cluster: Cluster, layout: Layout | None) -> dict[str, Any]:
+    size = np.asarray(cluster.has_gpu).sum(axis=1)
+    gpus, partitions = np.bincount(cluster.gpu_type, size), layout.partitions if layout else {}
     return {
         "nodes": cluster.num_nodes,
         "gpus": cluster.num_gpus,
         "racks": cluster.num_racks,
         "switch_levels": len(cluster.topology.link_above) - 1,
         "gpus_by_type": dict(zip(cluster.gpu_types, gpus.astype(int).tolist(), strict=True)),
+        "gpus_by_partition": {name: int(size[own].sum()) for name, own in partitions.items()},
     }
 
 

@@ -15,7 +15,7 @@ from ..cluster.cluster import Cluster
 from ..cluster.features import Nodes, is_of_type, meeting, short_type
 from ..cluster.layout import Layout, NodeLabels
 from ..errors import InputError
-from ..workload.jobs import NodeRequest
+from ..workload.jobs import Jobs, NodeRequest
 from ..workload.replay import Replay
 from ..workload.sources import Workload
 from ..workload.trace import ANY_PARTITION, Trace
@@ -153,20 +153,51 @@ def with_node_sets(
     if finder.labels.has_cpus:
         cpus = ((sizes > 0) * np.asarray(cluster.cpus)).max(axis=(1, 2))
         # A job that had all the CPUs of its nodes left none for another.
-        exclusive |= trace.numbers("num_cpus") >= trace.numbers("num_nodes") * cpus[kind]
+        exclusive |= trace.numbers("num_cpus") == trace.numbers("num_nodes") * cpus[kind]
     exclusive &= "exclusive" not in trace.ignored_limits
     if len(finder.partitions) > 1 and (partition >= 0).any():
         request = request.replace(partition=jax.device_put(partition[kind]))
+    if sets.any():
+        notes += _load_notes(source.jobs, partition[kind, 0], finder, cluster)
+    elif (partition < 0).all() and "partition" not in trace.ignored_limits:
+        notes += pooled_notes(cluster, layout)
     if sets.any() or count.any() or exclusive.any():
         nodes = NodeRequest(*jax.device_put((sets[kind], count, part, exclusive)))
         request = request.replace(nodes=nodes)
-        cluster = cluster.replace(node_sets=jax.device_put(table))
+        cluster = cluster.with_node_sets(table)
     return cluster, dataclasses.replace(
         workload,
         source=source.replace(jobs=source.jobs.replace(request=request)),
         notes=[*workload.notes, *notes],
         names=workload.names._replace(partitions=tuple(finder.partitions)),
     )
+
+
+def distinct_parts(cluster: Cluster, sets: Iterable[Nodes]) -> list[Nodes]:
+    """Keeps the sets that have some of a cluster's GPUs, but not all."""
+    size = np.asarray(cluster.has_gpu).sum(axis=1)
+    return [own for own in sets if 0 < size[own].sum() < size.sum()]
+
+
+def pooled_notes(cluster: Cluster, layout: Layout | None) -> list[str]:
+    if layout is None or not distinct_parts(cluster, layout.partitions.values()):
+        return []
+    return ["The partitions have different GPU nodes, but no job names one, so each may use all."]
+
+
+def _load_notes(
+    jobs: Jobs, partition: Int[np.ndarray, " jobs"], finder: _Finder, cluster: Cluster
+) -> list[str]:
+    """Gives the partitions' loads, since one may be overloaded while the cluster is not."""
+    submit, size = jobs.submit.to_float64(), np.asarray(cluster.has_gpu).sum(axis=1)
+    work = np.minimum(jobs.duration, submit[-1] - submit) * np.asarray(jobs.request.gpus)
+    loads = [
+        (work[partition == at].sum() / gpus / submit[-1], name, gpus)
+        for at, (name, nodes) in enumerate(finder.partitions.items())
+        if submit[-1] and (gpus := size[nodes].sum()) and (partition == at).any()
+    ]
+    listed = [f"{name} {load:.2f} of {gpus:,} GPUs" for load, name, gpus in sorted(loads)[::-1]]
+    return [f"The load of the partitions while jobs arrive: {_some(listed)}."] * bool(listed)
 
 
 def _partitions(trace: Trace, finder: _Finder) -> pd.Series:

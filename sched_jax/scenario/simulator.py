@@ -24,6 +24,7 @@ from ..sim.state import Knowledge, World
 from ..workload import catalog
 from ..workload.sources import Workload, custom, generated, replayed
 from .building import make_scenario
+from .drawn_nodes import with_drawn_nodes
 from .node_sets import with_node_sets
 from .presets import Scenario
 
@@ -74,8 +75,6 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = replayed(
             scenario.trace, spec, models, cluster, scenario.load, scenario.resample, predictor
         )
-        layout = scenario.cluster.at_scale().layout
-        cluster, workload = with_node_sets(cluster, layout, workload, scenario.trace)
     elif spec.generator is not None:
         workload = custom(spec, models, cluster, scenario.load)
     else:
@@ -83,6 +82,11 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = generated(
             spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
         )
+    layout = scenario.cluster.at_scale().layout
+    if scenario.trace is None:
+        cluster, workload = with_drawn_nodes(cluster, layout, workload, spec)
+    else:
+        cluster, workload = with_node_sets(cluster, layout, workload, scenario.trace)
     workload.notes.extend(scenario.cluster.notes)
     if scenario.has_durations:
         workload.notes.append(_physics_note(scenario.physics))

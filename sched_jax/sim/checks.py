@@ -2,11 +2,12 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from ..backend.rows import gather, get_row
+from ..backend.rows import gather, get_row, update_rows
 from ..cluster.cluster import Cluster
 from ..errors import PolicyError
+from ..workload.jobs import NodeRequest
 from ..workload.mapping import MAPPERS
 from ..workload.servers import MAX_SERVERS, ServerRequest
 from .changes import fold_changes
@@ -72,8 +73,30 @@ def _worst_on_gpus(
     return fold_changes(add_block, no_fault, gpu_job, before, cluster.has_gpu)
 
 
+def _against_node_limits(
+    cluster: Cluster,
+    request: NodeRequest,
+    gpu_job: Int[Array, "nodes bays"],
+    starts: Bool[Array, " slots"],
+) -> Int[Array, " slots"]:
+    """Gives the fault of each job that has new GPUs. The others were checked when they had."""
+    node_sets = cluster.node_sets
+    assert node_sets is not None
+
+    def fault_of(slot: Array, _: object) -> tuple[Array, Array]:
+        own, holds = get_row(request, slot), jnp.any(gpu_job == slot, axis=1)
+        is_shared = holds[:, None] & (gpu_job >= 0) & (gpu_job != slot)
+        clashes = is_shared & (own.exclusive | gather(request.exclusive, gpu_job))
+        fault = jnp.where(clashes.any(), Fault.SHARED_NODE, 0)
+        fault = jnp.where((own.count > 0) & (holds.sum() != own.count), Fault.NODE_COUNT, fault)
+        sets = gather(node_sets, own.sets)
+        return slot, jnp.where(jnp.all(sets | ~holds, axis=1).any(), fault, Fault.WRONG_NODE)
+
+    return update_rows(starts, fault_of, jnp.zeros(len(starts), jnp.int32))
+
+
 def find_fault(
-    world: World, before: State, slots: Slots, decision: Decision
+    world: World, before: State, slots: Slots, decision: Decision, starts: Bool[Array, " slots"]
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """What is wrong with the decision that led to `slots`, and the job that it concerns."""
     request, profile, gpus = slots.facts.request, slots.facts.profile, slots.gpus
@@ -87,6 +110,9 @@ def find_fault(
     if decision.gpu_stage is not None:
         wrong = wrongly_staged(slots, gpu_job, decision.gpu_stage)
         by_slot = jnp.where((by_slot == 0) & wrong, Fault.STAGE_COUNT, by_slot)
+    if request.nodes is not None:
+        misplaced = _against_node_limits(cluster, request.nodes, gpu_job, starts)
+        by_slot = jnp.where(by_slot == 0, misplaced, by_slot)
     by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
     overall = _worst_on_gpus(cluster, gpu_job.astype(jnp.int32), before.gpu_job, len(gpus))
     if server_job is not None:

@@ -146,7 +146,7 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     )
     if gpu_stage is not None and decision.gpu_stage is None:
         gpu_stage = map_stages(world, decided, gpu_job, gpu_stage, starts, mapper)
-    fault, culprit = find_fault(world, state, decided, decision)
+    fault, culprit = find_fault(world, state, decided, decision, starts)
     return state.replace(
         slots=decided,
         gpu_job=gpu_job,

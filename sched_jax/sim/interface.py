@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..backend.pytree import PyTreeNode
+from ..backend.rows import gather
 from ..cluster.cluster import Cluster
 from ..workload.jobs import Request
 from ..workload.pipeline import Pipeline, Wiring
@@ -75,7 +76,24 @@ class Observation(PyTreeNode):
 
     @property
     def free_gpus(self) -> Int[Array, " nodes"]:
-        return jnp.sum(self.cluster.has_gpu & (self.gpu_job == IDLE), axis=1, dtype=jnp.int32)
+        """The GPUs that a further job could get: the idle ones, unless their node is closed."""
+        idle = jnp.sum(self.cluster.has_gpu & (self.gpu_job == IDLE), axis=1, dtype=jnp.int32)
+        return idle if self.request.nodes is None else jnp.where(self.is_closed, 0, idle)
+
+    @property
+    def is_closed(self) -> Bool[Array, " nodes"]:
+        """Whether an exclusive job has the node to itself."""
+        if self.request.nodes is None:
+            return jnp.zeros(self.cluster.num_nodes, bool)
+        holder = self.gpu_job.max(axis=1)
+        return (holder >= 0) & gather(self.request.nodes.exclusive, holder)
+
+    @property
+    def allowed_nodes(self) -> Bool[Array, "slots nodes"]:
+        """The nodes that each job may use, by its partitions, GPU type and constraint."""
+        if self.request.nodes is None or self.cluster.node_sets is None:
+            return jnp.ones((self.num_slots, self.cluster.num_nodes), bool)
+        return gather(self.cluster.node_sets, self.request.nodes.sets).any(axis=1)
 
 
 class Decision(PyTreeNode):

@@ -103,6 +103,7 @@ def _padded(clusters: list[Cluster]) -> list[Cluster]:
     links = max(len(cluster.topology.capacity) for cluster in clusters) + 1
     sizes = max(len(cluster.fewest_nodes) for cluster in clusters)
     racks = max(cluster.num_racks + (cluster.num_nodes < nodes) for cluster in clusters)
+    sets = max(0 if own.node_sets is None else len(own.node_sets) for own in clusters)
     pool = max(cluster.largest_pool for cluster in clusters)
 
     def grown(array: Any, *shape: int, fill: float = 0) -> Any:
@@ -111,6 +112,8 @@ def _padded(clusters: list[Cluster]) -> list[Cluster]:
 
     def pad(cluster: Cluster) -> Cluster:
         own = cluster.topology
+        if cluster.node_sets is not None:
+            cluster = cluster.with_node_sets(grown(cluster.node_sets, sets, nodes))
         return cluster.replace(
             has_gpu=grown(cluster.has_gpu, nodes, bays),
             gpu_type=grown(cluster.gpu_type, nodes),

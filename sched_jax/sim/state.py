@@ -85,9 +85,12 @@ class Fault(enum.IntEnum):
     SERVER_COUNT = 8
     NODE_FULL = 9
     STAGE_COUNT = 10
-    # These two are the faults of a user's effect or step-time model, not of the policy.
+    # The next two are the faults of a user's effect or step-time model, not of the policy.
     EVENT_TIME = 11
     SPEED = 12
+    WRONG_NODE = 13
+    NODE_COUNT = 14
+    SHARED_NODE = 15
 
 
 class Rates(PyTreeNode):

@@ -23,7 +23,7 @@ class NodeRequest(PyTreeNode):
 
     sets: Int[Array, "*jobs choices"]  # rows of `Cluster.node_sets`; row 0 has every node
     count: Int[Array, "*jobs"]  # it runs on just so many nodes; 0: on any number
-    # The most GPUs that placers give it on one node, so that its parts are as equal as can be.
+    # The most that placers give it on one node: its GPUs over its count, if the nodes allow that.
     gpus_per_node: Int[Array, "*jobs"]
     exclusive: Bool[Array, "*jobs"]  # no other job may be on its nodes, even if GPUs are left
 
@@ -52,6 +52,10 @@ class Request(PyTreeNode):
     partition: Int[Array, "*jobs choices"] | None = None
     account: Int[Array, "*jobs"] | None = None
     qos: Int[Array, "*jobs"] | None = None
+
+    def sizes(self, resizes: bool) -> tuple[Int[Array, "*jobs"], Int[Array, "*jobs"]]:
+        """Gives the fewest and the most GPUs of each job, under a policy that resizes or not."""
+        return (self.min_gpus, self.max_gpus) if resizes else (self.gpus, self.gpus)
 
 
 class Jobs(PyTreeNode):

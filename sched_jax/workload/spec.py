@@ -12,6 +12,7 @@ from .step_time import StepTimeModel
 from .tasks import MAX_TASK
 
 LOAD_RANGE = (1e-4, 1e4)
+NODE_SHARES = ("partition_share", "node_count_share", "exclusive_share")
 OWN_SIZES = "generator"  # stands in `sizes` when a user's function makes the jobs
 
 
@@ -33,6 +34,11 @@ class WorkloadSpec:
     gpu_shares: float | Sequence[float] | None = None  # None: in inverse proportion to size
     deadline_share: float = 0.0  # of the jobs
     limit_accuracy: float | None = None  # the mean of duration over time limit; None: no limits
+    # The shares of the jobs that run only in one partition, or else on one GPU type; that are rigid
+    # and need the fewest nodes; and that have their nodes to themselves.
+    partition_share: float = 0.0
+    node_count_share: float = 0.0
+    exclusive_share: float = 0.0
     generator: JobsFn | None = None  # a user's function, in place of all the keys above
     model: str = "imagenet"  # how a job known only by its duration communicates
     profiles: str | None = None  # a file of further models, from `sched-jax fit`
@@ -60,7 +66,8 @@ class WorkloadSpec:
         check_number("workload.sigma", self.sigma, 0, 4)
         check_number("workload.pareto_shape", self.pareto_shape, 1.05, 100)
         self.shares_by_gpus()
-        check_number("workload.deadline_share", self.deadline_share, 0, 1)
+        for key in ("deadline_share", *NODE_SHARES):
+            check_number(f"workload.{key}", getattr(self, key), 0, 1)
         if self.limit_accuracy is not None:
             check_number("workload.limit_accuracy", self.limit_accuracy, 0.05, 1)
         if not isinstance(self.step_time, StepTimeModel | None):

@@ -147,6 +147,20 @@ def test_no_job_runs_on_a_node_that_is_down_or_past_its_quota(name, case):
     assert most > quotas[0] / 2 and were_down
 
 
+@cases([pair for pair in CASES if pair[1] == "effects"])
+def test_each_job_keeps_to_its_own_nodes(name, case):
+    run, chunk = runner(case), chunk_of(3)
+    drawn, sets = run.draw(chunk), np.asarray(run.world.cluster.node_sets)
+    limits = first(drawn).request.nodes
+    assert limits.sets.any() and (limits.count > 1).any() and limits.exclusive.any()
+    for state in steps_of(run, Recorded(policy_of(name)), drawn, chunk)[1:]:
+        _, (gpu_job, _), ranks = state.memory
+        for slot in np.unique(gpu_job[gpu_job >= 0]):
+            job, nodes = ranks[slot], (gpu_job == slot).any(axis=1)
+            assert sets[limits.sets[job, 0], nodes].all() and limits.count[job] in (0, nodes.sum())
+            assert not limits.exclusive[job] or np.isin(gpu_job[nodes], (slot, -1)).all()
+
+
 @cases(CASES)
 def test_a_replica_is_the_same_alone_in_a_batch_and_step_by_step(name, case):
     batch = outcome(name, case, 3)

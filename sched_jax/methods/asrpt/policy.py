@@ -1,6 +1,7 @@
 """A-SRPT (Luo et al., 2025): SRPT on one virtual machine sets the order for the real cluster."""
 
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +9,8 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ...backend.pytree import PyTreeNode
 from ...backend.rows import first_best, get_row, set_row
-from ...placement.place import take_idle
+from ...placement.holdings import take_idle
+from ...placement.limits import Limits
 from ...policies.base import knob, mapper_knob
 from ...sim.interface import Decision, Observation, Policy, Services
 from ...sim.state import INSTANT
@@ -93,6 +95,7 @@ class Asrpt(Policy):
     patience: float = knob(1.0, 0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # times its virtual size
     blocking: bool = knob(True, True, False)  # whether a delayed job holds up those behind it
     mapper: str = mapper_knob()
+    waits_for_room: ClassVar[bool] = True  # a job that does not fit holds up those behind it
 
     def services(self) -> Services:
         return Services(mapper=self.mapper)
@@ -123,7 +126,9 @@ class Asrpt(Policy):
 
         def head_fits(carry: Carry) -> Array:
             slot = head(carry)
-            return (slot < len(wanted)) & (get_row(wanted, slot) <= carry[1].sum())
+            # A job that does not fit on its own nodes needs a turn, to close just those.
+            needed = get_row(wanted, slot) if observation.request.nodes is None else 1
+            return (slot < len(wanted)) & (needed <= carry[1].sum())
 
         def try_head(carry: Carry) -> Carry:
             gpu_job, free, queued, delays, wake_after = carry
@@ -133,7 +138,13 @@ class Asrpt(Policy):
             bearable = self.threshold * pipeline.best_seconds * (1 + 1e-5)
             is_heavy = pipeline.worst_seconds(wiring) >= self.threshold * pipeline.best_seconds
             is_heavy &= gpus > 1
-            offers = draw_gpus(free, gpus, is_heavy)
+            if (nodes := observation.request.nodes) is None:
+                offers = draw_gpus(free, gpus, is_heavy)
+            else:
+                limits, order = Limits.of(observation, slot), jnp.where(is_heavy, free, -free)
+                fits = limits.fits(free, gpus) & (jnp.sum(gpu_job >= 0) + gpus <= cluster.num_gpus)
+                offers = limits.draw(free, gpus * fits, lambda _: (order,))
+                is_heavy &= fits
             seconds = lax.cond(
                 is_heavy,
                 lambda: iteration_seconds(pipeline, offers, wiring, self.mapper),
@@ -144,10 +155,21 @@ class Asrpt(Policy):
             starts = (seconds <= bearable) | (seconds < delay.refused * (1 - 1e-5))
             starts |= until - age <= INSTANT + 3e-7 * age
             offers *= starts
+            gpu_job = take_idle(gpu_job, cluster.has_gpu, offers, slot)
+            if nodes is None:
+                free, queued = (
+                    free - offers,
+                    set_row(queued, slot, False) & (starts | ~self.blocking),
+                )
+            else:
+                blocks = jnp.where(fits, ~starts & self.blocking, self.waits_for_room)
+                free = jnp.where(blocks & limits.of_use(gpus), 0, free - limits.claimed(offers))
+                is_lost = ~fits & limits.is_like(nodes) & (wanted >= gpus)
+                queued = set_row(queued & ~is_lost, slot, False)
             return (
-                take_idle(gpu_job, cluster.has_gpu, offers, slot),
-                free - offers,
-                set_row(queued, slot, False) & (starts | ~self.blocking),
+                gpu_job,
+                free,
+                queued,
                 set_row(delays, slot, Delays(jnp.where(is_first, seconds, delay.refused), until)),
                 jnp.where(starts, wake_after, jnp.minimum(wake_after, until - age)),
             )
@@ -166,6 +188,7 @@ class WorkConserving(Asrpt):
 
     patience: float = knob(0.0, 0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
     blocking: bool = knob(False)
+    waits_for_room: ClassVar[bool] = False
 
     def head(
         self, observation: Observation, machine: Machine, queued: Array, free: Array

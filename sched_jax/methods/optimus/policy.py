@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...backend.rows import gather, get_row
-from ...policies.base import Elastic, Grant, by_arrival, knob
+from ...policies.base import Elastic, by_arrival, knob
+from ...policies.grant import Grant
 from ...policies.greedy import grow_by_gain, speed_on
 from ...policies.knapsack import Offer, choose, sizes_and_speeds
 from ...policies.queue import Queue

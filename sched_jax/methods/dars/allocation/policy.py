@@ -15,9 +15,12 @@ from ....backend.pytree import PyTreeNode
 from ....errors import PolicyError
 from ....learn.actor import Actor
 from ....learn.goals import Objective
+from ....placement.placers import Following
 from ....policies.base import knob, static_knob
+from ....policies.grant import Grant
 from ....policies.knapsack import work_left
 from ....policies.queue import Queue
+from ....policies.views import counts_of
 from ....policies.weights import Weights
 from ....sim.interface import Decision, Observation, Services
 from .best_of_k import merit
@@ -111,7 +114,8 @@ class AllocationDars(Actor):
     ) -> tuple[AllocationMemory, Decision, Any]:
         memory, reverse, start = self.mask(memory, observation)
         draft, choices = reverse.run(start, key, records=key is not None)
-        return memory, _decision(reverse, draft.gpu_job(observation, reverse.masked.slots)), choices
+        gpu_job = draft.gpu_job(observation, reverse.masked.slots)
+        return memory, _decision(reverse, memory.queue, gpu_job), choices
 
     def decide(
         self, memory: AllocationMemory, observation: Observation, key: PRNGKeyArray
@@ -133,12 +137,17 @@ class AllocationDars(Actor):
 
         unchanged = (merit(observation, observation.gpu_job), observation.gpu_job)
         _, gpu_job = lax.fori_loop(1, self.samples, try_another, better(sample(None), unchanged))
-        return memory, _decision(reverse, gpu_job)
+        return memory, _decision(reverse, memory.queue, gpu_job)
 
 
-def _decision(reverse: Reverse, gpu_job: Int[Array, "nodes bays"]) -> Decision:
+def _decision(reverse: Reverse, queue: Queue, gpu_job: Int[Array, "nodes bays"]) -> Decision:
     """Asks for another decision at once if GPUs are left for jobs that were not masked."""
     seen = reverse.observation
+    if seen.request.nodes is not None:  # which the denoiser is not shown
+        grant = Grant(counts_of(gpu_job, seen.num_slots), queue=queue)
+        return Decision(
+            grant.admitted(seen, seen.request.min_gpus).placed(seen, Following(gpu_job))
+        )
     spare = seen.replace(gpu_job=gpu_job).free_gpus.sum()
     goes_on = reverse.masked.omits_waiting & (spare > 0) & (spare < seen.free_gpus.sum())
     return Decision(gpu_job, wake_after=jnp.where(goes_on, 0, jnp.inf))

@@ -103,5 +103,4 @@ class Dars(Policy):
     def carry_out(
         self, memory: TermsMemory, observation: Observation, standing: Standing, sample: Rows
     ) -> Decision:
-        queue = candidates(memory.queue, observation)
-        return Decision(project(observation, queue, standing, memory.closeness, sample))
+        return Decision(project(observation, memory.queue, standing, memory.closeness, sample))

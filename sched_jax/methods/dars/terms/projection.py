@@ -18,11 +18,13 @@ from ....cluster.cluster import mean_over_nodes
 from ....learn.nets.sets import Members, times
 from ....placement.place import rearrange, take_nodes
 from ....placement.placers import Need
-from ....policies.knapsack import Offer, choose, is_regular, pools, sizes_and_speeds
+from ....policies.by_node_sets import within_node_sets
+from ....policies.grant import Grant
+from ....policies.knapsack import Offer, choose, is_regular, on_own_types, pools, sizes_and_speeds
 from ....policies.queue import Queue
 from ....sim.interface import Observation
 from .exact_knapsack import best_sizes
-from .view import Standing, room_near
+from .view import Standing, candidates, room_near
 
 
 class Terms(NamedTuple):
@@ -67,12 +69,12 @@ def decode(row: Float[Array, " terms_and_nodes"]) -> tuple[Terms, Float[Array, "
 
 def project(
     seen: Observation,
-    queue: Queue,
+    everyone: Queue,
     standing: Standing,
     closeness: Float[Array, "nodes nodes"],
     sample: Float[Array, "jobs terms_and_nodes"],
 ) -> Int[Array, "nodes bays"]:
-    cluster, bays = seen.cluster, seen.cluster.node_size
+    queue, cluster, bays = candidates(everyone, seen), seen.cluster, seen.cluster.node_size
     size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
     kinds = jnp.arange(len(cluster.gpu_types))[:, None]
     of_type = cluster.gpu_type == kinds
@@ -105,26 +107,25 @@ def project(
 
     offers = Members(queue.length).map(offer, queue.order, sample, standing)
 
-    def coarse_offer(position: Array, slot: Array) -> Offer:
-        """Types are chosen greedily, which is quicker on few sizes."""
-        whole = get_row(offers, position)
-        wanted = is_regular(whole.gpus, bays) | (whole.gpus == get_row(seen.gpus, slot))
-        return whole.replace(values=jnp.where(wanted, whole.values, -jnp.inf))
+    def allot(_: None, view: Observation) -> tuple[None, Grant]:
+        """Shares out the whole cluster or, if jobs may run only on some nodes, a part of it."""
+        shown = offers if seen.request.nodes is None else _shown_in(view, queue, offers)
+        return None, _most_valuable(view, queue, shown, sample, bays)
 
-    capacity, prices = pools(seen)
-    gpu_type = jnp.zeros_like(seen.gpus)
-    if len(kinds) > 1:
-        gpu_type = choose(queue, coarse_offer, capacity, prices).gpu_type
-    last = jnp.maximum(queue.length - 1, 0)
-    reserve = decode(get_row(sample, last))[0].reserve * get_row(offers.values, last).max()
-    # With the first job sure to fit beside it, a reserve cannot bring the cluster to a halt.
-    reserve = jnp.where((offers.gpus[0, 0] < capacity) & (queue.length > 0), reserve, 0)
-    unused = reserve[:, None] * (jnp.arange(cluster.largest_pool + 1) > 0)
-    sizes = best_sizes(queue.length, offers, gather(gpu_type, queue.order), capacity, unused)
-    position_of, granted = queue.positions(), queue.by_slot(sizes)
+    if seen.request.nodes is None or seen.scaling.shape[1] == 1:
+        grant = allot(None, seen)[1]
+    else:
+        grant = within_node_sets(allot, None, seen, seen.request.max_gpus)[1]
+    if seen.request.nodes is not None:
+        grant = grant.replace(queue=everyone).admitted(seen, seen.request.min_gpus)
+    position_of, granted, gpu_type = queue.positions(), grant.gpus, grant.gpu_type
+    assert gpu_type is not None
     tidies = standing.can_tidy & (sample[:, Terms._fields.index("tidy")] > 0)
     held_type, tidies = queue.by_slot(standing.gpu_type), queue.by_slot(jnp.int32(tidies)) > 0
-    moves = (granted != seen.gpus) | ((granted > 0) & ((gpu_type != held_type) | tidies))
+    is_mistyped = gpu_type != held_type
+    if grant.plan is not None:
+        is_mistyped &= gpu_type >= 0
+    moves = (granted != seen.gpus) | ((granted > 0) & (is_mistyped | tidies))
 
     def next_node(need: Need) -> tuple[Array, Array]:
         terms, affinity = decode(get_row(sample, get_row(position_of, need.slot)))
@@ -143,4 +144,46 @@ def project(
         )
         return first_best(need.free > 0, jnp.nan_to_num(score)), need.gpus
 
-    return rearrange(seen, granted, moves, lambda need: take_nodes(seen, need, next_node, gpu_type))
+    def take(need: Need) -> Need:
+        return take_nodes(seen, need, next_node, gpu_type)
+
+    return rearrange(seen, granted, moves, take, plan=grant.plan)
+
+
+def _shown_in(view: Observation, queue: Queue, offers: Offer) -> Offer:
+    """Leaves of the offers what the jobs of a view may have on their own nodes."""
+
+    def shown(position: Array, slot: Array) -> Offer:
+        offer, most = get_row(offers, position), get_row(view.request.max_gpus * view.present, slot)
+        return offer.replace(values=jnp.where(offer.gpus <= most, offer.values, -jnp.inf))
+
+    positions = jnp.arange(len(queue.order), dtype=jnp.int32)
+    return Members(queue.length).map(on_own_types(view, shown), positions, queue.order)
+
+
+def _most_valuable(
+    seen: Observation,
+    queue: Queue,
+    offers: Offer,
+    sample: Float[Array, "jobs terms_and_nodes"],
+    bays: int | Array,
+) -> Grant:
+    def coarse_offer(position: Array, slot: Array) -> Offer:
+        """Types are chosen greedily, which is quicker on few sizes."""
+        whole = get_row(offers, position)
+        wanted = is_regular(whole.gpus, bays) | (whole.gpus == get_row(seen.gpus, slot))
+        return whole.replace(values=jnp.where(wanted, whole.values, -jnp.inf))
+
+    capacity, prices = pools(seen)
+    gpu_type = jnp.zeros_like(seen.gpus)
+    if len(capacity) > 1:
+        gpu_type = choose(queue, coarse_offer, capacity, prices).gpu_type
+    last = jnp.maximum(queue.length - 1, 0)
+    reserve = decode(get_row(sample, last))[0].reserve * get_row(offers.values, last).max()
+    # With the first job sure to fit beside it, a reserve cannot bring the cluster to a halt.
+    reserve = jnp.where((offers.gpus[0, 0] < capacity) & (queue.length > 0), reserve, 0)
+    if seen.request.nodes is not None:  # other jobs would fill it
+        reserve = jnp.zeros_like(reserve)
+    unused = reserve[:, None] * (jnp.arange(seen.cluster.largest_pool + 1) > 0)
+    sizes = best_sizes(queue.length, offers, gather(gpu_type, queue.order), capacity, unused)
+    return Grant(queue.by_slot(sizes), gpu_type)
