@@ -41,7 +41,8 @@ class TrainingError(_Message, RuntimeError):
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if isinstance(value, str) and value in choices:
         return
-    close = difflib.get_close_matches(str(value), list(choices), n=1)
+    close = difflib.get_close_matches(str(value), list(choices), n=4)
+    close.sort(key=lambda choice: not choice.endswith(f"_{value}"))  # gpus is num_gpus, not cpus
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     raise InputError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
 

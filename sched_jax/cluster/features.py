@@ -62,3 +62,13 @@ def short_type(name: str) -> str:
 def is_of_type(name: str, kind: str) -> bool:
     """Tells whether a site's name for a GPU, such as `tesla_v100s`, is one of the type `kind`."""
     return bool(re.match(rf"{re.escape(kind)}(?!0)", short_type(name)))
+
+
+def mig_share(name: str) -> float:
+    """Gives the share of a GPU's compute that a MIG slice such as `3g.20gb` has, or else 1."""
+    found = re.search(r"([1-7])g[._-]?(\d+)gb", name.lower())
+    if found is None:
+        return 1.0
+    # An A30 has four parts, and is the only GPU with these sizes. The others have seven.
+    parts = 4 if found.groups() in (("1", "6"), ("2", "12"), ("4", "24")) else 7
+    return int(found[1]) / parts

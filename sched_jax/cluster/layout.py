@@ -26,6 +26,7 @@ class NodeLabels(NamedTuple):
         str, ...
     ] = ()  # the partitions whose jobs get whole nodes; '' for no partition
     has_cpus: bool = False  # whether the files count the nodes' CPUs
+    read_keys: Mapping[str, object] = {}  # defaults for `read.`, on how jobs share the GPUs
 
     def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "NodeLabels":
         return self._replace(

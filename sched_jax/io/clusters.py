@@ -115,6 +115,7 @@ def _labels(files: Sequence[Description], nodes: pd.DataFrame) -> NodeLabels:
         "".join(defaults[-1:]),
         tuple(name for file in files for name in file.exclusive_partitions),
         "cpus_per_node" in nodes and bool(nodes["cpus_per_node"].notna().all()),
+        {key: value for file in files for key, value in file.read_keys.items()},
     )
 
 

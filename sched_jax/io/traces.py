@@ -15,6 +15,7 @@ from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_
 from .formats.json_lists import is_json, without_banner
 from .formats.leftovers import carry_over, window_start
 from .formats.records import (
+    NEEDS,
     NODE_NUMBERS,
     NODE_TEXT,
     OPTIONAL_NUMBERS,
@@ -55,13 +56,10 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     for key in OPTIONAL_NUMBERS + OPTIONAL_TEXT:
         if key not in records.jobs:
             records.jobs = records.jobs.assign(**{key: "" if key in OPTIONAL_TEXT else np.nan})
-    _skip_unusable(records)
+    _skip_unusable(records, spec)
     if spec.qos:
         records.jobs = records.jobs.assign(priority=_priorities(file, records.jobs, spec.qos))
-    gpus = np.ceil(records.jobs["num_gpus"] * (1 - 1e-12))
-    if fractions := int((gpus > records.jobs["num_gpus"] * (1 + 1e-12)).sum()):
-        records.notes.append(f"{fractions:,} jobs ask for part of a GPU, which is rounded up.")
-    records.jobs = records.jobs.assign(num_gpus=gpus.clip(upper=1e9).astype(np.int64))
+    _split_shares(records)
     if not records.jobs.empty:
         begins = window_start(records)
         _select(file, records, spec, begins)
@@ -92,8 +90,30 @@ def read_trace(path: str | os.PathLike[str] | pd.DataFrame, spec: ReadSpec | Non
     return trace
 
 
+def _split_shares(records: Records) -> None:
+    """Turns each amount of GPU into a whole `num_gpus` and a `gpu_share`."""
+    jobs, asked = records.jobs, records.jobs["num_gpus"]
+    gpus = np.ceil(asked * (1 - 1e-12))
+    is_less = gpus > asked * (1 + 1e-12)
+    is_share = is_less & (gpus == 1) & ~(jobs["max_gpus"] > 1)
+    if count := int((is_less & ~is_share).sum()):
+        records.notes.append(
+            f"{count:,} jobs ask for part of a GPU but may use several, so they are rounded up."
+        )
+    records.jobs = jobs.assign(
+        num_gpus=gpus.clip(upper=1e9).astype(np.int64),
+        gpu_share=asked.where(is_share, gpus.clip(upper=1)).astype(float),
+    )
+    if "gpu_type" in jobs:
+        records.jobs["gpu_type"] = jobs["gpu_type"].mask(gpus == 0, "")
+
+
 def _further_columns(jobs: pd.DataFrame, spec: ReadSpec) -> list[str]:
     numbers = [key for key in (*TERMS, *NODE_NUMBERS) if key in jobs and jobs[key].notna().any()]
+    usual = {"gpu_share": 1}
+    numbers += [
+        key for key in NEEDS if key in jobs and (jobs[key].dropna() != usual.get(key, 0)).any()
+    ]
     text = [key for key in (*OWNERS, *NODE_TEXT) if key in jobs and (jobs[key] != "").any()]
     # A partition that does not limit its jobs' nodes still has its time limits.
     return [key for key in numbers + text if key not in spec.ignore or key == "partition"]
@@ -108,10 +128,10 @@ def _priorities(path: Path, jobs: pd.DataFrame, by_qos: Mapping[str, float]) -> 
     return jobs["qos"].map({str(name): float(value) for name, value in by_qos.items()}).fillna(1)
 
 
-def _skip_unusable(records: Records) -> None:
+def _skip_unusable(records: Records, spec: ReadSpec) -> None:
     records.skip_odd(records.jobs["submit_time"].isna(), "no submit time")
     records.skip_odd(records.jobs["num_gpus"].isna(), "no count of GPUs")
-    records.skip(records.jobs["num_gpus"] == 0, "no GPUs")
+    records.skip(~spec.has_needs(records.jobs), "no GPUs" + ", CPUs or memory" * spec.cpu_only)
     if records.format != "pollux":  # whose durations follow from the models
         records.skip_odd(records.jobs["duration"].isna(), "no run time")
     records.skip_odd(records.jobs["duration"] < 0, "a negative run time")

@@ -16,7 +16,7 @@ def plot_inputs(jobs: pd.DataFrame, gbps: np.ndarray) -> "Figure":
 
     figure = new_figure(10, 7)
     (sizes, durations), (arrivals, links) = figure.subplots(2, 2)
-    power = np.ceil(np.log2(jobs["num_gpus"])).astype(int)
+    power = np.ceil(np.log2(jobs["num_gpus"].clip(lower=1))).astype(int)
     counts = np.bincount(power)
     sizes.bar([f"{2**n}" if n < 2 else f"≤{2**n}" for n in range(len(counts))], counts)
     sizes.set(xlabel="GPUs of a job", ylabel="jobs")

@@ -125,6 +125,7 @@ def make_scenario(
             )
         spec = dataclasses.replace(spec, sizes=OWN_SIZES, jobs=outline(spec.generator)[0])
     nodes, named_keys = _cluster(preset.cluster, cluster)
+    sharing = {} if nodes.layout is None else nodes.layout.labels.read_keys
     scenario = dataclasses.replace(
         preset,
         cluster=nodes,
@@ -134,7 +135,7 @@ def make_scenario(
         estimator=_changed("estimator", preset.estimator, estimator).checked(),
         load=preset.load if load is None and trace is None and spec.generator is None else load,
         resample=check_flag("resample", resample),
-        trace=None if trace is None else read_trace(trace, ReadSpec.of(read)),
+        trace=None if trace is None else read_trace(trace, ReadSpec.of({**sharing, **read})),
         read=read,
         effects=_effects(effects),
         shift=_changed("shift", preset.shift, shift),

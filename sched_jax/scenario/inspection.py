@@ -73,7 +73,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         workload = build(dataclasses.replace(scenario, workload=everything, knowledge="oracle"))[1]
     except InputError as error:
         if trace is not None:
-            jobs = trace.jobs
+            jobs = trace.jobs.assign(num_gpus=trace.gpus)
             notes = [*trace.remarks, *scenario.cluster.notes, f"It cannot run as it is: {error}"]
         elif _lacks_only_speeds(scenario):
             jobs = pd.DataFrame(columns=_COLUMNS, dtype=float)
@@ -94,6 +94,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
         jobs = pd.DataFrame(np.array(columns, np.float64).reshape(3, -1).T, columns=_COLUMNS)
         if trace is not None:  # the file's own numbers, which float32 would round
             jobs["duration"] = trace.jobs["duration"].fillna(jobs["duration"])
+            jobs["num_gpus"] = trace.gpus.astype(float)
             load_in_span = workload.load_in_span
         notes = workload.notes
     gpu_seconds = (
@@ -110,7 +111,7 @@ def inspect(scenario: Scenario, seed: int = 0) -> Inspection:
             "jobs": len(jobs),
             "gpu_seconds": gpu_seconds,
             "skipped": {} if trace is None else trace.skipped,
-            "max_gpus": int(jobs["num_gpus"].to_numpy().max(initial=0)),
+            "max_gpus": math.ceil(jobs["num_gpus"].to_numpy().max(initial=0)),
             "span_seconds": span,
             "offered_load": gpu_seconds / span / cluster.num_gpus if gpu_seconds and span else None,
             "load_in_span": None if math.isnan(load_in_span) else load_in_span,

@@ -153,7 +153,7 @@ def with_node_sets(
     if finder.labels.has_cpus:
         cpus = ((sizes > 0) * np.asarray(cluster.cpus)).max(axis=(1, 2))
         # A job that had all the CPUs of its nodes left none for another.
-        exclusive |= trace.numbers("num_cpus") == trace.numbers("num_nodes") * cpus[kind]
+        exclusive |= trace.numbers("cpus") == trace.numbers("num_nodes") * cpus[kind]
     exclusive &= "exclusive" not in trace.ignored_limits
     if len(finder.partitions) > 1 and (partition >= 0).any():
         request = request.replace(partition=jax.device_put(partition[kind]))

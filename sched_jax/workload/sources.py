@@ -287,6 +287,17 @@ def _with_owners(jobs: Jobs, rows: pd.DataFrame) -> tuple[Jobs, Names]:
     return jobs.replace(request=request), Names(**names)
 
 
+def _unsimulated_needs(trace: Trace) -> list[str]:
+    """Refuses jobs without GPUs, and says which other needs the engine leaves out."""
+    trace.reject(trace.gpus == 0, "has no GPU, and cannot be simulated; leave read.cpu_only out")
+    notes = []
+    if count := int((trace.gpus < 1).sum()):
+        notes.append(f"{count:,} jobs ask for part of a GPU, which is rounded up.")
+    if "cpus" in trace.jobs or "memory_gb" in trace.jobs:
+        notes.append("The jobs' CPUs and memory do not limit where they run.")
+    return notes
+
+
 def replayed(
     trace: Trace,
     spec: WorkloadSpec,
@@ -318,7 +329,7 @@ def replayed(
         (rows["model"].isin(lengthless) & rows["duration"].isna()).to_numpy(),
         "needs a duration: the profile of {model} has only step times",
     )
-    notes = trace.remarks
+    notes = [*trace.remarks, *_unsimulated_needs(trace)]
     elsewhere = [n for n, model in models.items() if set(cluster.gpu_types) - set(model.gpu_speed)]
     unknown |= (rows["model"].isin(elsewhere) & rows["duration"].notna()).to_numpy()
     if (others := unknown & (rows["model"] != spec.model).to_numpy()).any():

@@ -17,7 +17,13 @@ _GRACE = 300.0  # seconds for which Slurm may let a job run past its limit
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A trace's jobs, one to a row in order of submission. What the file omits is NaN or ''."""
+    """A trace's jobs, one to a row in order of submission. What the file omits is NaN or ''.
+
+    `num_gpus` is a whole number. These columns are there only if some job needs them:
+
+    - `gpu_share`: the share of one GPU, with 1 for whole GPUs and 0 for a job with none.
+    - `cpus` and `memory_gb`: what the whole job needs, on all its nodes together.
+    """
 
     path: Path  # `<data frame>` if the jobs came from one
     format: str
@@ -38,6 +44,11 @@ class Trace:
     def numbers(self, column: str) -> np.ndarray:
         """Gives a column of numbers, which are all NaN if the trace lacks it."""
         return np.asarray(self.jobs.get(column, np.full(len(self.jobs), np.nan)), np.float64)
+
+    @property
+    def gpus(self) -> np.ndarray:
+        """Each job's GPUs, with a share of one as a fraction."""
+        return np.asarray(self.jobs["num_gpus"] * self.jobs.get("gpu_share", 1))
 
     @property
     def remarks(self) -> list[str]:

@@ -128,7 +128,7 @@ LOGS = {
             (2, T1, "00:30", "gres/gpu=4,gres/gpumem=80G,gres/shard=32,node=1"),
         ),
         0,
-        "1 jobs share GPUs by shards or MPS",
+        "1 jobs share GPUs by shards",
     ),
     "GPUs in either field, by name or by number": (
         bars(
@@ -143,7 +143,7 @@ LOGS = {
     "MIG slices": (
         bars(
             "JobID Submit Elapsed AllocTRES",
-            (1, T0, "00:01:00", "gres/gpu:1g.10gb=2,gres/gpu=2"),
+            (1, T0, "00:01:00", "gres/gpu:3g.40gb=4,gres/gpu=4"),
             (2, T1, "00:00:30", GPU(4)),
         ),
         0,

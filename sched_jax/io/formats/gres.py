@@ -1,34 +1,43 @@
-"""Counts a Slurm job's GPUs from its trackable (TRES) or generic (GRES) resources."""
+"""Reads a Slurm job's needs from its trackable (TRES) or generic (GRES) resources."""
 
 import re
 
 import numpy as np
 import pandas as pd
 
+from ...cluster.features import mig_share
 from ..table import Table
+from .records import ReadSpec
 
 ALLOCATED, REQUESTED = ("alloctres", "allocgres"), "reqtres"
 # Before 20.11, Slurm may print the numeric id of "gpu" or "mps" in AllocGRES.
 _NUMERIC_IDS = {"7696487": "gpu", "7565421": "mps"}
 _RESOURCE = re.compile(r"(?:gres[/:])?([^:=]*)(?::(.*?))??(?:[:=]([\d.]+[KMG]?|(?<==).*))?")
-_MIG = re.compile(r"\dg\.\d+gb")
+_MEMORY = re.compile(r"(?:^|,)mem=([0-9]{1,15}(?:\.[0-9]+)?)([KMGTP]?)(?:,|$)")
+_UNREAD = (np.nan, 0.0, 0.0, 0.0)
 
 
-def _count(cell: str, is_sorted: bool) -> tuple[float, bool]:
-    """Gives the GPUs in a list, or NaN, and whether they are only shards or MPS shares."""
+def _count(cell: str, is_sorted: bool) -> tuple[float, float, float, float]:
+    """Gives a list's GPUs or NaN, its shards, its MPS count, and the GPUs that its slices fill.
+
+    A job with shards or MPS has one GPU on each of its nodes.
+    """
     if cell.endswith("+"):
         # What was cut off is safe to lose if the GPUs are known to come before it.
         has_passed = is_sorted and re.search(r"(^|,)[h-z][^,]*$", cell)
         if not has_passed and not re.search(r"gres/gpu=\d+,", cell):
-            return np.nan, False
+            return _UNREAD
         cell = cell.rpartition(",")[0]
     if cell and not re.search(r"[=:]|^gpu$|^\(null\)$", cell):
-        return np.nan, False
+        return _UNREAD
     counts: dict[tuple[str, bool], list[str]] = {}
+    sizes: list[float] = []  # of the typed GPUs
     for item in re.sub(r"\(.*?\)|\s", "", cell).split(","):
         if found := _RESOURCE.fullmatch(item):
             name, is_typed = _NUMERIC_IDS.get(found[1], found[1]), bool(found[2])
             counts.setdefault((name, is_typed), []).append("1" if found[3] is None else found[3])
+            if (name, is_typed) == ("gpu", True):
+                sizes.append(mig_share(found[2]))
 
     def total(name: str) -> float:
         plain, typed = counts.get((name, False), []), counts.get((name, True), [])
@@ -38,17 +47,20 @@ def _count(cell: str, is_sorted: bool) -> tuple[float, bool]:
         return sum(map(float, numbers)) if is_valid else np.nan
 
     if (gpus := total("gpu")) == 0 and (total("shard") or total("mps")):
-        return max(1, total("node")), True
-    return gpus, False
+        return max(1, total("node")), total("shard"), total("mps"), 0
+    if gpus > 0 and min(sizes, default=1) < 1:
+        typed = pd.to_numeric(counts["gpu", True], errors="coerce")
+        return gpus, 0, 0, gpus - float(np.dot(typed, 1 - np.array(sizes)))
+    return gpus, 0, 0, 0
 
 
 def _counts(table: Table, field: str) -> np.ndarray:
-    """Gives, for each row, its GPUs, whether it shares them, and whether they are MIG slices."""
+    """Gives the numbers of `_count` for each row."""
     codes, distinct = pd.factorize(table.text(field).mask(table.is_missing(field), ""))
     # Newer releases sort the list by name. Older ones put the GPUs after memory and nodes.
     is_sorted = bool(distinct.str.contains(r"^billing=|gres/.*,mem=").any())
-    counts = [(*_count(cell, is_sorted), bool(_MIG.search(cell))) for cell in distinct]
-    return np.asarray(np.array(counts, np.float64).reshape(-1, 3)[codes])
+    counts = [_count(cell, is_sorted) for cell in distinct]
+    return np.asarray(np.array(counts, np.float64).reshape(-1, 4)[codes])
 
 
 def gpu_types_of(table: Table, notes: list[str]) -> pd.Series:
@@ -74,23 +86,42 @@ def amounts_of(table: Table, resource: str) -> np.ndarray:
     return np.asarray(np.take([float(each[1]) if each else np.nan for each in found], codes))
 
 
-def gpus_of(table: Table, notes: list[str]) -> np.ndarray:
-    """Takes each job's GPUs from the first field that shows any."""
+def memory_of(table: Table) -> np.ndarray:
+    """Gives each job's memory on all its nodes together, in GB, or NaN."""
+    field = "alloctres" if "alloctres" in table.columns else REQUESTED
+    codes, distinct = pd.factorize(table.text(field))
+    sizes = [
+        float(found[1]) * 1024.0 ** ("KMGTP".index(found[2] or "M") - 2) if found else np.nan
+        for found in map(_MEMORY.search, distinct)
+    ]
+    return np.asarray(np.take(sizes, codes))
+
+
+def gpus_of(table: Table, spec: ReadSpec, notes: list[str]) -> np.ndarray:
+    """Takes each job's GPUs, or its share of one, from the first field that shows any."""
     first, *others = [field for field in ALLOCATED if field in table.columns] or [REQUESTED]
     counts = _counts(table, first)
     for field in others:  # a site may keep GPUs out of AllocTRES
         further = _counts(table, field)
         counts = np.where(~(counts[:, :1] > 0) & (further[:, :1] != 0), further, counts)
-    gpus, shared, sliced = counts.T
+    gpus, shards, mps, sliced = counts.T
     for field in (first, *others) if np.isnan(gpus).any() else ():
         is_odd = np.isnan(gpus) & np.isnan(_counts(table, field)[:, 0])
         table.reject(is_odd, field, "must be a whole list of resources (sacct -P cuts none off)")
     if first == REQUESTED:
         notes.append("GPU counts are those requested: the file has no AllocTRES.")
-    if count := int(shared.sum()):
-        notes.append(
-            f"{count:,} jobs share GPUs by shards or MPS, and get a whole one on each node."
-        )
-    if count := int(sliced.sum()):
-        notes.append(f"{count:,} jobs ran on MIG slices, and each slice counts as a whole GPU.")
+    for key, name, units in (("shards_per_gpu", "shards", shards), ("mps_per_gpu", "MPS", mps)):
+        if per_gpu := getattr(spec, key):
+            # A share is of one GPU, so a job on several nodes takes a whole one on each.
+            gpus = np.where(units > 0, np.maximum(units / per_gpu, gpus * (gpus > 1)), gpus)
+        elif count := int((units > 0).sum()):
+            notes.append(
+                f"{count:,} jobs share GPUs by {name}, and get a whole one on each node. To give "
+                f"them their share, set read.{key}."
+            )
+    if count := int((sliced > 0).sum()):
+        is_whole = spec.mig == "whole"
+        size = "a whole GPU" if is_whole else "its share of a GPU's compute"
+        notes.append(f"{count:,} jobs ran on MIG slices, and each counts as {size} (read.mig).")
+        gpus = gpus if is_whole else np.where(sliced > 0, sliced, gpus)
     return np.asarray(gpus)

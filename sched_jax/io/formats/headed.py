@@ -14,7 +14,7 @@ from ..table import Table, normal
 from .leftovers import NOT_ENDED, skip_runaways
 from .limits import time_limits
 from .node_limits import node_limits
-from .records import NODE_LIMITS, OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
+from .records import NEEDS, NODE_LIMITS, OPTIONAL_TEXT, SECONDS_IN, ReadSpec, Records, numbered
 from .times import instants, lengths, run_times, since
 from .totals import without_totals
 
@@ -59,7 +59,7 @@ _LAYOUTS = {
         {"vc": "tenant", "state": "final_status"},
         unused=("class", "chip_type", "num_nodes", "walltime_limit_s"),
     ),
-    "alibaba_2020": _Layout(_TIRESIAS | {"num_workers": "num_inst"}, unused=("num_cpu",)),
+    "alibaba_2020": _Layout(_TIRESIAS | {"num_workers": "num_inst"}, {"cpus": "num_cpu"}),
     "alibaba_2023": _Layout(
         {
             "job_id": "name",
@@ -68,9 +68,9 @@ _LAYOUTS = {
             "end_time": "deletion_time",
             "num_gpus": "num_gpu",
         },
-        {"state": "pod_phase", "vc": "qos", "gpu_type": "gpu_spec"},
+        {"state": "pod_phase", "vc": "qos", "gpu_type": "gpu_spec"}
+        | {"gpu_share": "gpu_milli", "cpus": "cpu_milli", "memory_gb": "memory_mib"},
         marks=("gpu_milli",),
-        unused=("cpu_milli", "memory_mib"),
     ),
     "alibaba_2026": _Layout(
         {
@@ -92,6 +92,8 @@ _LEAST_AND_WHOLE = {
     "target": (MIN_SECONDS, False),
 }
 _TEXT = (*OPTIONAL_TEXT, "tenant", "qos", "account")
+# What a column's numbers are multiplied by, if its name gives a unit that is not ours.
+_FACTORS = {"gpu_milli": 1e-3, "cpu_milli": 1e-3, "memory_mib": 2**-10}
 _CHRONUS = ("expect_time_list", "best_effort")
 _WORKERS = re.compile(r"(n|num_?)?(worker|inst|instance|replica|pod)s?(_num|_count)?")
 
@@ -111,7 +113,8 @@ def layouts(spec: ReadSpec) -> dict[str, list[str]]:
 
 def read(table: Table, spec: ReadSpec) -> Records:
     layout = _mapped(spec) if spec.columns else _LAYOUTS[table.layout]
-    optional = _same(*_LEAST_AND_WHOLE, *_TEXT, "time_limit", "deadline") | dict(layout.optional)
+    optional = _same(*_LEAST_AND_WHOLE, *_TEXT, *NEEDS, "time_limit", "deadline")
+    optional |= layout.optional
     optional = _same(*(key for key in NODE_LIMITS if key not in layout.unused)) | optional
     optional |= {"constraint": "constraints"} if "constraints" in table.columns else {}
     names = {key: name for key, name in optional.items() if name in table.columns}
@@ -142,7 +145,7 @@ def read(table: Table, spec: ReadSpec) -> Records:
     if "start_time" in names and "duration" not in names:
         records.skip(records.jobs["duration"].isna(), "no start or end")
     if table.layout == "mapped":
-        skip_runaways(records, _is_open(records.jobs))
+        skip_runaways(records, _is_open(records.jobs), spec)
     return records
 
 
@@ -156,11 +159,7 @@ def _amounts(
     """Reads every column but the ids and the submit times."""
     # In a log, a gap marks an odd row, to be skipped. In a workload it is the author's mistake.
     is_log = table.layout not in ("sched_jax", "pollux")
-    whole = table.layout == "pollux"
-    gpus = table.numbers(names["num_gpus"], whole=whole, high=1e9, optional=is_log)
-    if "num_workers" in names:
-        gpus = gpus * table.numbers(names["num_workers"], whole=True, high=1e6, optional=True)
-    columns: dict[str, Any] = {"num_gpus": gpus, "duration": np.nan}
+    columns: dict[str, Any] = {**_needs(table, names, spec, is_log), "duration": np.nan}
     if "duration" in names:
         columns["duration"] = table.numbers(
             names["duration"],
@@ -180,6 +179,27 @@ def _amounts(
     if table.layout == "pollux":
         table.reject(table.text(names["model"]) == "", names["model"], "must be given")
     return columns | {key: table.text(names[key]).array for key in names.keys() & _TEXT}
+
+
+def _needs(
+    table: Table, names: Mapping[str, str], spec: ReadSpec, is_log: bool
+) -> dict[str, np.ndarray]:
+    """Reads the GPUs, CPUs and memory of all a job's workers together."""
+    whole = table.layout == "pollux"
+    gpus = table.numbers(names["num_gpus"], whole=whole, high=1e9, optional=is_log)
+    needs = {
+        key: table.numbers(names[key], high=1e9, optional=True, unit=_FACTORS.get(names[key], 1))
+        for key in NEEDS
+        if key in names and key not in spec.ignore
+    }
+    if (share := needs.pop("gpu_share", None)) is not None:
+        table.reject(share > 1, names["gpu_share"], "must be at most one whole GPU")
+        gpus = np.where(share > 0, gpus * share, gpus)
+    needs["num_gpus"] = gpus
+    if "num_workers" not in names:
+        return needs
+    workers = table.numbers(names["num_workers"], whole=True, high=1e6, optional=True)
+    return {key: each * workers for key, each in needs.items()}
 
 
 def _terms(
@@ -228,9 +248,7 @@ def _apply_quirks(table: Table, records: Records, spec: ReadSpec) -> None:
     if table.layout in ("acme", "helios") and table.columns.keys() >= set(_ENDS):
         _remove_waits(table, records, spec)
     if table.layout == "alibaba_2023":
-        milli = table.numbers("gpu_milli", optional=True)
-        if shared := ((records.jobs["num_gpus"] > 0) & (milli < 1000)).sum():
-            records.notes.append(f"{shared:,} pods ask for part of a GPU, and get a whole one.")
+        records.jobs = records.jobs.assign(num_nodes=1.0)  # a pod is never split
     if table.layout == "helios_slice" and spec.time_unit not in (None, "s"):
         raise InputError(f"{table.path}: this format has its own units; leave read.time_unit out")
     if table.layout == "acme" and not table.columns.keys() >= set(_ENDS):

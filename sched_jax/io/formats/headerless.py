@@ -33,6 +33,11 @@ _GAVEL = (
 _GAVEL_WORDS = ("", "job_type", "batch_mode")
 _GAVEL_TABLE = "simulation_throughputs.json"
 _PAI_STATES = ("Terminated", "Failed", "Running", "Waiting", "Interrupted")
+_PAI_NEEDS = {
+    "num_gpus": ("plan_gpu", 100),
+    "cpus": ("plan_cpu", 100),
+    "memory_gb": ("plan_mem", 1),
+}
 _PAI = {
     "job": ["job_name", "inst_id", "user", "status", "start_time", "end_time"],
     "task": [
@@ -42,8 +47,8 @@ _PAI = {
         "status",
         "start_time",
         "end_time",
-        "",
-        "",
+        "plan_cpu",
+        "plan_mem",
         "plan_gpu",
         "",
     ],
@@ -171,14 +176,18 @@ def _pai(table: Table, kind: str, spec: ReadSpec) -> Records:
         )
     by_job, by_task = (table, twin) if kind == "job" else (twin, table)
     start, end = (by_task.numbers(key, optional=True) for key in ("start_time", "end_time"))
-    gpus = by_task.numbers("inst_num", optional=True) * by_task.numbers("plan_gpu", optional=True)
-    tasks = pd.DataFrame({"gpus": gpus / 100, "start": start, "end": end})
+    instances = by_task.numbers("inst_num", optional=True)
+    needs = {
+        key: instances * by_task.numbers(column, optional=True) / per_unit
+        for key, (column, per_unit) in _PAI_NEEDS.items()
+    }
+    tasks = pd.DataFrame({**needs, "start": start, "end": end})
     totals = tasks.groupby(by_task.text("job_name")).agg(
-        {"gpus": "sum", "start": "min", "end": "max"}
+        {**dict.fromkeys(needs, "sum"), "start": "min", "end": "max"}
     )
     totals = totals.reindex(by_job.text("job_name")).reset_index(drop=True)
     jobs = numbered(by_job, by_job.numbers("start_time", optional=True), "job_name").assign(
-        num_gpus=totals["gpus"],
+        **{key: totals[key] for key in needs},
         duration=np.maximum(totals["end"] - totals["start"], 0),
         user=by_job.text("user"),
         state=by_job.text("status"),

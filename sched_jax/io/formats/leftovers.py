@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from .records import Records
+from .records import ReadSpec, Records
 
 NOT_ENDED = ("RUNNING", "SUSPENDED", "COMPLETING")
 _HOUR, _DAY = 3600.0, 86_400.0
@@ -13,13 +13,13 @@ _FEW = 0.02
 _CHANCE_ARRIVALS = 5  # that a period may lack by chance
 
 
-def skip_runaways(records: Records, is_open: pd.Series) -> None:
+def skip_runaways(records: Records, is_open: pd.Series, spec: ReadSpec) -> None:
     """Skips the jobs whose end the database missed. `is_open` marks those that have no end."""
     jobs = records.jobs
     is_open, limit = is_open[jobs.index], jobs["time_limit"]
     unlimited = 2 * np.nanmax([_LONGEST_UNLIMITED / 2, jobs["duration"][~is_open].max()])
     longest = (limit + limit.clip(lower=_DAY)).fillna(unlimited)
-    is_runaway = is_open & (jobs["duration"] > longest) & (jobs["num_gpus"] > 0)
+    is_runaway = is_open & (jobs["duration"] > longest) & spec.has_needs(jobs)
     records.skip_odd(is_runaway, "a runaway job, still running far past any time limit")
 
 

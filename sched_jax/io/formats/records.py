@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, as_tuple, check_choice, check_count, check_number
+from ...errors import InputError, as_tuple, check_choice, check_count, check_flag, check_number
 from ..table import Table
 
 OPTIONAL_NUMBERS = ("min_gpus", "max_gpus", "batch_size", "priority", "target")
@@ -17,14 +17,16 @@ OPTIONAL_TEXT = ("model", "user", "group", "state", "vc")
 TERMS = ("time_limit", "deadline", "real_wait")
 OWNERS = ("tenant", "vc", "qos", "account")
 NODE_TEXT = ("partition", "gpu_type", "constraint")
-NODE_NUMBERS = ("num_nodes", "exclusive", "num_cpus")
-NODE_LIMITS = (*NODE_TEXT, *NODE_NUMBERS[:2])  # on where a job runs
+NODE_NUMBERS = ("num_nodes", "exclusive")
+NODE_LIMITS = (*NODE_TEXT, *NODE_NUMBERS)  # on where a job runs
+NEEDS = ("gpu_share", "cpus", "memory_gb")
 MAPPABLE = (
     *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time", "num_workers"),
     *OPTIONAL_NUMBERS,
     *OPTIONAL_TEXT,
     *("time_limit", "deadline", "tenant", "qos", "account"),
     *NODE_LIMITS,
+    *NEEDS,
 )
 SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "day": 86_400.0}
 
@@ -44,7 +46,11 @@ class ReadSpec:
     vc: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
     max_gpus: int | None = None
-    ignore: tuple[str, ...] = ()  # those of `NODE_LIMITS` that are not to hold
+    cpu_only: bool = False  # whether to keep the jobs that need CPUs or memory, but no GPU
+    shards_per_gpu: float | None = None  # Slurm's `shard` count of a node, over its GPUs
+    mps_per_gpu: float | None = None  # and its `mps` count
+    mig: str | None = None  # whether a MIG slice is a `share` of a GPU, or a `whole` one
+    ignore: tuple[str, ...] = ()  # those of `NODE_LIMITS` and `NEEDS` that are not to hold
     qos: Mapping[str, float] = field(default_factory=dict)  # the priority of each QOS; others: 1
 
     @staticmethod
@@ -65,12 +71,18 @@ class ReadSpec:
                 check_choice(f"read.{key}", getattr(given, key), SECONDS_IN)
         if given.max_gpus is not None:
             check_count("read.max_gpus", given.max_gpus, 1, 10**9)
+        check_flag("read.cpu_only", given.cpu_only)
+        for key in ("shards_per_gpu", "mps_per_gpu"):
+            if getattr(given, key) is not None:
+                check_number(f"read.{key}", getattr(given, key), 1)
+        if given.mig is not None:
+            check_choice("read.mig", given.mig, ("share", "whole"))
 
         def names(value: object) -> tuple[str, ...]:
             return tuple(part.strip() for item in as_tuple(value) for part in str(item).split(","))
 
         for name in names(given.ignore):
-            check_choice("read.ignore", name, NODE_LIMITS)
+            check_choice("read.ignore", name, (*NODE_LIMITS, *NEEDS))
         return dataclasses.replace(
             given,
             ignore=names(given.ignore),
@@ -81,12 +93,18 @@ class ReadSpec:
             state=names(given.state),
         )
 
+    def has_needs(self, jobs: pd.DataFrame) -> pd.Series:
+        """Marks the jobs that need GPUs or, with `cpu_only`, anything at all."""
+        keys = ["num_gpus", "cpus", "memory_gb"] if self.cpu_only else ["num_gpus"]
+        return (jobs.filter(keys) > 0).any(axis=1)
+
 
 @dataclass
 class Records:
     """The jobs that a reader found, and the rows that it skipped.
 
     `jobs` has `line`, `job_id`, `submit_time`, `num_gpus`, `duration` and optional columns.
+    Here `num_gpus` may be a fraction.
     """
 
     format: str

@@ -9,11 +9,11 @@ import pandas as pd
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS
 from ..table import Table
-from .gres import amounts_of, gpu_types_of, gpus_of
+from .gres import amounts_of, gpu_types_of, gpus_of, memory_of
 from .leftovers import NOT_ENDED, skip_runaways
 from .node_limits import node_limits
 from .records import ReadSpec, Records
-from .sacct_fields import COMMAND, ELAPSED, EMPTY_FOR_STEPS, IDS, LABELS
+from .sacct_fields import COMMAND, CPUS, ELAPSED, EMPTY_FOR_STEPS, IDS, LABELS
 from .sacct_repeats import join_components, join_pieces, name_attempts, skip_copies
 from .times import instants, lengths, run_times, since
 from .totals import without_totals
@@ -34,7 +34,7 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
         table = table.where(~is_step)
 
     jobs = pd.DataFrame({"line": table.lines, "job_id": table.text(id_field)})
-    jobs = jobs.assign(**_labels(table, notes), num_gpus=gpus_of(table, notes))
+    jobs = jobs.assign(**_labels(table, notes), **_needs(table, spec, notes))
     jobs = jobs.assign(**_node_limits(table, notes))
     eligible = _dates(table, "eligible", spec) if "eligible" in table.columns else np.nan
     jobs = jobs.assign(submit_time=_dates(table, submit_field, spec), eligible=eligible)
@@ -56,8 +56,8 @@ def read(table: Table, spec: ReadSpec, said: Sequence[str] = ()) -> Records:
     join_pieces(records)
     state, has_end = records.jobs["state"], records.jobs["has_end"]
     may_be_open = (state == "") & ~has_end & records.jobs["time_limit"].notna()
-    skip_runaways(records, state.isin(NOT_ENDED) | may_be_open)
-    _set_arrivals(records)
+    skip_runaways(records, state.isin(NOT_ENDED) | may_be_open, spec)
+    _set_arrivals(records, spec)
     name_attempts(records)
     join_components(records)
     return records
@@ -116,6 +116,14 @@ def _labels(table: Table, notes: list[str]) -> dict[str, pd.Series]:
     return labels
 
 
+def _needs(table: Table, spec: ReadSpec, notes: list[str]) -> dict[str, np.ndarray]:
+    cpus = amounts_of(table, "cpu")
+    for field in [field for field in CPUS if field in table.columns]:
+        counts = pd.to_numeric(table.text(field), errors="coerce")
+        cpus = np.where(np.isnan(cpus), counts.where(counts.between(0, 1e9)), cpus)
+    return {"num_gpus": gpus_of(table, spec, notes), "cpus": cpus, "memory_gb": memory_of(table)}
+
+
 def _node_limits(table: Table, notes: list[str]) -> dict[str, Any]:
     fields = [("partition", "partition"), ("constraint", "constraints"), ("exclusive", "exclusive")]
     fields += [("num_nodes", "nnodes"), ("num_nodes", "allocnodes")]
@@ -124,7 +132,6 @@ def _node_limits(table: Table, notes: list[str]) -> dict[str, Any]:
     return columns | {
         "gpu_type": gpu_types_of(table, notes).array,
         "num_nodes": np.where(np.isnan(nodes), columns.get("num_nodes", np.nan), nodes),
-        "num_cpus": amounts_of(table, "cpu"),
     }
 
 
@@ -159,7 +166,7 @@ def _durations(table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str
     fields = [field for field in ELAPSED if field in table.columns]
     for field in fields:
         seconds = np.where(is_open, _seconds(table, field), seconds)
-        is_open &= _is_cut(table, field) & (jobs["num_gpus"] > 0).to_numpy()
+        is_open &= _is_cut(table, field) & spec.has_needs(jobs).to_numpy()
         if not is_open.any():
             return seconds
     if table.columns.keys() >= {"start", "end"}:
@@ -197,11 +204,11 @@ def _starts(table: Table, jobs: pd.DataFrame, spec: ReadSpec, notes: list[str]) 
     return np.asarray(end - jobs["duration"])
 
 
-def _set_arrivals(records: Records) -> None:
+def _set_arrivals(records: Records, spec: ReadSpec) -> None:
     """Makes a job that was held, or depended on another, arrive once it is eligible."""
     jobs = records.jobs
     is_later = jobs["eligible"] > jobs["submit_time"]
-    if count := int((is_later & (jobs["num_gpus"] > 0) & (jobs["duration"] > 0)).sum()):
+    if count := int((is_later & spec.has_needs(jobs) & (jobs["duration"] > 0)).sum()):
         records.notes.append(
             f"{count:,} jobs arrive at Eligible, which is later than their Submit."
         )

@@ -13,13 +13,14 @@ COMMAND = (
 )
 IDS = ("jobid", "jobidraw")
 GPUS = (*ALLOCATED, REQUESTED)
+CPUS = ("alloccpus", "ncpus")
 DATES = ("submit", "eligible", "start", "end")
 ELAPSED = ("elapsedraw", "elapsed")
 LABELS = {"user": "user", "group": "jobname", "vc": "partition", "state": "state"}
 LABELS |= {"tenant": "account", "qos": "qos"}
 EMPTY_FOR_STEPS = ("user", "partition", "qos", "timelimit", REQUESTED)
 _KEPT = {*IDS, *GPUS, *DATES, *ELAPSED, *LABELS.values(), *EMPTY_FOR_STEPS, "suspended", "cluster"}
-_KEPT |= {"timelimitraw", "deadline", "constraints", "nnodes", "allocnodes", "exclusive"}
+_KEPT |= {"timelimitraw", "deadline", "constraints", "nnodes", "allocnodes", "exclusive", *CPUS}
 
 
 def field_name(cell: str) -> str:
@@ -28,7 +29,7 @@ def field_name(cell: str) -> str:
 
 def is_header(names: Sequence[str]) -> bool:
     """Tells whether the names are sacct's: a job id, with one of Slurm's own fields beside it."""
-    own = {*GPUS, *ELAPSED, "alloccpus", "ncpus"}
+    own = {*GPUS, *ELAPSED, *CPUS}
     ours = {"numgpus", "submittime"}
     return not set(names).isdisjoint(IDS) and bool(own & set(names)) and not ours & set(names)
 

@@ -37,12 +37,12 @@ def _job_id(job: Any) -> str:
 
 
 def _resources(allocated: Any) -> str:
-    """Spells the resources that bear on GPUs and nodes as AllocTRES does."""
+    """Spells the resources that a job needs as AllocTRES does."""
     return ",".join(
         f"{each['type']}/{each.get('name') or ''}".rstrip("/")
         + f"={slurm_number(each['count']):.0f}"
         for each in allocated or ()
-        if each["type"] in ("gres", "node", "cpu")
+        if each["type"] in ("gres", "node", "cpu", "mem")
     )
 
 

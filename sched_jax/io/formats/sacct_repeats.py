@@ -83,8 +83,11 @@ def join_components(records: Records) -> None:
     groups = jobs[is_component].groupby(whole)
     for key, how in {"num_gpus": "sum", "duration": "max", "submit_time": "max"}.items():
         jobs.loc[is_component, key] = groups[key].transform(how)
+    jobs.loc[is_component, ["cpus", "memory_gb"]] = groups[["cpus", "memory_gb"]].transform(
+        "sum", min_count=1
+    )
     # The components may be in different partitions, and their nodes of different sizes.
-    jobs.loc[is_component, ["num_nodes", "num_cpus"]] = float("nan")
+    jobs.loc[is_component, "num_nodes"] = float("nan")
     for key in jobs.columns.intersection(NODE_TEXT):
         differs = _marked(jobs, groups[key].transform("nunique") > 1)
         jobs.loc[differs, key] = ANY_PARTITION if key == "partition" else ""

@@ -130,18 +130,27 @@ def gres_items(gres: str) -> list[list[str]]:
     return [item.strip().replace(":no_consume", "").split(":") for item in items]
 
 
-def gpus_in_gres(gres: str, where: str) -> Counter[str]:
-    """Counts a node's GPUs by type, which is '' if not given. Shards and MPS are not GPUs."""
-    gpus = Counter[str]()
+class NodeGpus(Counter[str]):
+    """A node's GPUs by type, which is '' if not given."""
+
+    shares: Counter[str]  # its counts of `shard` and `mps`, which are not GPUs
+
+
+def gpus_in_gres(gres: str, where: str) -> NodeGpus:
+    gpus = NodeGpus()
+    gpus.shares = Counter()
     for name, *parts in gres_items(gres):
         if not re.fullmatch("[a-z0-9_./-]*", name):
             raise InputError(f"{where}: expected GRES such as gpu:a100:8, not {gres[:80]!r}")
+        if name in ("shard", "mps") and parts and re.fullmatch("[0-9]{1,9}", parts[-1]):
+            gpus.shares[name] += int(parts[-1])
         if name != "gpu":
             continue
         count = int(parts.pop()) if parts and re.fullmatch("[0-9]{1,9}", parts[-1]) else 1
         if len(parts) > 1 or not all(re.fullmatch(r"\w[\w.+-]*", part) for part in parts):
             raise InputError(f"{where}: expected GPUs such as gpu:a100:8, not {gres[:80]!r}")
-        gpus["".join(parts)] += count
+        if count:
+            gpus["".join(parts)] += count
     if gpus.total() > MAX_GPUS_PER_NODE:
         raise InputError(f"{where}: past the limit of {MAX_GPUS_PER_NODE:,} GPUs a node")
-    return +gpus
+    return gpus

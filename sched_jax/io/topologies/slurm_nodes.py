@@ -13,7 +13,7 @@ from ...cluster.spec import MAX_NODES
 from ...errors import InputError
 from ..text import lines_of
 from .description import Description
-from .slurm import MAX_MENTIONS, Statement, expand_hosts, gpus_in_gres, statements
+from .slurm import MAX_MENTIONS, NodeGpus, Statement, expand_hosts, gpus_in_gres, statements
 from .slurm_partitions import (
     default_partition,
     exclusive_partitions,
@@ -218,11 +218,17 @@ def add_gpus(described: Description, gpus: list[Counter[str]]) -> None:
         described.nodes["gpu_type"] = [max(own, key=own.__getitem__, default="") for own in gpus]
     if mixed := sum(len(own) > 1 for own in gpus):
         described.notes.append(f"Nodes with several GPU types run as their commonest: {mixed:,}.")
-    described.notes += mig_notes(item for own in gpus for item in own.items())
+    add_slices(described, (item for own in gpus for item in own.items()))
+    nodes = [own for own in gpus if own and isinstance(own, NodeGpus)]
+    for name, key in (("shard", "shards_per_gpu"), ("mps", "mps_per_gpu")):
+        counts = {own.shares[name] / own.total() for own in nodes if own.shares[name]}
+        if len(counts) == 1 and min(counts) >= 1:
+            described.read_keys[key] = counts.pop()
 
 
-def mig_notes(gpus: Iterable[tuple[str, float]]) -> list[str]:
-    """Says how many of these GPUs, given as types and counts, are slices such as `1g.10gb`."""
+def add_slices(described: Description, gpus: Iterable[tuple[str, float]]) -> None:
+    """Notes how many of these GPUs, given as types and counts, are slices such as `1g.10gb`."""
     pattern = re.compile(r"(?i)\dg[._-]?\d+gb|(?<![a-z])mig(?![a-z])")
-    slices = sum(count for kind, count in gpus if pattern.search(kind))
-    return [f"MIG slices count as whole GPUs: {slices:,.0f}."] if slices else []
+    if slices := sum(count for kind, count in gpus if pattern.search(kind)):
+        described.notes.append(f"MIG slices count as whole GPUs: {slices:,.0f}.")
+        described.read_keys["mig"] = "whole"

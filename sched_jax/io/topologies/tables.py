@@ -17,7 +17,7 @@ from ..text import lines_of
 from . import node_columns as names
 from .description import Description
 from .slurm import expand_hosts, gpus_in_gres
-from .slurm_nodes import add_gpus, features_in, mig_notes
+from .slurm_nodes import add_gpus, add_slices, features_in
 
 _TIRESIAS = ("num_switch", "num_node_p_switch", "num_gpu_p_node", "num_cpu_p_node", "mem_p_node")
 # Published lists that have no header: their columns, and how a row of theirs looks.
@@ -187,5 +187,5 @@ def _add_gpus(described: Description, table: Table) -> list[str]:
         return counts
     nodes["gpu_type"] = list(table.text(types[0]))
     if "gpus_per_node" in nodes:
-        described.notes += mig_notes(zip(nodes["gpu_type"], nodes["gpus_per_node"], strict=True))
+        add_slices(described, zip(nodes["gpu_type"], nodes["gpus_per_node"], strict=True))
     return counts + types
