@@ -13,6 +13,7 @@ import typing
 import jax
 import jaxtyping
 import numpy as np
+from jaxtyping._import_hook import _JaxtypingLoader
 
 checked, untrue = set(), {}
 
@@ -72,6 +73,8 @@ def check_fields(tree):
 
 
 def main():
+    # The hook's cache of bytecode fails from Python 3.15 on, so each module is compiled anew.
+    _JaxtypingLoader.get_code = lambda own, _: own.source_to_code(own.get_data(own.path), own.path)
     jaxtyping.install_import_hook("sched_jax", "shapes.checker")
     from matrix import scenario
 

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int, jaxtyped
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.version_info >= (3, 15), reason="jaxtyping's import hook fails there")
 def test_every_annotation_that_a_step_meets_is_true():
     command = [sys.executable, "-c", "import shapes; shapes.main()"]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
