@@ -38,4 +38,3 @@ hydra:
                     For accelerator and agreement: srtf, optimus, waterfill and dars by default
       out=DIR       writes scaling.png and its data; overwrite=true
 
-      Without Hydra: python -m experiments.bench, with the same keys.

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -29,22 +28,16 @@ from sched_jax.experiments.bench import (
 )
 from sched_jax.experiments.bench.timing import Timing, cold_compilation
 
-WITHOUT_HYDRA = (
-    "import runpy, sys; sys.modules['hydra'] = sys.modules['omegaconf'] = None; "
-    "runpy.run_module('sched_jax.experiments.bench', run_name='__main__')"
-)
-
 
 @pytest.mark.slow
-def test_a_peer_is_timed_beside_a_case_of_one_s_own_without_hydra(trace_file, tmp_path):
+def test_a_peer_is_timed_beside_a_case_of_one_s_own(command, trace_file, tmp_path):
     trace = trace_file([("a", 0, 4, 100), ("b", 1, 4, 10), ("c", 2, 1, 5)])
     peer = shlex.join([sys.executable, "-c", "open('ran', 'w')"])
     keys = [f"own.trace={trace}", "own.physics=ideal", "own.cluster.nodes=1", f"peer={peer}"]
-    words = [sys.executable, "-c", WITHOUT_HYDRA, *keys, "replicas=2"]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("plain loop") == done.stdout.count(" peer ") == 2
-    assert all(title in done.stdout for title in ("decisions/s", "peak GB", "with compiling"))
+    status, out, err = command("bench", *keys, "replicas=2")
+    assert status == 0, err
+    assert out.count("plain loop") == out.count(" peer ") == 2
+    assert all(title in out for title in ("decisions/s", "peak GB", "with compiling"))
     assert (tmp_path / "ran").exists()
 
 

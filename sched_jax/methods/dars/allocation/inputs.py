@@ -1,6 +1,7 @@
 """The form of the denoiser's inputs, and the record of one job that its features are made from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 from flax import struct
@@ -8,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from ....backend.lanes import materialised
 from ....backend.pytree import PyTreeNode
 from ....backend.rows import gather, get_row, greatest
 from ....placement.forecast import slowness_by_type
@@ -16,6 +18,8 @@ from ....workload.jobs import Request
 
 _LARGEST = 6.0  # of a feature
 Features = Mapping[str, ArrayLike]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Inputs(PyTreeNode):
@@ -67,3 +71,14 @@ class JobInputs(PyTreeNode):
         return JobInputs(
             turn, slot, request, remaining, per_gpu, greatest(scaling), slowness, by_node
         )
+
+
+def stage(
+    function: Callable[Concatenate[JobInputs, Arguments], Result],
+) -> Callable[Concatenate[JobInputs, Arguments], Result]:
+    """Marks a step on the way to a job's features, whose results a CPU should compute only once."""
+
+    def once(job: JobInputs, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        return materialised(function(job, *arguments, **named), job.turn)
+
+    return once

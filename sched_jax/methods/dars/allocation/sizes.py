@@ -5,16 +5,16 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ....backend.counts import divide_up
-from ....backend.lanes import materialised, select
+from ....backend.lanes import select
 from ....backend.pytree import PyTreeNode
 from ....backend.rows import first_true, gather, get_row, greatest
 from ....backend.segments import segment_reduce
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
-from ....placement.forecast import pace_of
+from ....placement.forecast import Pace, pace_of
 from ....sim.interface import Observation
 from ....sim.sharing import bandwidth_beside
 from .draft import Draft, Fabric
-from .inputs import Features, JobInputs, stacked
+from .inputs import Features, JobInputs, stacked, stage
 from .masking import Behind
 
 # The options form a table. Its rows are the GPU types, and then any mix of them. These are its
@@ -44,7 +44,8 @@ def in_pools(cluster: Cluster) -> Bool[Array, "pools nodes"]:
     return (cluster.gpu_type == pools) | (pools == len(cluster.gpu_types))
 
 
-def _ladder(observation: Observation, job: JobInputs, column: Array) -> Int[Array, " columns"]:
+@stage
+def _ladder(job: JobInputs, observation: Observation, column: Array) -> Int[Array, " columns"]:
     """Lists the job's sizes that lie within a node or fill whole nodes, thinned if too many."""
     bays, request = observation.cluster.node_size, job.request
 
@@ -88,14 +89,121 @@ class _Room(PyTreeNode):
         total, in_whole_nodes = (x.sum(axis=1, keepdims=True) for x in (by_rack, whole))
         return _Room(total, own.max(axis=1, keepdims=True), in_whole_nodes, by_rack)
 
-    def spread_of(self, gpus: Array, uplink_load: Float[Array, " racks"]) -> tuple[Array, Array]:
-        """Gives the racks that a job of each size would need, and the load that it would meet."""
-        racks = divide_up(gpus, jnp.maximum(self.by_rack.max(axis=1, keepdims=True), 1))
-        load = sum(
-            more * (gpus > jnp.where(uplink_load < limit, self.by_rack, 0).sum(axis=1)[:, None])
-            for limit, more in _LOAD_CLASSES
-        )
-        return racks, load * (racks > 1)
+
+class _Kept(PyTreeNode):
+    """What a job has if it keeps its GPUs."""
+
+    slowness: Float[Array, ""]
+    bandwidth: Float[Array, ""]
+    racks: Int[Array, ""]
+    uplink_load: Float[Array, ""]
+    nic_load: Float[Array, ""]
+
+
+class _Outlook(PyTreeNode):
+    """What each option is forecast to give."""
+
+    speed: Float[Array, "pools columns"]  # as a share of the job's best
+    racks: Int[Array, "pools columns"]
+    load: Float[Array, "pools columns"]  # that it meets on their uplinks
+
+
+@stage
+def _gpus_by_node(job: JobInputs, draft: Draft) -> tuple[Array, Array, Array]:
+    """Counts the GPUs that the job holds, those that are free, and those that it could take."""
+    return draft.held_by(job.turn), draft.free, draft.open_to(job.turn)
+
+
+@stage
+def _links(job: JobInputs, fabric: Fabric, draft: Draft, held: Array) -> tuple[Array, Array]:
+    """Gives the links that the job crosses now, and the load of the other jobs on each link."""
+    crossed = fabric.crossed_by(held)
+    own = crossed * get_row(draft.sending, job.turn) / fabric.capacity
+    return crossed, jnp.maximum(draft.load - own, 0)
+
+
+@stage
+def _kept(job: JobInputs, fabric: Fabric, held: Array, crossed: Array, others: Array) -> _Kept:
+    met, is_rack = jnp.where(crossed, others, 0), fabric.first_nodes < len(held)
+    return _Kept(
+        greatest(jnp.where(held > 0, job.node_slowness, 1)),
+        fabric.bandwidth_of(crossed, others),
+        jnp.sum(gather(crossed[RACK_LEVEL], fabric.first_nodes) & is_rack),
+        greatest(met[RACK_LEVEL]),
+        greatest(met[NIC_LEVEL]),
+    )
+
+
+@stage
+def _rooms(job: JobInputs, cluster: Cluster, fabric: Fabric, *gpus: Array) -> list[_Room]:
+    return [_Room.of(cluster, fabric, own) for own in gpus]
+
+
+@stage
+def _offered(job: JobInputs, seen: Observation, draft: Draft, free: _Room) -> Array:
+    """Gives the GPU count of each option, which is 0 for those that are not on offer."""
+    request, bays = job.request, seen.cluster.node_size
+    column, pool = jnp.arange(_num_columns(seen)), jnp.arange(num_pools(seen.cluster))[:, None]
+    spare = jnp.minimum(free.total - (column == ALL_FREE_BUT_ONE), request.max_gpus)
+    gpus = jnp.where(column >= _LADDER, _ladder(job, seen, column), spare)
+    gpus = jnp.where(column == KEEP, get_row(draft.gpus, job.turn), gpus) * (column != WAIT)
+    # The same size must not be offered twice, or it would be drawn twice as often.
+    on_ladder = (gpus <= bays) | (gpus % bays == 0) | (gpus == request.max_gpus)
+    is_twin = (column > KEEP) & (column < _LADDER) & (on_ladder | (gpus == request.min_gpus))
+    return jnp.where(is_twin | ((column <= KEEP) & (pool > 0)), 0, gpus)
+
+
+@stage
+def _demands(
+    job: JobInputs, seen: Observation, gpus: Array, kept: _Kept
+) -> tuple[Pace, Array, Array]:
+    """Gives each option's pace, the slowness of its GPUs, and the fewest nodes that hold it."""
+    slowness = jnp.append(job.type_slowness, job.type_slowness.max())[: len(gpus), None]
+    slowness = jnp.where(jnp.arange(gpus.shape[1]) == KEEP, kept.slowness, slowness)
+    return pace_of(seen, job.slot, gpus), slowness, gather(seen.cluster.fewest_nodes, gpus)
+
+
+@stage
+def _outlook(
+    job: JobInputs,
+    fabric: Fabric,
+    room: _Room,
+    gpus: Array,
+    pace: Pace,
+    slowness: Array,
+    kept: _Kept,
+    others: Array,
+) -> _Outlook:
+    """Forecasts each option, if it takes its GPUs from this room."""
+    nic, uplink = (greatest(fabric.capacity[level]) for level in (NIC_LEVEL, RACK_LEVEL))
+    racks, load = _spread(job, room, gpus, gather(others[RACK_LEVEL], fabric.first_nodes))
+    shared = bandwidth_beside(load, uplink, jnp.minimum(uplink, nic))
+    bandwidth = jnp.where(racks > 1, shared, nic)
+    bandwidth = jnp.where(gpus > room.in_a_node, bandwidth, fabric.topology.inside_node.max())
+    is_keep = jnp.arange(gpus.shape[1]) == KEEP
+    seconds = pace.seconds(slowness, jnp.where(is_keep, kept.bandwidth, bandwidth))
+    return _Outlook(
+        jnp.where(gpus > 0, 1 / (seconds * job.best_speed), 0),
+        jnp.where(is_keep, kept.racks, racks),
+        jnp.where(is_keep, kept.uplink_load, load),
+    )
+
+
+@stage
+def _spread(job: JobInputs, room: _Room, gpus: Array, uplink_load: Array) -> tuple[Array, Array]:
+    """Gives the racks that a job of each size would need, and the load that it would meet."""
+    racks = divide_up(gpus, jnp.maximum(room.by_rack.max(axis=1, keepdims=True), 1))
+    load = sum(
+        more * (gpus > jnp.where(uplink_load < limit, room.by_rack, 0).sum(axis=1)[:, None])
+        for limit, more in _LOAD_CLASSES
+    )
+    return racks, load * (racks > 1)
+
+
+@stage
+def _log_share(job: JobInputs, gpus: Array, later: Array, total: Array) -> Array:
+    """Compares each size with an equal share of the GPUs that are left."""
+    return jnp.log(jnp.maximum(gpus, 1) * (later + 1) / jnp.maximum(total, 1))
 
 
 def size_options(
@@ -108,71 +216,38 @@ def size_options(
     goal: Features,
 ) -> Sizes:
     """Describes the options of a job, given the jobs that are revealed in `draft`."""
-    cluster, request, turn = observation.cluster, job.request, job.turn
-    bays, holds = cluster.node_size, get_row(draft.gpus, turn)
-    held, *room = materialised((draft.held_by(turn), draft.free, draft.open_to(turn)), turn)
-    crossed = fabric.crossed_by(held)
-    others_load = draft.load - crossed * get_row(draft.sending, turn) / fabric.capacity
-    crossed, others_load = materialised((crossed, jnp.maximum(others_load, 0)), turn)
-    free, opened = materialised([_Room.of(cluster, fabric, held + n) for n in room], turn)
-    uplink_load = materialised(gather(others_load[RACK_LEVEL], fabric.first_nodes), turn)
-    nic, uplink = (greatest(fabric.capacity[level]) for level in (NIC_LEVEL, RACK_LEVEL))
-
-    column, pool = jnp.arange(_num_columns(observation)), jnp.arange(num_pools(cluster))[:, None]
-    is_keep, runs = column == KEEP, column != WAIT
-    spare = jnp.minimum(free.total - (column == ALL_FREE_BUT_ONE), request.max_gpus)
-    ladder = materialised(_ladder(observation, job, column), turn)
-    gpus = materialised(jnp.where(column >= _LADDER, ladder, spare), turn)
-    gpus = jnp.where(is_keep, holds, gpus) * runs
-    # The same size must not be offered twice, or it would be drawn twice as often.
-    on_ladder = (gpus <= bays) | (gpus % bays == 0) | (gpus == request.max_gpus)
-    is_twin = (column > KEEP) & (column < _LADDER) & (on_ladder | (gpus == request.min_gpus))
-    gpus = materialised(jnp.where(is_twin | ((column <= KEEP) & (pool > 0)), 0, gpus), turn)
-
-    pace = pace_of(observation, job.slot, gpus)
-    slowness = jnp.append(job.type_slowness, job.type_slowness.max())[: len(pool), None]
-    slowness = jnp.where(is_keep, greatest(jnp.where(held > 0, job.node_slowness, 1)), slowness)
-    kept_bandwidth = fabric.bandwidth_of(crossed, others_load)
-    met = jnp.where(crossed, others_load, 0)
-    kept_load, kept_nic_load = greatest(met[RACK_LEVEL]), greatest(met[NIC_LEVEL])
-    kept_racks = jnp.sum(
-        gather(crossed[RACK_LEVEL], fabric.first_nodes) & (fabric.first_nodes < cluster.num_nodes)
+    cluster, bays = observation.cluster, observation.cluster.node_size
+    held, idle, within_reach = _gpus_by_node(job, draft)
+    crossed, others = _links(job, fabric, draft, held)
+    kept = _kept(job, fabric, held, crossed, others)
+    free, opened = _rooms(job, cluster, fabric, held + idle, held + within_reach)
+    gpus = _offered(job, observation, draft, free)
+    pace, slowness, fewest_nodes = _demands(job, observation, gpus, kept)
+    in_peace, by_force = (
+        _outlook(job, fabric, room, gpus, pace, slowness, kept, others) for room in (free, opened)
     )
-    pace, slowness, kept_bandwidth = materialised((pace, slowness, kept_bandwidth), turn)
 
-    def outlook(room: _Room) -> tuple[Array, Array, Array]:
-        """Forecasts each option's share of the job's best speed, its racks, and their load."""
-        racks, load = materialised(room.spread_of(gpus, uplink_load), turn)
-        bandwidth = jnp.where(
-            racks > 1, bandwidth_beside(load, uplink, jnp.minimum(uplink, nic)), nic
-        )
-        bandwidth = jnp.where(gpus > room.in_a_node, bandwidth, fabric.topology.inside_node.max())
-        seconds = pace.seconds(slowness, jnp.where(is_keep, kept_bandwidth, bandwidth))
-        speed = jnp.where(gpus > 0, 1 / (seconds * job.best_speed), 0)
-        return speed, jnp.where(is_keep, kept_racks, racks), jnp.where(is_keep, kept_load, load)
-
+    column, pool = jnp.arange(gpus.shape[1]), jnp.arange(len(gpus))[:, None]
+    is_keep, runs = column == KEEP, column != WAIT
     evicts = (gpus > free.total) & ~is_keep
-    by_force, in_peace = materialised((outlook(opened), outlook(free)), turn)
-    speed, racks, load = materialised(select(evicts, by_force, in_peace), turn)
+    outlook = select(evicts, by_force, in_peace)
+    speed, racks, load = outlook.speed, outlook.racks, outlook.load
+    nic, uplink = (greatest(fabric.capacity[level]) for level in (NIC_LEVEL, RACK_LEVEL))
     in_whole_nodes = jnp.where(evicts, opened.in_whole_nodes, free.in_whole_nodes)
-    fewest_nodes = materialised(gather(cluster.fewest_nodes, gpus), turn)
     nodes = jnp.where(is_keep, (held > 0).sum(), fewest_nodes)
     sending = pace.edge_bytes * speed * job.best_speed
-    shortest = job.remaining / job.best_speed
-    seconds = shortest / jnp.maximum(speed, 1e-3)
+    seconds = job.remaining / job.best_speed / jnp.maximum(speed, 1e-3)
     log_speed = runs * jnp.log(jnp.maximum(speed, 1e-3))
     worth = gpus * job.per_gpu / job.best_speed  # its GPUs, in units that compare with `speed`
     cheapness = job.type_slowness.min() / slowness
-    later, total = masked - turn - 1, opened.total[-1, 0]
-    left = jnp.float32(total - gpus)
-    log_share = runs * jnp.log(jnp.maximum(gpus, 1) * (later + 1) / jnp.maximum(total, 1))
-    log_share = materialised(log_share, turn)
-    has_later = later > 0
+    later, total = masked - job.turn - 1, opened.total[-1, 0]
+    left, has_later = jnp.float32(total - gpus), later > 0
+    log_share = runs * _log_share(job, gpus, later, total)
 
     def slowed(slot: Array) -> Array:
         """Gives the speed that the jobs behind would lose, if all were like this one."""
         shares = (gpus / jnp.maximum(later, 1) for gpus in (jnp.float32(total), left))
-        before, after = (_speed_on(observation, slot, share, turn) for share in shares)
+        before, after = (_speed_on(job, observation, slot, share) for share in shares)
         return 3 * later * (before - after)
 
     features = {
@@ -180,7 +255,7 @@ def size_options(
         "keeps": is_keep,
         "speed": 3 * speed,
         "log_speed": log_speed,
-        "speed_by_evicting": 3 * (by_force[0] - speed),
+        "speed_by_evicting": 3 * (by_force.speed - speed),
         "pause_share": 3 * (runs & ~is_keep) * NOMINAL_PAUSE / (NOMINAL_PAUSE + seconds),
         "size_by_worth": jnp.minimum(2 * worth, 6),
         "fast_size_by_worth": 2 * worth * cheapness,
@@ -198,7 +273,7 @@ def size_options(
         "rack_traffic": (racks > 1) * racks * sending / uplink,
         "node_traffic": (nodes > 1) * jnp.sqrt(nodes) * sending / nic,
         "uplink_load": load,
-        "harm": 4 * (load * sending / uplink + is_keep * kept_nic_load * sending / nic),
+        "harm": 4 * (load * sending / uplink + is_keep * kept.nic_load * sending / nic),
         "ragged": gpus < nodes * bays,
         "scattered": jnp.where(
             is_keep, nodes > fewest_nodes, (gpus > in_whole_nodes) & (nodes > 1)
@@ -209,6 +284,7 @@ def size_options(
         "last_job_slowed": slowed(behind.last_slot),
         "others_move": jnp.tanh(jnp.maximum(gpus - free.total, 0) * evicts * later / (4 * bays)),
     }
+    holds = get_row(draft.gpus, job.turn)
     context = _context(observation, job, behind, later, holds, speed[0, KEEP], free, opened)
     table = stacked(features)
     gpus, pool, is_keep = (x.ravel() for x in jnp.broadcast_arrays(gpus, pool, is_keep))
@@ -216,18 +292,20 @@ def size_options(
 
 
 def _speed_on(
-    observation: Observation, slot: Array, gpus: Float[Array, "*shape"], turn: Array
+    job: JobInputs, seen: Observation, slot: Array, gpus: Float[Array, "*shape"]
 ) -> Array:
-    """Interpolates a job's share of its best speed, which it keeps if offered more GPUs."""
-    fewest, scaling = get_row((observation.request.min_gpus, observation.scaling), slot)
-    best = greatest(scaling)
-    column = jnp.clip(gpus - fewest, 0, first_true(scaling == best))
-    column, best = materialised((column, best), turn)
+    """Interpolates another job's share of its best speed, which it keeps if offered more GPUs."""
+    fewest, scaling = get_row((seen.request.min_gpus, seen.scaling), slot)
+    column, best = _up_to_best(job, scaling, gpus - fewest)
     low = column.astype(jnp.int32)
-    speed = gather(scaling, low) + (column - low) * (
-        gather(scaling, low + 1) - gather(scaling, low)
-    )
-    return speed / best * jnp.minimum(gpus / fewest, 1)
+    below, above = gather(scaling, low), gather(scaling, low + 1)
+    return (below + (column - low) * (above - below)) / best * jnp.minimum(gpus / fewest, 1)
+
+
+@stage
+def _up_to_best(job: JobInputs, scaling: Array, column: Array) -> tuple[Array, Array]:
+    best = greatest(scaling)
+    return jnp.clip(column, 0, first_true(scaling == best)), best
 
 
 def _context(
@@ -288,13 +366,22 @@ def _context(
     }
 
 
+@stage
+def _gpus_within_reach(job: JobInputs, draft: Draft) -> Int[Array, " nodes"]:
+    return draft.open_to(job.turn - 1)
+
+
+@stage
+def _by_pool(job: JobInputs, cluster: Cluster, gpus: Int[Array, " nodes"]) -> Int[Array, " pools"]:
+    return (in_pools(cluster) * gpus).sum(axis=1)
+
+
 def allowed_sizes(
     cluster: Cluster, draft: Draft, job: JobInputs, sizes: Sizes, others_run: Bool[Array, ""]
 ) -> Bool[Array, " options"]:
     """Rules out what no longer fits. A job may not wait if that would leave the cluster idle."""
     holds = get_row(draft.gpus, job.turn)
-    opened = materialised(draft.open_to(job.turn - 1), job.turn)
-    room = materialised((in_pools(cluster) * opened).sum(axis=1), job.turn)
+    room = _by_pool(job, cluster, _gpus_within_reach(job, draft))
     fits = (sizes.gpus >= job.request.min_gpus) & (sizes.gpus <= gather(room, sizes.pool))
     fits = jnp.where(sizes.is_keep, (sizes.gpus > 0) & (holds > 0), fits)
     return jnp.where(jnp.arange(len(fits)) == WAIT, others_run | ~fits.any(), fits)
