@@ -1,11 +1,11 @@
 """The examples in the README and the docs, at small sizes."""
 
+import dataclasses
 import re
 import shlex
 import shutil
 
 import pytest
-from matrix import IS_EXHAUSTIVE
 from paths import ROOT, STORED, trained_file
 from test_cluster_files import TREE
 from test_formats import SACCT
@@ -15,14 +15,12 @@ import sched_jax as sj
 from sched_jax.experiments.bench import suite
 from sched_jax.experiments.papers import gallery
 from sched_jax.learn.episodes import Episodes
+from sched_jax.learn.recipe import Recipe
 from sched_jax.run import comparison
 from sched_jax.scenario import building as scenario
 from sched_jax.scenario.knobs import TUNED
-from sched_jax.sim.runner import Runner
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Their Python compiles for minutes, and the tests of training make the same calls.
-TRAINING_PAGES = ("own-network", "training")
 STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]
 FILES = {
     "jobs.txt": SACCT,
@@ -54,7 +52,7 @@ def commands(page):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    """At most 32 generated jobs and 4 replicas; compiling is what takes the time."""
+    """At most 32 generated jobs, 4 replicas and 32 episodes; compiling is what takes the time."""
     changed, count = scenario._changed, comparison.check_count
 
     def with_few_jobs(section, part, changes):
@@ -65,27 +63,32 @@ def small(monkeypatch):
     def with_few_replicas(key, *values):
         return min(count(key, *values), 4) if key == "replicas" else count(key, *values)
 
+    def with_few_episodes(changes, *rest, of=Recipe.of, **named):
+        return dataclasses.replace(of(changes, *rest, **named), episodes=32, validations=1)
+
+    monkeypatch.setattr(Recipe, "of", with_few_episodes)
     monkeypatch.setattr(scenario, "_changed", with_few_jobs)
     monkeypatch.setattr(comparison, "check_count", with_few_replicas)
 
 
 @pytest.mark.slow
-def test_python(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.stem
+)
+def test_python(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for page in PAGES:
-        if page.stem in TRAINING_PAGES and not IS_EXHAUSTIVE:
-            continue
-        code = "\n".join(blocks(page, "python"))
-        exec(code, {"__name__": __name__})
-        tables = re.findall(r"print\((results\)|sj\.compare)", code)
-        assert capsys.readouterr().out.count("mean JCT") == len(tables), page.name
-    assert len(sj.load_results("results/first").replicas) == 8
+    code = "\n".join(blocks(page, "python"))
+    exec(code, {"__name__": __name__})
+    tables = re.findall(r"print\((results\)|sj\.compare)", code)
+    assert capsys.readouterr().out.count("mean JCT") == len(tables)
+    if "results/first" in code:
+        assert len(sj.load_results("results/first").replicas) == 8
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.stem)
 def test_commands(page, command, tmp_path, monkeypatch):
-    """Training, figures, benchmarks and most runs have their own tests, so here they only start."""
+    """Every simulation runs to its end. Training, figures and benchmarks have their own tests."""
 
     def begin(*_, **__):
         raise Begun
@@ -99,11 +102,7 @@ def test_commands(page, command, tmp_path, monkeypatch):
     monkeypatch.setattr(suite, "one_core", begin)
     monkeypatch.setattr(suite, "check_agreement", begin)
     monkeypatch.setattr(suite.accelerator, "check_available", begin)
-    if not IS_EXHAUSTIVE and page.stem not in ("sweeps", "production", "own-scheduler"):
-        monkeypatch.setattr(Runner, "run", begin)
     for words in commands(page):
-        if words[0] == "report" and Runner.run is begin:
-            continue
         keys = dict(word.split("=", 1) for word in words if "=" in word)
         if words[0] == "compare" and "trace" in keys:
             words.append("policies=[srtf]")
@@ -111,11 +110,13 @@ def test_commands(page, command, tmp_path, monkeypatch):
             words = [word for word in words if word != "cluster.nodes=250"]
             words.append("report=false")
         try:
-            status, _, err = command(*words)
+            status, out, err = command(*words)
         except Begun:
             as_if_trained(keys, tmp_path / keys.get("out", "unused"))
         else:
             assert status == 0, (words, err)
+            if words[0] in ("compare", "simulate") and "--cfg" not in words:
+                assert "mean JCT" in out or "Skipped" in out, words
         for unnamed in tmp_path.glob("results/2*"):  # two may begin within a second
             shutil.rmtree(unnamed)
 
