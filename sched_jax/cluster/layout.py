@@ -27,6 +27,7 @@ class NodeLabels(NamedTuple):
     ] = ()  # the partitions whose jobs get whole nodes; '' for no partition
     has_cpus: bool = False  # whether the files count the nodes' CPUs
     read_keys: Mapping[str, object] = {}  # defaults for `read.`, on how jobs share the GPUs
+    levels: Mapping[str, int] = {}  # of the network, by the site's names; a rack's is 1
 
     def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "NodeLabels":
         return self._replace(

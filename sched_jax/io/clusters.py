@@ -11,8 +11,10 @@ import pandas as pd
 from ..cluster.features import is_of_type
 from ..cluster.layout import Layout, NodeLabels
 from ..errors import InputError, as_tuple
+from .formats.kubernetes import is_kubernetes
 from .text import read_text
 from .topologies import (
+    kubernetes,
     matrices,
     nvidia_smi,
     sinfo,
@@ -28,6 +30,7 @@ _PASTED = re.compile(r"(?m)\x1b\[[\d;]*m|^```\w*")  # a terminal's colours, and 
 _MAX_FEATURE_CELLS = 2**28
 # A test of a file's text, and the reader for it. The first that passes is used.
 _READERS = (
+    (is_kubernetes, kubernetes.read_kubernetes_nodes),
     (slurm_json.is_slurm_json, slurm_json.read_slurm_json),
     (slurm_topology.is_topology_conf, slurm_topology.read_topology_conf),
     (slurm_nodes.has_node_names, slurm_nodes.read_nodes),
@@ -116,6 +119,7 @@ def _labels(files: Sequence[Description], nodes: pd.DataFrame) -> NodeLabels:
         tuple(name for file in files for name in file.exclusive_partitions),
         "cpus_per_node" in nodes and bool(nodes["cpus_per_node"].notna().all()),
         {key: value for file in files for key, value in file.read_keys.items()},
+        {name: level for file in files for name, level in file.levels.items()},
     )
 
 

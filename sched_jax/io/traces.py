@@ -11,16 +11,28 @@ from ..errors import InputError, check_choice, check_number
 from ..workload.jobs import MAX_SECONDS, MIN_SECONDS
 from ..workload.trace import Trace
 from . import cells
-from .formats import headed, headerless, philly_log, sacct, sacct_fields, sacct_json, sacct_text
+from .formats import (
+    headed,
+    headerless,
+    philly_log,
+    pods,
+    sacct,
+    sacct_fields,
+    sacct_json,
+    sacct_text,
+)
 from .formats.json_lists import is_json, without_banner
+from .formats.kubernetes import is_kubernetes
 from .formats.leftovers import carry_over, window_start
 from .formats.records import (
+    LEVELS,
     NEEDS,
     NODE_NUMBERS,
     NODE_TEXT,
     OPTIONAL_NUMBERS,
     OPTIONAL_TEXT,
     OWNERS,
+    POD_NUMBERS,
     TERMS,
     ReadSpec,
     Records,
@@ -109,12 +121,18 @@ def _split_shares(records: Records) -> None:
 
 
 def _further_columns(jobs: pd.DataFrame, spec: ReadSpec) -> list[str]:
-    numbers = [key for key in (*TERMS, *NODE_NUMBERS) if key in jobs and jobs[key].notna().any()]
+    numbers = [
+        key
+        for key in (*TERMS, *NODE_NUMBERS, *POD_NUMBERS)
+        if key in jobs and jobs[key].notna().any()
+    ]
     usual = {"gpu_share": 1}
     numbers += [
         key for key in NEEDS if key in jobs and (jobs[key].dropna() != usual.get(key, 0)).any()
     ]
-    text = [key for key in (*OWNERS, *NODE_TEXT) if key in jobs and (jobs[key] != "").any()]
+    text = [
+        key for key in (*OWNERS, *NODE_TEXT, *LEVELS) if key in jobs and (jobs[key] != "").any()
+    ]
     # A partition that does not limit its jobs' nodes still has its time limits.
     return [key for key in numbers + text if key not in spec.ignore or key == "partition"]
 
@@ -159,6 +177,8 @@ def _by_content(
     path: Path, text: str, spec: ReadSpec, layouts: Mapping[str, Sequence[str]]
 ) -> Records | None:
     """Reads the formats that are not a plain table with a header, or gives None."""
+    if is_kubernetes(text):
+        return pods.read(path, text, spec)
     if is_json(text := without_banner(text, "jobs|submission|submitted_time")):
         if sacct_json.is_sacct(text):
             return sacct.read(sacct_json.read_table(path, text), spec)

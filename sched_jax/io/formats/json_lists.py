@@ -76,6 +76,4 @@ def objects(path: Path, text: str, key: str | None = None) -> Iterator[tuple[int
         # Plain words may follow, such as ssh's "Connection closed".
         if not (_LIST_END if key else re.compile(closing + r'[^"{}]*\Z')).match(text, at):
             line += text.count("\n", counted, at)
-            raise InputError(
-                f"{path}, line {line}: broken JSON (the list of jobs does not end here)"
-            )
+            raise InputError(f"{path}, line {line}: broken JSON (the list does not end here)")

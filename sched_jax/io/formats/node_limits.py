@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..table import Table
-from .records import NODE_TEXT
+from .records import LEVELS, NODE_LIMITS, NODE_TEXT
 
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "exclusive", "node"), 1.0)
 # A job that is exclusive by `user` or `mcs` shares its nodes with some others.
@@ -17,9 +17,9 @@ _FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "n", "user", "mcs"), 0.0)
 def node_limits(table: Table, names: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
     """Reads those that `names` has a column for. A cell that cannot be read gets a note."""
     columns: dict[str, Any] = {}
-    for key in [key for key in (*NODE_TEXT, "num_nodes", "exclusive") if key in names]:
+    for key in [key for key in NODE_LIMITS if key in names]:
         text = table.text(names[key]).mask(table.is_missing(names[key]), "")
-        if key in NODE_TEXT:
+        if key in (*NODE_TEXT, *LEVELS):
             columns[key] = text.replace("(null)", "").array
             continue
         if key == "exclusive":

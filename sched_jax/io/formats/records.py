@@ -18,7 +18,9 @@ TERMS = ("time_limit", "deadline", "real_wait")
 OWNERS = ("tenant", "vc", "qos", "account")
 NODE_TEXT = ("partition", "gpu_type", "constraint")
 NODE_NUMBERS = ("num_nodes", "exclusive")
-NODE_LIMITS = (*NODE_TEXT, *NODE_NUMBERS)  # on where a job runs
+LEVELS = ("required_level", "preferred_level", "slice_level")  # of the network
+POD_NUMBERS = ("gpus_per_pod", "slice_size")
+NODE_LIMITS = (*NODE_TEXT, *NODE_NUMBERS, *LEVELS, *POD_NUMBERS)  # on where a job runs
 NEEDS = ("gpu_share", "cpus", "memory_gb")
 MAPPABLE = (
     *("job_id", "submit_time", "num_gpus", "duration", "start_time", "end_time", "num_workers"),

@@ -22,6 +22,7 @@ class Description:
     measured_gbps: pd.DataFrame | None = None  # with a RangeIndex if the nodes have no names
     notes: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # for `inspect`
+    levels: dict[str, int] = field(default_factory=dict)  # by the file's names; a rack's is 1
     read_keys: dict[str, Any] = field(default_factory=dict)  # on how jobs share its GPUs
     # Why the scenario's GPUs a node would be wrong here; an error unless something else gives them.
     lacks_gpus: str | None = None

@@ -100,6 +100,7 @@ def nodes_of(table: Table, host: str) -> Description:
         for column in switches:
             table.reject(table.text(column) == "", column, "must be given")
         nodes["switches"] = list(zip(*map(table.text, switches), strict=True))
+        described.levels = {name: level for level, name in enumerate(switches[::-1], 1)}
     for column in [name for name in ("partition", "partitions") if name in table.columns][:1]:
         for node, cell in zip(nodes.index, table.text(column), strict=True):
             for name in re.findall(r"[^,;\s*]+", cell):
