@@ -36,7 +36,7 @@ class _Type(NamedTuple):
 
 
 def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Fits each job type's profile on V100, with its errors, and each GPU type's slowdowns."""
+    """Fits each job type's profile on V100, with its errors, and the tables of pairs."""
     try:
         content = json.loads(read_text(path))
         together, apart = content["v100"], content["v100_unconsolidated"]
@@ -44,7 +44,8 @@ def fit_types(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         found = (re.fullmatch(r"(.+) \(batch size (\d+)\)", name) for name in names)
         types = [_Type(m[1], int(m[2])) for m in found if m and m[1] in _FAMILIES]
         tables = {key: _slowdowns(types, content[gpu]) for gpu, key in SLOWDOWN_TABLES.items()}
-        return _profiles(types, apart), tables
+        pairs = {gpu: _pair_speeds(types, content[gpu]) for gpu in SLOWDOWN_TABLES}
+        return _profiles(types, apart), {**tables, "pair_speeds": pairs}
     except (KeyError, TypeError, ValueError, SyntaxError) as error:
         if isinstance(error, InputError):
             raise
@@ -92,6 +93,18 @@ def _profiles(types: list[_Type], apart: dict[str, Any]) -> dict[str, Any]:
         error = float(np.abs(held_out / steps[kind] - 1).mean())
         fitted[kind.name] = (model, {"step_time": round(error, 4)})
     return fitted
+
+
+def _pair_speeds(types: list[_Type], together: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Gives each type's speed beside another, over its speed alone, for the pairs that ran."""
+    return {
+        own.name: {
+            other.name: round(speed / together[own.key(1)]["null"], 4)
+            for other in types
+            if (speed := together[own.key(1)][other.key(1)][0])
+        }
+        for own in types
+    }
 
 
 def _slowdowns(types: list[_Type], together: dict[str, Any]) -> dict[str, dict[str, float]]:

@@ -1,6 +1,6 @@
 """The highest speed that any policy can give a job, for each GPU count and GPU type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from ..cluster.cluster import NIC_LEVEL
 from ..errors import InputError
 from ..sim.effects.base import Effect, Interference, Shifting
 from ..sim.effects.failures import Checkpoints
+from ..sim.interface import Policy
 from ..sim.job_models import Hybrids, ParameterServers, Pipelines, Ring
 from ..sim.state import World
 from ..workload.jobs import Request
@@ -112,12 +113,17 @@ _TOP_SPEEDS: dict[type, TopSpeed] = {
 }
 
 
-def check_provable(world: World) -> None:
+def check_provable(world: World, policies: Mapping[str, Policy]) -> None:
     """Refuses a world in which nothing is known to limit a job's speed."""
     causes = [
         f"the effect {name} has a speed_factor, which may speed jobs up"
         for name, effect in world.effects.items()
         if type(effect).speed_factor not in [kind.speed_factor for kind in _ONLY_SLOWING]
+    ]
+    causes += [
+        f"the policy {name} may put two jobs on one GPU, which then does more than one's work"
+        for name, policy in policies.items()
+        if world.pairing is not None and policy.services().pairs
     ]
     if world.physics.kill_at_limit:
         causes.append("under physics.kill_at_limit, a job may end before its work is done")

@@ -139,6 +139,7 @@ def _needs(policy: Policy, world: World) -> Hashable:
     return (
         world.job_model.has_stages and services.mapper,
         world.quotas is not None and services.resizes,
+        world.pairing is not None and services.pairs and _kind(policy),  # each has its own
     )
 
 

@@ -23,6 +23,7 @@ from ..backend.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Decision, Observation, Services
 from ..sim.state import INSTANT
 from .base import by_arrival
+from .pair_quotas import with_pairs_of, without_pairs
 from .queue import Queue
 from .views import counts_of, limited_to, only, with_jobs, within
 
@@ -52,6 +53,7 @@ class _Talks(PyTreeNode):
     allowance: Int[Array, ""]
     wished_wake: Float[Array, ""]
     wake_after: Float[Array, ""]
+    wish: Decision | None = None  # the free decision, if it may have pairs
 
 
 class Quotas(PyTreeNode):
@@ -68,12 +70,12 @@ class Quotas(PyTreeNode):
         seen = seen.replace(cluster=seen.cluster.with_gpus(seen.cluster.has_gpu))
         if seen.request.nodes is not None:
             seen = seen.replace(cluster=seen.cluster.replace(gpu_limit=seen.cluster.num_gpus))
-        case = _Case(self, services, seen, by_arrival(before.queue, seen))
+        case = _Case(self, services, without_pairs(seen), by_arrival(before.queue, seen))
         traced_once = jax.jit(lambda memory, view: _firm(*ask(memory, view)))
 
         def turn(carry: tuple[Any, _Talks], due: Flag) -> tuple[Any, _Talks]:
             memory, talks = carry
-            view = case.view(talks)
+            view = case.view(talks, seen)
             remembered, answer = traced_once(memory, view)
             return (
                 select(talks.question == _FREELY, remembered, memory),
@@ -84,7 +86,12 @@ class Quotas(PyTreeNode):
         blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
         zero, never, nobody = jnp.int32(0), jnp.float32(jnp.inf), jnp.zeros(len(self.gpus), bool)
         start = _Talks(zero, blank, seen.gpus, nobody, nobody, zero, zero, never, never)
+        start = start.replace(wish=seen.pairs and blank)
         memory, talks = while_any(lambda c: c[1].question < _NOTHING, turn, (memory, start))
+        if talks.wish is not None:
+            talks = talks.replace(
+                decision=with_pairs_of(talks.wish, talks.decision, seen.num_slots)
+            )
 
         # A policy may wait for something that its overruled decision would have brought about.
         # While it asks for the same wake-up in vain, that is put off further each time.
@@ -127,7 +134,7 @@ class _Case(PyTreeNode):
     def by_tenant(self, values: Array) -> Int[Array, " tenants"]:
         return segment_reduce("add", values.astype(jnp.int32), self.tenant, len(self.quotas.gpus))
 
-    def view(self, talks: _Talks) -> Observation:
+    def view(self, talks: _Talks, whole: Observation) -> Observation:
         """Gives what the policy is shown with the next question."""
         seen, again = self.seen, self.seen.replace(is_new=jnp.zeros_like(self.seen.is_new))
 
@@ -150,7 +157,7 @@ class _Case(PyTreeNode):
             shown = self._within_quotas(talks.granted)
             return with_jobs(placed, shown, shown, talks.granted)
 
-        return switch(talks.question, [lambda: seen, for_a_tenant, to_place, to_reclaim])
+        return switch(talks.question, [lambda: whole, for_a_tenant, to_place, to_reclaim])
 
     def after(self, talks: _Talks, view: Observation, answer: Decision) -> _Talks:
         """Takes in an answer, and chooses the next question."""
@@ -207,6 +214,7 @@ class _Case(PyTreeNode):
         return talks.replace(
             question=jnp.where(is_broken, _FOR_A_TENANT, _NOTHING),
             decision=wish,
+            wish=talks.wish and wish,
             granted=jnp.where(gather(all_fit, self.tenant), most, counts) * self.seen.present,
             is_promised=is_promised,
             is_open=(is_promised & ~all_fit) | (is_over if self.has_node_limits else used > quotas),

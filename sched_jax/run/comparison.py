@@ -140,7 +140,7 @@ class Comparison:
         self.world, self.workload = build_for(self.scenario, self.policies)
         self.bound = check_flag("bound", bound)
         if self.bound:
-            check_provable(self.world)
+            check_provable(self.world, self.policies)
         self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
         if "load" in self.vary:
             _check_least_load(self.workload, self.vary["load"][0])

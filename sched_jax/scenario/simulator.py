@@ -26,6 +26,7 @@ from ..workload.sources import Workload, custom, generated, replayed
 from .building import make_scenario
 from .drawn_nodes import with_drawn_nodes
 from .node_sets import with_node_sets
+from .pairing import pairing_of
 from .presets import Scenario
 
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
@@ -106,7 +107,9 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         time_scale=scenario.scale.time,
     )
     world, workload = scenario.tenants.applied(world, workload, scenario.trace)
-    return scenario.shift.applied(world, workload, scenario.physics.slowdowns)
+    world, workload = scenario.shift.applied(world, workload, scenario.physics.slowdowns)
+    pairing = pairing_of(world, workload, scenario.physics.slowdowns, scenario.shift.slowdowns)
+    return world.replace(pairing=pairing), workload
 
 
 def _excess(workload: Workload, cluster: Cluster, gpu: str) -> Float[Array, "models models"] | None:

@@ -12,6 +12,7 @@ from ..workload.mapping import MAPPERS
 from ..workload.servers import MAX_SERVERS, ServerRequest
 from .changes import fold_changes
 from .interface import IDLE, Decision
+from .pairs import holders
 from .stages import wrongly_staged
 from .state import Fault, Slots, State, World, usable_cluster
 
@@ -27,7 +28,12 @@ def check_form(state: State, decision: Decision, mapper: str) -> None:
         raise PolicyError("assigned pipeline stages, but no job has any")
     if (decision.server_job is None) != (state.server_job is None):
         raise PolicyError("must give server_job if, and only if, the jobs have parameter servers")
-    for name in ("gpu_job", "gpu_stage", "server_job"):
+    if decision.gpu_partner is not None and state.gpu_partner is None:
+        raise PolicyError(
+            "gave gpu_partner, though observation.pairs is None: either its services() lack "
+            "pairs=True, or no two of these jobs were measured together on these GPUs"
+        )
+    for name in ("gpu_job", "gpu_partner", "gpu_stage", "server_job"):
         given, held = getattr(decision, name), getattr(state, name)
         if given is not None and (given.shape != held.shape or given.dtype.kind != "i"):
             raise PolicyError(
@@ -111,10 +117,15 @@ def find_fault(
         wrong = wrongly_staged(slots, gpu_job, decision.gpu_stage)
         by_slot = jnp.where((by_slot == 0) & wrong, Fault.STAGE_COUNT, by_slot)
     if request.nodes is not None:
-        misplaced = _against_node_limits(cluster, request.nodes, gpu_job, starts)
+        places = holders(gpu_job, decision.gpu_partner)
+        misplaced = _against_node_limits(cluster, request.nodes, places, starts)
         by_slot = jnp.where(by_slot == 0, misplaced, by_slot)
     by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
     overall = _worst_on_gpus(cluster, gpu_job.astype(jnp.int32), before.gpu_job, len(gpus))
+    if decision.gpu_partner is not None:
+        assert before.gpu_partner is not None
+        second = _worst_on_gpus(cluster, decision.gpu_partner, before.gpu_partner, len(gpus))
+        overall = jnp.maximum(overall, second)
     if server_job is not None:
         assert slots.servers is not None and request.servers is not None
         wrong = ((slots.servers > 0) != (gpus > 0)) | (slots.servers > MAX_SERVERS)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from ..backend.rows import gather
+from ..backend.rows import first_true, gather, get_row
 from ..backend.segments import add_at, segment_reduce
 from ..cluster.cluster import FLEET_GPUS
 from .changes import fold_changes
 from .checks import check_form, find_fault
 from .interface import Decision, Observation, Policy
+from .pairs import holders, shown_pairs, with_partners, wrongly_paired
 from .stages import map_stages
-from .state import State, World, usable_cluster
+from .state import Fault, State, World, usable_cluster
 
 _GAINED = 2**16
 
@@ -31,7 +32,7 @@ def ask(world: World, policy: Policy, state: State, key: PRNGKeyArray) -> tuple[
     def checked(memory: Any, seen: Observation) -> tuple[Any, Decision]:
         memory, decision = policy.decide(memory, seen, key)
         check_form(state, decision, policy.services().mapper)
-        return memory, decision
+        return memory, with_partners(state, decision)
 
     if world.quotas is None:
         memory, decision = checked(state.memory, observe(world, state))
@@ -68,6 +69,7 @@ def true_observation(world: World, state: State) -> Observation:
         gpu_speed=profile.gpu_speed,
         models=world.models,
         time_scale=world.time_scale,
+        pairs=shown_pairs(world, state),
         **{"servers": None, "stages": None} | world.job_model.roles(world, state, profile),
     )
 
@@ -103,10 +105,37 @@ def _tally_changes(
     return held + (gained - lost)[:-1], (gained + lost)[:-1] > 0
 
 
+def _tally_pairs(
+    state: State, gpu_job: Int[Array, "nodes bays"], gpu_partner: Int[Array, "nodes bays"]
+) -> tuple[Int[Array, " slots"], Bool[Array, " slots"]]:
+    """Is `_tally` for GPUs with two holders, which may change places without being disturbed."""
+    assert state.gpu_partner is not None
+    swapped = (gpu_job == state.gpu_partner) | (gpu_partner == state.gpu_job)
+    before = holders(
+        jnp.where(swapped, state.gpu_partner, state.gpu_job),
+        jnp.where(swapped, state.gpu_job, state.gpu_partner),
+    )
+    return _tally(holders(gpu_job, gpu_partner), before, state.slots.gpus)
+
+
+def _with_pairs_checked(world: World, state: State) -> State:
+    is_wrong = wrongly_paired(true_observation(world, state))
+    at_fault = is_wrong.any() & (state.fault == Fault.NONE)
+    culprit = get_row(state.slots.facts.index, first_true(is_wrong))
+    return state.replace(
+        fault=jnp.where(at_fault, Fault.WRONG_PAIR, state.fault),
+        culprit=jnp.where(at_fault, culprit, state.culprit),
+    )
+
+
 def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     slots, account, facts = state.slots, state.slots.account, state.slots.facts
-    gpu_job = decision.gpu_job.astype(jnp.int32)
-    gpus, changed = _tally(gpu_job, state.gpu_job, slots.gpus)
+    decision = with_partners(state, decision)
+    gpu_job, gpu_partner = decision.gpu_job.astype(jnp.int32), decision.gpu_partner
+    if gpu_partner is None:
+        gpus, changed = _tally(gpu_job, state.gpu_job, slots.gpus)
+    else:
+        gpus, changed = _tally_pairs(state, gpu_job, gpu_partner)
     server_job = servers = None
     if decision.server_job is not None:
         assert state.server_job is not None and slots.servers is not None
@@ -147,9 +176,10 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     if gpu_stage is not None and decision.gpu_stage is None:
         gpu_stage = map_stages(world, decided, gpu_job, gpu_stage, starts, mapper)
     fault, culprit = find_fault(world, state, decided, decision, starts)
-    return state.replace(
+    state = state.replace(
         slots=decided,
         gpu_job=gpu_job,
+        gpu_partner=gpu_partner,
         gpu_stage=gpu_stage,
         server_job=server_job,
         rates_stale=state.rates_stale | jnp.any(changed | (batch_size != slots.batch_size)),
@@ -158,3 +188,4 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
         fault=fault,
         culprit=culprit,
     )
+    return state if gpu_partner is None else _with_pairs_checked(world, state)

@@ -169,12 +169,7 @@ def scaled(world: World, state: State, rates: Rates) -> Rates:
         seen = true_observation(world, state.replace(rates=rates))
         factor = effect.speed_factor(state.effects[name].memory, seen)
         factor = _checked_shape(name, "speed_factor", factor, rates.speed.shape, ())
-        factor = jnp.where(seen.gpus > 0, jnp.float32(factor), 1)
-        rates = rates.replace(
-            speed=rates.speed * factor,
-            node_bytes=rates.node_bytes * factor,
-            rack_bytes=rates.rack_bytes * factor,
-        )
+        rates = rates.scaled(jnp.where(seen.gpus > 0, jnp.float32(factor), 1))
     return rates
 
 

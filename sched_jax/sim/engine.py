@@ -15,6 +15,7 @@ from . import dispatch
 from .decisions import apply, ask, observe
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
+from .pairs import holders, pair_factor, shown_pairs
 from .state import INSTANT, ROUNDING, Fault, Rates, State, World, empty_account, usable_cluster
 from .timeline import Tape
 from .window import admit, empty_slots, lean, retire, time_to_arrival, whole
@@ -58,6 +59,12 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         end=Split.of(jnp.zeros_like(jobs.duration)),
         accounts=empty_account(world, jobs.duration.shape),
     )
+    if policy.services().pairs and world.pairing is not None:
+        state = state.replace(
+            gpu_partner=state.gpu_job,
+            max_pair_gpus=jnp.int32(policy.services().max_pair_gpus),
+            rates=state.rates.replace(is_paired=per_slot > 0),
+        )
     state = dispatch.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
     seen = observe(world, state)
@@ -177,11 +184,12 @@ def _rates(world: World, policy: Policy, state: State) -> Rates:
     slots = state.slots
     if world.physics.network:
         balanced = policy.services().balance_blocks
-        rates = placed_rates(
-            world, slots, state.gpu_job, state.server_job, balanced, state.gpu_stage
-        )
+        places = holders(state.gpu_job, state.gpu_partner)
+        rates = placed_rates(world, slots, places, state.server_job, balanced, state.gpu_stage)
     else:
         rates = ideal_rates(world, slots, state.rates)
+    if (pairs := shown_pairs(world, state)) is not None:
+        rates = rates.scaled(pair_factor(world, state)).replace(is_paired=pairs.partner >= 0)
     return dispatch.scaled(world, state, rates)
 
 
@@ -219,8 +227,9 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
 
     held = jnp.where(running, elapsed, 0)
     trained = jnp.maximum(held - slots.pause_left, 0)
+    charged = elapsed if rates.is_paired is None else elapsed * jnp.where(rates.is_paired, 0.5, 1)
     account = account.replace(
-        run_time=account.run_time.plus(held), gpu_time=account.gpu_time + slots.gpus * elapsed
+        run_time=account.run_time.plus(held), gpu_time=account.gpu_time + slots.gpus * charged
     )
     if world.physics.network:
         account = account.replace(
@@ -255,7 +264,9 @@ def _settled(value: Float[Array, ""]) -> Float[Array, ""]:
 
 def _stranded_gpus(world: World, state: State) -> Int[Array, ""]:
     has_gpu, used = usable_cluster(world, state).has_gpu, state.gpu_job != IDLE
-    if world.cluster.is_fleet:  # one pass over the GPUs in place of two
+    if (
+        world.cluster.is_fleet and state.gpu_partner is None
+    ):  # one pass over the GPUs in place of two
         in_use = jnp.where(state.gpu_job.max(axis=1) != IDLE, has_gpu.sum(axis=1), 0)
         return in_use.sum() - state.slots.gpus.sum()
     return jnp.sum(has_gpu & ~used & used.any(axis=1, keepdims=True))

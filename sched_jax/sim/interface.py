@@ -33,6 +33,16 @@ class Stages(PyTreeNode):
     wiring: Wiring
 
 
+class Pairs(PyTreeNode):
+    """The jobs that hold the same GPUs. How fast a pair would run is not shown."""
+
+    gpu_partner: Int[Array, "nodes bays"]  # the slot of each GPU's second holder, or -1
+    partner: Int[Array, " slots"]  # the slot with which each job shares its GPUs, or -1
+    fits: Bool[Array, "types models models"]  # whether two models can share a GPU of each type
+    max_gpus: Int[Array, ""]  # that a pair may hold
+    within_tenant: bool = struct.field(pytree_node=False)  # as quotas demand
+
+
 class Observation(PyTreeNode):
     """One cluster at the moment of a decision. Times are in seconds.
 
@@ -69,6 +79,7 @@ class Observation(PyTreeNode):
     models: tuple[str, ...] = struct.field(pytree_node=False)  # the names for `request.model`
     # How long this workload's jobs are, as a power of two. It is 1 for jobs of about an hour.
     time_scale: Float[Array, ""] | float = 1.0
+    pairs: Pairs | None = None  # None unless the policy asks for pairs, and some of the jobs fit
 
     @property
     def num_slots(self) -> int:
@@ -95,6 +106,26 @@ class Observation(PyTreeNode):
             return jnp.ones((self.num_slots, self.cluster.num_nodes), bool)
         return gather(self.cluster.node_sets, self.request.nodes.sets).any(axis=1)
 
+    def may_pair(
+        self, one: Int[Array, "..."], other: Int[Array, "..."], gpu_type: Int[Array, "..."]
+    ) -> Bool[Array, "..."]:
+        """Says whether the jobs in two slots may share GPUs of a type. The arguments broadcast.
+
+        Each must also be able to run on just those GPUs, of which `pairs.max_gpus` is the most.
+        """
+        if self.pairs is None:
+            return jnp.zeros(jnp.broadcast_shapes(*map(jnp.shape, (one, other, gpu_type))), bool)
+        fits, request = self.pairs.fits, self.request
+        row = gpu_type * fits.shape[1] + gather(request.model, one)
+        allowed = gather(fits.ravel(), row * fits.shape[1] + gather(request.model, other))
+        if self.pairs.within_tenant:
+            allowed &= gather(request.tenant, one) == gather(request.tenant, other)
+        if request.nodes is not None:
+            allowed &= ~(
+                gather(request.nodes.exclusive, one) | gather(request.nodes.exclusive, other)
+            )
+        return allowed & (one != other)
+
 
 class Decision(PyTreeNode):
     """The whole allocation from now on. A job whose GPUs stay the same is not disturbed.
@@ -108,6 +139,9 @@ class Decision(PyTreeNode):
     # The roles other than data-parallel worker, for jobs that have them.
     gpu_stage: Int[Array, "nodes bays"] | None = None  # each GPU's stage; None: by the mapper
     server_job: Int[Array, "nodes seats"] | None = None  # the slot of each parameter server, or -1
+    # Each GPU's second holder, or -1, if the observation has `pairs`. The two jobs of a pair must
+    # hold just the same GPUs. None parts all pairs.
+    gpu_partner: Int[Array, "nodes bays"] | None = None
 
 
 class Services(PyTreeNode):
@@ -122,6 +156,9 @@ class Services(PyTreeNode):
     resizes: bool = struct.field(pytree_node=False, default=False)  # may give less than requested
     max_nodes: int | None = struct.field(pytree_node=False, default=None)
     preempts: bool = True  # if not, quotas stop a running job only for one that was promised GPUs
+    pairs: bool = struct.field(pytree_node=False, default=False)  # may put two jobs on a GPU
+    # Only pairs on one GPU were measured. With more, it is assumed that they slow each other alike.
+    max_pair_gpus: int = struct.field(pytree_node=False, default=1)
 
 
 class Policy(PyTreeNode):

@@ -47,6 +47,8 @@ _FAULTS = {
     Fault.WRONG_NODE: "put job number {job} on nodes outside its partition, GPU type or constraint",
     Fault.NODE_COUNT: "put job number {job} on another number of nodes than it asked for",
     Fault.SHARED_NODE: "put job number {job} on a node with another, though one is exclusive",
+    Fault.WRONG_PAIR: "gave job number {job} a partner that observation.may_pair refuses, or that "
+    "has other GPUs, or paired it on more GPUs than its services' max_pair_gpus",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 _FAULTS_OF_PARTS = {
@@ -122,11 +124,13 @@ class Runner(HostLoop):
         self, policy: Policy, jobs: Jobs, state: States, changes: Changes | None = None
     ) -> Stepper:
         """Compiles the function that advances states with this one's window."""
-        fixed = (self._sim(opened(state).slots.present.shape[1]), policy, jobs)
-        program = self.prepare(
-            programs.advance, *fixed, state, self.blank_tape, np.int32(0), changes
+        like = opened(state)
+        fixed = (self._sim(like.slots.present.shape[1]), policy, jobs)
+        blank = self.blank_tape.suited_to(like)
+        program = self.prepare(programs.advance, *fixed, state, blank, np.int32(0), changes)
+        return lambda state, tape, budget: program(
+            *fixed, state, tape.suited_to(like), np.int32(budget), changes
         )
-        return lambda state, tape, budget: program(*fixed, state, tape, np.int32(budget), changes)
 
     @functools.cached_property
     def blank_tape(self) -> Tape:

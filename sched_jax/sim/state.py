@@ -24,6 +24,14 @@ from .placed import PlacedSteps, Placement
 P = TypeVar("P")
 INSTANT = 1e-3  # events closer than this, in seconds, happen together
 ROUNDING = 1e-6  # of a time that is kept in float32
+INTERFERENCE = "physics.interference"  # the name of that effect
+
+
+class Pairing(PyTreeNode):
+    """A model's speed on a GPU that it shares with another, over its speed alone; 0 if unfit."""
+
+    speed: Float[Array, "types models models"]
+    later: Float[Array, "types models models"] | None = None  # after the world's shift
 
 
 class World(PyTreeNode):
@@ -46,6 +54,7 @@ class World(PyTreeNode):
     quotas: "Arbiter | None" = None
     time_scale: float = 1.0  # as policies are shown it
     num_tenants: int = struct.field(pytree_node=False, default=0)
+    pairing: Pairing | None = None  # None if no two jobs can share a GPU. No policy is shown it.
 
     @property
     def effects(self) -> dict[str, Effect]:
@@ -55,7 +64,7 @@ class World(PyTreeNode):
             built_in["physics.round"] = Rounds(self.physics.round)
         if self.excess is not None:
             first = Interference(self.excess, self.physics.interference)
-            built_in["physics.interference"] = Shifting(first, *self.shift) if self.shift else first
+            built_in[INTERFERENCE] = Shifting(first, *self.shift) if self.shift else first
         return built_in | dict(sorted(self.production.items()) + sorted(self.own_effects.items()))
 
     @property
@@ -91,6 +100,7 @@ class Fault(enum.IntEnum):
     WRONG_NODE = 13
     NODE_COUNT = 14
     SHARED_NODE = 15
+    WRONG_PAIR = 16
 
 
 class Rates(PyTreeNode):
@@ -102,6 +112,15 @@ class Rates(PyTreeNode):
     nodes: Int[Array, " slots"]
     slowness: Float[Array, " slots"]  # of a job's slowest GPU, against the cluster's fastest
     link_load: Float[Array, " links"]
+    is_paired: Bool[Array, " slots"] | None = None  # None if no job can be
+
+    def scaled(self, factor: Float[Array, " slots"]) -> "Rates":
+        """Multiplies each job's speed, and with it its traffic."""
+        return self.replace(
+            speed=self.speed * factor,
+            node_bytes=self.node_bytes * factor,
+            rack_bytes=self.rack_bytes * factor,
+        )
 
 
 class Account(PyTreeNode):
@@ -199,6 +218,9 @@ class State(PyTreeNode):
     available: Bool[Array, "nodes bays"] | None = None
     may_decide: Bool[Array, ""] | None = None
     rationing: Any = None  # the memory of the world's quotas
+    # Both are None unless the policy may pair jobs. A GPU with one holder has it in `gpu_job`.
+    gpu_partner: Int[Array, "nodes bays"] | None = None
+    max_pair_gpus: Int[Array, ""] | None = None
 
     def outcome(self) -> "State":
         """Drops the large parts that no metric reads."""

@@ -1,7 +1,9 @@
 """One replica over time: snapshots taken on the device, and the tables made of them."""
 
+import itertools
 from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -37,6 +39,7 @@ class Snapshot(PyTreeNode):
     job: Int[Array, "*steps gpus"]  # by its number in the replica, or -1
     total_load: Float[Array, "*steps levels"]
     highest_load: Float[Array, "*steps levels"]
+    partner: Int[Array, "*steps gpus"] | None = None  # the second job, if the policy pairs them
 
 
 class Tape(PyTreeNode):
@@ -61,6 +64,11 @@ class Tape(PyTreeNode):
         snapshots = Snapshot(Split(times, times), jobs, loads, loads)  # type: ignore[arg-type]
         return Tape(places, in_level, zero, zero, zero, snapshots)  # type: ignore[arg-type]
 
+    def suited_to(self, state: State) -> "Tape":
+        """Gives a blank tape room for the GPUs' second holders, if the state has any."""
+        partner = None if state.gpu_partner is None else self.snapshots.job
+        return self.replace(snapshots=self.snapshots.replace(partner=partner))
+
     @property
     def has_room(self) -> Bool[Array, ""]:
         return self.count < _TAPE_LENGTH
@@ -71,18 +79,29 @@ class Tape(PyTreeNode):
         steps = self.steps + follows
         due = follows & ((steps >= self.stride) | first_lane(is_last))
 
+        def job_on(holder: Array) -> Array:
+            slot = gather(first_lane(holder).ravel(), self.places)
+            return jnp.where(slot == IDLE, IDLE, gather(first_lane(state.slots.facts.index), slot))
+
         def write(carry: tuple[Array, Snapshot], _: Flag) -> tuple[Array, Snapshot]:
-            slot = gather(first_lane(state.gpu_job).ravel(), self.places)
-            job = jnp.where(slot == IDLE, IDLE, gather(first_lane(state.slots.facts.index), slot))
+            job, partner = jax.tree.map(job_on, (state.gpu_job, state.gpu_partner))
             loads = jnp.where(self.in_level, first_lane(state.rates.link_load), 0)
             now = Split(first_lane(state.now.high), first_lane(state.now.low))
-            snapshot = Snapshot(now, job, loads.sum(axis=1), loads.max(axis=1))
+            snapshot = Snapshot(now, job, loads.sum(axis=1), loads.max(axis=1), partner)
             return carry[0] + 1, set_row(carry[1], self.count, snapshot)
 
         # A loop of one turn or none, since a branch would copy the tape.
         start = (self.count, self.snapshots)
         count, snapshots = while_any(lambda carry: carry[0] < self.count + due, write, start)
         return self.replace(steps=jnp.where(due, 0, steps), count=count, snapshots=snapshots)
+
+
+def _in_steady_order(held: Int[np.ndarray, "steps gpus holders"]) -> np.ndarray:
+    """Keeps a job in one column for as long as it holds a GPU, so that its spell is one row."""
+    for before, now in itertools.pairwise(held if held.shape[2] > 1 else ()):
+        swapped = ((now == before[:, ::-1]) & (now >= 0)).any(axis=1)
+        now[swapped] = now[swapped, ::-1]
+    return held
 
 
 @dataclass
@@ -101,20 +120,20 @@ class Timeline:
         taken, count = tape.snapshots, int(tape.count)
         means = np.asarray(taken.total_load, np.float64) / np.sum(tape.in_level, axis=1)
         loads = np.stack([means, taken.highest_load], axis=2)
-        self._snapshots += list(zip(taken.until.to_float64(), taken.job, loads, strict=True))[
-            :count
-        ]
+        jobs = np.stack([own for own in (taken.job, taken.partner) if own is not None], axis=2)
+        self._snapshots += list(zip(taken.until.to_float64(), jobs, loads, strict=True))[:count]
         if len(self._snapshots) > 2 * _MAX_SNAPSHOTS:
             self._snapshots, self.stride = self._snapshots[::-2][::-1], 2 * self.stride
 
     def allocation(self) -> pd.DataFrame:
-        """A row for each spell of a job on a GPU."""
+        """A row for each spell of a job on a GPU. Those of a pair overlap."""
         times = np.array([0, *(time for time, _, _ in self._snapshots)])
-        jobs = np.array([job for _, job, _ in self._snapshots]).T
+        held = _in_steady_order(np.array([job for _, job, _ in self._snapshots]))
+        jobs = held.reshape(len(held), -1).T
         edges = np.diff(jobs, prepend=-2, append=-2) != 0
         (gpu, first), (_, last) = np.nonzero(edges[:, :-1]), np.nonzero(edges[:, 1:])
         spells = {
-            "gpu": gpu,
+            "gpu": gpu // held.shape[2],
             "job": jobs[gpu, first],
             "start": times[first],
             "end": times[last + 1],

@@ -14,6 +14,7 @@ from ..backend.segments import occurring
 from ..backend.split import Split
 from ..workload.jobs import Jobs
 from .interface import IDLE, Services
+from .pairs import promoted
 from .state import Facts, Slots, State, World, empty_account
 
 # With a job's greatest size, these are what a job model works out when the job arrives.
@@ -156,6 +157,8 @@ def evict(state: State) -> State:
         return occurring(lost, len(state.slots.gpus))
 
     evicted = loses(state.gpu_job, state.available)
+    if state.gpu_partner is not None:
+        evicted |= loses(state.gpu_partner, state.available)
     if state.server_job is not None:
         evicted |= loses(state.server_job, state.available.any(axis=1, keepdims=True))
     state = _vacate(state, evicted)
@@ -171,8 +174,13 @@ def _vacate(state: State, leaving: Bool[Array, " slots"]) -> State:
             return jnp.where(gather(leaving, holder), IDLE, holder)
         return for_each(leaving, lambda slot, held: jnp.where(held == slot, IDLE, held), holder)
 
-    gpu_job, server_job = jax.tree.map(vacate, (state.gpu_job, state.server_job))
+    places = (state.gpu_job, state.server_job, state.gpu_partner)
+    gpu_job, server_job, gpu_partner = jax.tree.map(vacate, places)
+    if gpu_partner is not None:
+        gpu_job, gpu_partner = promoted(gpu_job, gpu_partner)
     counts = (state.slots.gpus, state.slots.servers)
     gpus, servers = jax.tree.map(lambda held: jnp.where(leaving, 0, held), counts)
     slots = state.slots.replace(gpus=gpus, servers=servers)
-    return state.replace(slots=slots, gpu_job=gpu_job, server_job=server_job)
+    return state.replace(
+        slots=slots, gpu_job=gpu_job, server_job=server_job, gpu_partner=gpu_partner
+    )

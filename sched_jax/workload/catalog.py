@@ -72,6 +72,16 @@ def excess_slowdowns(names: Sequence[str], gpu: str = "v100") -> Float[Array, "m
     return excess
 
 
+def pair_speeds(names: Sequence[str], gpu: str) -> Float[np.ndarray, "models models"]:
+    """Returns each model's speed on one GPU with each other model, over its speed alone.
+
+    It is 0 for a pair that did not run, and for a model or a type of GPU that was not measured.
+    """
+    known = shipped()["pair_speeds"].get(gpu, {})
+    table = [[known.get(own, {}).get(other, 0) for other in names] for own in names]
+    return np.array(table, np.float32)
+
+
 def checked_models(content: Mapping[str, Any], source: str) -> dict[str, Model]:
     """Checks and returns the models in a user's file of profiles."""
     models = {}

@@ -104,7 +104,8 @@ class Interference(Effect):
     strength: float
 
     def speed_factor(self, memory: Any, seen: Observation) -> Float[Array, " slots"]:
-        crowded = crowding(self.excess, seen.cluster, seen.gpu_job, seen.request.model)
+        second = None if seen.pairs is None else seen.pairs.gpu_partner
+        crowded = crowding(self.excess, seen.cluster, seen.gpu_job, seen.request.model, second)
         return 1 / (1 + self.strength * crowded)
 
 
@@ -133,11 +134,34 @@ def crowding(
     cluster: Cluster,
     gpu_job: Int[Array, "nodes bays"],
     job_type: Int[Array, " slots"],
+    gpu_partner: Int[Array, "nodes bays"] | None = None,
 ) -> Float[Array, " slots"]:
-    """On each job's worst node, `excess[its type, theirs]` summed over its neighbours' shares."""
+    """On each job's worst node, `excess[its type, theirs]` summed over its neighbours' shares.
+
+    A job's partner is no neighbour of it, and each job of another pair counts for half its GPUs.
+    """
+    if gpu_partner is not None:
+        return _crowding_of_pairs(excess, cluster, jnp.stack([gpu_job, gpu_partner]), job_type)
     kind = gather(job_type, gpu_job)
     pairs = gather(excess.ravel(), kind[:, :, None] * len(excess) + kind[:, None, :])
     is_neighbour = (gpu_job[:, None, :] >= 0) & (gpu_job[:, None, :] != gpu_job[:, :, None])
     size = jnp.maximum(cluster.has_gpu.sum(axis=1, keepdims=True), 1)
     by_gpu = jnp.where(is_neighbour, pairs, 0).sum(axis=2) / size
     return segment_reduce("max", by_gpu.ravel(), gpu_job.ravel(), len(job_type))
+
+
+def _crowding_of_pairs(
+    excess: Float[Array, "types types"],
+    cluster: Cluster,
+    holder: Int[Array, "2 nodes bays"],
+    job_type: Int[Array, " slots"],
+) -> Float[Array, " slots"]:
+    first, kind = holder[0], gather(job_type, holder)
+    second_kind = jnp.where(holder[1] >= 0, kind[1], kind[0])
+    row = kind[..., None] * len(excess)
+    both = sum(gather(excess.ravel(), row + own[:, None, :]) for own in (kind[0], second_kind))
+    is_neighbour = (first[:, None, :] >= 0) & (first[:, None, :] != holder[..., None])
+    is_neighbour &= holder[1][:, None, :] != holder[..., None]
+    size = jnp.maximum(cluster.has_gpu.sum(axis=1, keepdims=True), 1)
+    by_gpu = jnp.where(is_neighbour, both / 2, 0).sum(axis=3) / size
+    return segment_reduce("max", by_gpu.ravel(), holder.ravel(), len(job_type))

@@ -24,6 +24,10 @@ class Energy(Effect):
     def accrue(self, memory: Split, seen: Observation, seconds: Float[Array, ""]) -> Split:
         kind, model = seen.cluster.gpu_type[:, None], gather(seen.request.model, seen.gpu_job)
         busy = gather(self.busy_watts.ravel(), model * len(self.idle_watts) + kind)
+        if seen.pairs is not None:  # a shared GPU draws as much as its hungrier job would alone
+            second = seen.pairs.gpu_partner
+            cell = gather(seen.request.model, second) * len(self.idle_watts) + kind
+            busy = jnp.maximum(busy, gather(self.busy_watts.ravel(), cell) * (second >= 0))
         idle = seen.cluster.has_gpu * gather(self.idle_watts, kind)
         return memory.plus(jnp.where(seen.gpu_job >= 0, busy, idle).sum() * seconds)
 

@@ -126,6 +126,8 @@ class Checkpoints(Effect):
         loses = stopped & (self.preemption_loses_work if planned else True)
         lost = jnp.where(loses, jnp.maximum(since - checkpoints * self.interval, 0), 0)
         gpu_seconds = jnp.where(seen.speed > 0, lost * seen.gpus / seen.speed, 0)
+        if seen.pairs is not None:
+            gpu_seconds *= jnp.where(seen.pairs.partner >= 0, 0.5, 1)
         return _Losses(
             jnp.where(stopped, seen.progress - lost, memory.saved),
             memory.gpu_time + gpu_seconds.sum(),
