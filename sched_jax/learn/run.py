@@ -198,12 +198,12 @@ def _with_weights_of(stored: Arrays, fresh: Arrays) -> Arrays:
 
 def _line(row: Mapping[str, float], total: int, teacher: str) -> str:
     metrics = sorted(row.keys() & {"mean_jct", "utility", "cross_rack_bytes"})
-    changes = [f"{key} {row[key]:+.1%}" for key in metrics]
+    changes = [f"against {teacher}", *(f"{key} {row[key]:+.1%}" for key in metrics)]
     if row.get("finished", 1) < 1:
         changes.append(f"{1 - row['finished']:.0%} of the episodes unfinished")
     return (
         f"{row['episodes']:,} of {total:,} episodes, {row['seconds']:,.0f} s: "
-        f"loss {row['loss']:+.4f}; against {teacher}, {', '.join(changes)}"
+        f"loss {row['loss']:+.4f}; {', '.join(changes)}"
     )
 
 

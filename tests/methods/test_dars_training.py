@@ -43,6 +43,13 @@ def test_the_space_of_terms_goes_on_from_stored_weights_by_evolve(command, tmp_p
     assert sj.make_policy("dars", checkpoint=tmp_path / "t/checkpoint.safetensors").space == "terms"
 
 
+def test_cfg_job_shows_the_space_that_would_be_trained(command):
+    assert "space: allocation" in command("train", "policy=dars", "--cfg", "job")[1]
+    assert (
+        "space: terms" in command("train", "policy=dars", "policy.sampler=ddpm", "--cfg", "job")[1]
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

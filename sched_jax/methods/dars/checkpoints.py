@@ -39,8 +39,11 @@ def shipped_file(space: str, preset: str | None) -> Path:
     return TRAINED / f"{'_'.join(network_for(space, preset))}.safetensors"
 
 
-def space_of(checkpoint: Path | None, knobs: Mapping[str, Any], default: str) -> str:
-    """Finds the space that a checkpoint or the knobs call for, and refuses a contradiction."""
+def space_of(checkpoint: Path | None, knobs: Mapping[str, Any], default: str = "allocation") -> str:
+    """Finds the space that a checkpoint or the knobs call for, and refuses a contradiction.
+
+    The `default` is that of training, whatever the scenario.
+    """
     calls = {f"policy.{knob}": _ONLY_IN[knob] for knob in knobs if knob in _ONLY_IN}
     if knobs.get("space") is not None:
         check_choice("dars.space", knobs["space"], SPACES)

@@ -22,7 +22,7 @@ def train_dars(args: TrainArgs) -> None:
 
     An objective or a bandwidth weight that is given stays fixed; otherwise each episode draws one.
     """
-    space = space_of(args.checkpoint, args.knobs, default="allocation")
+    space = space_of(args.checkpoint, args.knobs)
     methods = ["evolve"] if space == "terms" else list(METHODS)
     recipe = Recipe.of(_DEFAULTS[space] | dict(args.keys), args.scenario.scale.time, methods)
     dars: Any
