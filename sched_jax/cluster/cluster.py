@@ -34,6 +34,11 @@ class Topology(PyTreeNode):
     capacity: Float[Array, " links"]
     measured: Float[Array, "nodes nodes"] | None = None  # a limit for each pair of nodes
 
+    @property
+    def upper_levels(self) -> range:
+        """The levels above the racks."""
+        return range(RACK_LEVEL + 1, self.link_above.shape[-2])
+
     def widest(self, level: int) -> Float[Array, ""]:
         return gather(self.capacity, self.link_above[level]).max()
 

@@ -45,6 +45,8 @@ class ClusterSpec:
     cpus_per_node: float | Sequence[float] = 48
     memory_gb: float | Sequence[float] = 192
     nodes_per_rack: int = 4
+    # The racks under each switch of the next level. A list adds further levels above that one.
+    racks_per_block: int | Sequence[int] | None = None
     inside_node_gbps: float | Sequence[float] = 16
     nic_gbps: float | Sequence[float] = 4.5
     # A rack's uplink. A list adds the levels above; those it omits carry all the links below them.
@@ -123,9 +125,17 @@ class ClusterSpec:
 
     def _switches(self) -> Int[np.ndarray, "levels nodes"]:
         per_rack = check_count("cluster.nodes_per_rack", self.nodes_per_rack, 1, MAX_NODES)
+        levels = [np.arange(self.nodes, dtype=np.int32) // per_rack]
         if self.layout is not None and self.layout.switches is not None:
-            return self.layout.switches
-        return np.arange(self.nodes, dtype=np.int32)[None] // per_rack
+            levels = list(self.layout.switches)
+        counts = () if self.racks_per_block is None else as_tuple(self.racks_per_block)
+        if counts and len(levels) > 1:
+            raise InputError("cluster.racks_per_block cannot change the levels of cluster.file")
+        if len(counts) >= MAX_LEVELS:
+            raise InputError(f"cluster.racks_per_block may list at most {MAX_LEVELS - 1} levels")
+        for count in counts:
+            levels.append(levels[-1] // check_count("cluster.racks_per_block", count, 1, MAX_NODES))
+        return np.array(levels)
 
     def _topology(self, switches: Int[np.ndarray, "levels nodes"]) -> Topology:
         given = [check_number("cluster.uplink_gbps", x, 1e-3) for x in as_tuple(self.uplink_gbps)]

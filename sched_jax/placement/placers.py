@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -14,7 +15,7 @@ from ..backend.option import Option
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import first_best, gather, get_row
 from ..backend.segments import Reduction, among_equals
-from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL
+from ..cluster.cluster import Cluster
 from ..sim.interface import Observation
 from ..sim.sharing import bandwidth_beside
 
@@ -63,13 +64,16 @@ def spread(observation: Observation, need: Need) -> tuple[Array, Array]:
 
 
 def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
-    """Packs a job into one node, or else into few racks, preferring fast and lightly used links."""
+    """Packs a job into one node, or else into few racks and blocks, on fast and idle links."""
     cluster, held = observation.cluster, need.taken > 0
     fits_alone = (need.free >= need.gpus) & ~held.any()
     scores = [fits_alone.astype(jnp.int32)]
     if len(cluster.gpu_types) > 1:
         scores += _type_scores(observation, need)
-    if cluster.num_racks > 1:
+    if cluster.topology.upper_levels:
+        by_level = functools.partial(_tree_scores, observation, need)
+        scores += when(~fits_alone.any(), by_level, [0 * need.free] * len(jax.eval_shape(by_level)))
+    elif cluster.num_racks > 1:
         by_rack = functools.partial(rack_scores, observation, need)
         scores.append(when(~fits_alone.any(), by_rack, jnp.zeros_like(need.free)))
     scores.append(best_fit(need.free, need.gpus))
@@ -81,24 +85,41 @@ def topology(observation: Observation, need: Need) -> tuple[Array, Array]:
 def rack_scores(observation: Observation, need: Need) -> Int[Array, " nodes"]:
     """Scores each node's rack by best fit. One that the job is filling gets `AT_HOME` more."""
     cluster = observation.cluster
-
-    def by_rack(how: Reduction, gpus: Array) -> Array:
-        return among_equals(how, gpus, cluster.rack, cluster.num_racks)
-
-    # Count a rack's empty nodes and one more. Using its other gaps would load more NICs.
-    empty = need.free == cluster.has_gpu.sum(axis=1)
-    offered = by_rack("add", empty * need.free) + by_rack("max", ~empty * need.free)
-    at_home = (by_rack("max", need.taken) > 0) & (
-        offered >= jnp.minimum(need.gpus, need.free.max())
-    )
+    offered, at_home = _offers(cluster, need, cluster.rack, cluster.num_racks)
     return best_fit(offered, need.gpus) + AT_HOME * at_home
 
 
+def _tree_scores(observation: Observation, need: Need) -> list[Int[Array, " nodes"]]:
+    """Stays near the job's nodes, or else in the lowest domain that holds it, by best fit."""
+    cluster, links = observation.cluster, observation.cluster.topology
+    levels = [_offers(cluster, need, own, len(links.capacity)) for own in links.link_above[1:]]
+    flags = [at_home for _, at_home in levels] + [offered >= need.gpus for offered, _ in levels]
+    nearness = functools.reduce(lambda score, flag: 2 * score + flag, flags, 0 * need.free)
+    return [nearness, *(best_fit(offered, need.gpus) for offered, _ in levels[::-1])]
+
+
+def _offers(
+    cluster: Cluster, need: Need, domain: Int[Array, " nodes"], num_domains: int
+) -> tuple[Int[Array, " nodes"], Bool[Array, " nodes"]]:
+    """Gives the GPUs that each node's rack or block offers, and whether the job is filling it."""
+
+    def by_domain(how: Reduction, gpus: Array) -> Array:
+        return among_equals(how, gpus, domain, num_domains)
+
+    # Count its empty nodes and one more. Using its other gaps would load more NICs.
+    empty = need.free == cluster.has_gpu.sum(axis=1)
+    offered = by_domain("add", empty * need.free) + by_domain("max", ~empty * need.free)
+    at_home = (by_domain("max", need.taken) > 0) & (
+        offered >= jnp.minimum(need.gpus, need.free.max())
+    )
+    return offered, at_home
+
+
 def spare_bandwidths(observation: Observation) -> list[Float[Array, " nodes"]]:
-    """Gives the bandwidth that a further job would get on each node's NIC, and on its uplink."""
+    """Gives the bandwidth that a further job would get on each node's NIC, and each link above."""
     links = observation.cluster.topology
     spare = bandwidth_beside(observation.link_load, links.capacity)
-    return [gather(spare, links.link_above[level]) for level in (NIC_LEVEL, RACK_LEVEL)]
+    return [gather(spare, links.link_above[level]) for level in range(len(links.link_above))]
 
 
 def _type_scores(observation: Observation, need: Need) -> list[Array]:

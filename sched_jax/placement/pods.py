@@ -66,6 +66,9 @@ def _pod(observation: Observation, first: Int[Array, ""], width: int) -> Observa
     (link_above,) = _slice((cluster.topology.link_above,), first, width, axis=1)
     capacity, load = gather((cluster.topology.capacity, observation.link_load), link_above.ravel())
     renumbered = jnp.arange(link_above.size, dtype=jnp.int32).reshape(link_above.shape)
+    if cluster.topology.upper_levels:  # a placer then tells the domains by their links
+        is_first = (link_above != jnp.roll(link_above, 1, axis=1)).at[:, 0].set(True)
+        renumbered = lax.cummax(renumbered * is_first, axis=1)
     pod = cluster.replace(
         has_gpu=has_gpu,
         gpu_type=kind,

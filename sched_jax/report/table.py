@@ -34,6 +34,8 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "restarts": ("restarts/job", _number),
     "utility": ("utility", _number),
     "cross_rack_bytes": ("cross-rack TB", _scaled(1e12)),
+    "cross_block_bytes": ("cross-block TB", _scaled(1e12)),
+    **{f"cross_level_{n}_bytes": (f"cross-level-{n} TB", _scaled(1e12)) for n in range(3, 9)},
     "over_limit": ("over limit (%)", _scaled(0.01)),
     "deadline_misses": ("deadlines missed (%)", _scaled(0.01)),
     "jain_index": ("Jain's index", _number),

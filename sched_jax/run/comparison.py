@@ -195,7 +195,9 @@ class Comparison:
         metrics |= dict.fromkeys(self.metrics.of_effects, "an effect's")
         with jax.enable_x64(False):
             jobs = jax.eval_shape(draw_jobs, self.workload.source, jax.random.key(0))
-        metrics = dict.fromkeys(optional_metrics(jobs.request), "built in") | metrics
+        metrics = (
+            dict.fromkeys(optional_metrics(jobs.request, self.world.cluster), "built in") | metrics
+        )
         optional = {"vary": self.vary, "metrics": metrics, "bound": self.bound}
         return describe(
             self.scenario,

@@ -44,7 +44,13 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         gpu_stage=jnp.zeros(world.cluster.has_gpu.shape, jnp.int32) if has_stages else None,
         server_job=jnp.full(seats, IDLE, jnp.int32) if world.seats else None,
         rates=Rates(
-            per_slot, per_slot, per_slot, per_slot.astype(jnp.int32), per_slot + 1, no_load
+            per_slot,
+            per_slot,
+            per_slot,
+            per_slot.astype(jnp.int32),
+            per_slot + 1,
+            no_load,
+            (per_slot,) * len(world.cluster.topology.upper_levels),
         ),
         rates_stale=jnp.array(False),
         memory=(),
@@ -235,6 +241,9 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         account = account.replace(
             node_bytes=account.node_bytes + rates.node_bytes * trained,
             rack_bytes=account.rack_bytes + rates.rack_bytes * trained,
+            upper_bytes=jax.tree.map(
+                lambda sent, rate: sent + rate * trained, account.upper_bytes, rates.upper_bytes
+            ),
         )
     slots = slots.replace(
         remaining=slots.remaining.plus(-rates.speed * trained),

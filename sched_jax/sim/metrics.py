@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 
 from ..backend.rows import gather
 from ..backend.split import Split
+from ..cluster.cluster import Cluster
 from ..workload.jobs import Jobs, Request
 from .state import INSTANT, ROUNDING, State, World
 
@@ -111,6 +112,7 @@ def _metrics(
         "cross_rack_bytes": total(accounts.rack_bytes),
         "decisions": floats(state.decisions),
     }
+    found |= zip(_upper_metrics(world.cluster), map(total, accounts.upper_bytes), strict=True)
     if request.time_limit is not None:
         held, limit = floats(accounts.run_time.high), floats(request.time_limit)
         found["over_limit"] = mean(was_cut | (held > limit * (1 + ROUNDING) + INSTANT))
@@ -126,10 +128,16 @@ def _metrics(
     return found
 
 
-def optional_metrics(request: Request) -> list[str]:
-    """Names the metrics that only jobs with time limits, deadlines or tenants have."""
+def optional_metrics(request: Request, cluster: Cluster) -> list[str]:
+    """Names the metrics that need time limits, deadlines, tenants or levels above the racks."""
     needs = {"over_limit": "time_limit", "deadline_misses": "deadline", "jain_index": "tenant"}
-    return [name for name, column in needs.items() if getattr(request, column) is not None]
+    of_jobs = [name for name, column in needs.items() if getattr(request, column) is not None]
+    return [*_upper_metrics(cluster), *of_jobs]
+
+
+def _upper_metrics(cluster: Cluster) -> list[str]:
+    names = [f"cross_level_{level}_bytes" for level in cluster.topology.upper_levels]
+    return ["cross_block_bytes", *names[1:]] if names else []
 
 
 def _by_tenant(xp: ModuleType, tenant: Any, values: Any, count: int) -> Any:

@@ -36,7 +36,8 @@ def placed_rates(
     profile, contention = slots.facts.profile, world.physics.contention
     tasks = gpu_job if server_job is None else jnp.concatenate([gpu_job, server_job], axis=1)
     rings = trace_rings(world.cluster, tasks, len(slots.present))
-    node_edges, rack_edges = rings.crossings(NIC_LEVEL, RACK_LEVEL)
+    levels = (NIC_LEVEL, RACK_LEVEL, *world.cluster.topology.upper_levels)
+    node_edges, rack_edges, *upper_edges = rings.crossings(*levels)
     placement = Placement(gpu_job, server_job, gpu_stage, balanced, rings, node_edges)
     placed = world.job_model.steps(world, slots, profile, placement)
     step = placed.step
@@ -58,6 +59,7 @@ def placed_rates(
         nodes=node_edges,
         slowness=placed.slowness * jnp.ones_like(speed),
         link_load=link_load,
+        upper_bytes=tuple(edge_rate * edges for edges in upper_edges),
     )
 
 

@@ -112,6 +112,7 @@ class Rates(PyTreeNode):
     nodes: Int[Array, " slots"]
     slowness: Float[Array, " slots"]  # of a job's slowest GPU, against the cluster's fastest
     link_load: Float[Array, " links"]
+    upper_bytes: tuple[Float[Array, " slots"], ...] = ()  # across each level above the racks
     is_paired: Bool[Array, " slots"] | None = None  # None if no job can be
 
     def scaled(self, factor: Float[Array, " slots"]) -> "Rates":
@@ -120,6 +121,7 @@ class Rates(PyTreeNode):
             speed=self.speed * factor,
             node_bytes=self.node_bytes * factor,
             rack_bytes=self.rack_bytes * factor,
+            upper_bytes=tuple(rate * factor for rate in self.upper_bytes),
         )
 
 
@@ -133,6 +135,7 @@ class Account(PyTreeNode):
     node_bytes: Float[Array, "*jobs"]
     rack_bytes: Float[Array, "*jobs"]
     killed: Bool[Array, "*jobs"] | None = None  # at its time limit; None where no job can be
+    upper_bytes: tuple[Float[Array, "*jobs"], ...] = ()  # across each level above the racks
 
 
 class Facts(PyTreeNode):
@@ -240,7 +243,8 @@ def usable_cluster(world: World, state: State) -> Cluster:
 def empty_account(world: World, shape: tuple[int, ...]) -> Account:
     zero, none = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
     killed = none > 0 if world.physics.kill_at_limit else None
-    return Account(Split.of(zero), Split.of(zero), none, zero, zero, zero, killed)
+    upper = (zero,) * len(world.cluster.topology.upper_levels)
+    return Account(Split.of(zero), Split.of(zero), none, zero, zero, zero, killed, upper)
 
 
 class Knowledge(PyTreeNode):

@@ -90,6 +90,7 @@ def test_knapsack(types, holds):
         {"nodes": 16, "gpus_per_node": 4, "nodes_per_rack": 4},
         {"nodes": 12, "gpus_per_node": [4, 4, 2, 8], "nodes_per_rack": 5},
         {"nodes": 12, "gpus_per_node": 4, "nodes_per_rack": 3, "gpu_type": ["t4", "v100"]},
+        {"nodes": 16, "gpus_per_node": 4, "nodes_per_rack": 2, "racks_per_block": [2, 2]},
         {"nodes": 96, "gpus_per_node": 1, "nodes_per_rack": 8},
     ],
 )
