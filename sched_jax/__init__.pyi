@@ -4,6 +4,7 @@ from .errors import InputError, PolicyError
 from .learn.actor import Actor
 from .learn.checkpoints import load_params
 from .methods.dars.plots import plot_denoising
+from .placement.kueue import Kueue
 from .placement.own import Placer
 from .placement.place import place
 from .policies.priority import Priority
@@ -28,6 +29,7 @@ __all__ = [
     "Decision",
     "Effect",
     "InputError",
+    "Kueue",
     "Observation",
     "OverloadWarning",
     "Placer",

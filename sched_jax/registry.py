@@ -23,6 +23,7 @@ from .methods.meta.checkpoints import (
     with_plain_placer,
 )
 from .methods.optimus.policy import Optimus
+from .placement.kueue import placer_named
 from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule
 from .policies.afs import Afs
 from .policies.base import Heuristic
@@ -180,7 +181,10 @@ def as_placer(placer: object, scenario: Scenario | None) -> object:
     if not isinstance(placer, str):
         return placer
     lenders = names_where(lambda record: record.lends_placer)
-    check_choice("placer", placer, [*PLACERS, *lenders])
+    if placer.partition(":")[0] == "kueue":
+        layout = None if scenario is None else scenario.cluster.layout
+        return placer_named(placer, None if layout is None else layout.labels.levels)
+    check_choice("placer", placer, [*PLACERS, "kueue", *lenders])
     if placer not in lenders:
         return placer
     lender = make_policy(placer, scenario)

@@ -15,6 +15,7 @@ from ..sim.checks import OVERCOMMITTED
 from ..sim.interface import IDLE, Observation
 from .admission import Plan, admit_counts
 from .holdings import held_type, take_idle
+from .kueue import placer_named
 from .limits import Limits
 from .migration import MAX_MIGRATIONS, migrate
 from .placers import ModelPlacer, NamedPlacer, Need, NextNode, PartialPlacer, of_type
@@ -58,12 +59,23 @@ def place(
     """
     gpus = jnp.where(observation.present, gpus, 0).astype(jnp.int32)
     moving = (migrations, migration_cost)
+    observation, placer = with_limits(observation, placer, resizes=True)
     if observation.request.nodes is None:
         return place_admitted(observation, gpus, placer, gpu_type, None, *moving)
     plan = admit_counts(observation, gpus, gpu_type)
     gpu_job = place_admitted(observation, plan.gpus, placer, plan.gpu_type, plan, *moving)
     fits = jnp.sum(jnp.maximum(gpus, 0)) <= observation.cluster.has_gpu.sum()
     return jnp.where(fits, gpu_job, OVERCOMMITTED)
+
+
+def with_limits(
+    observation: Observation, placer: str | NamedPlacer | ModelPlacer, resizes: bool
+) -> tuple[Observation, NamedPlacer | ModelPlacer]:
+    """Shows a policy the limits that its placer sets, so that it admits only jobs that fit."""
+    placer = placer_named(placer) if isinstance(placer, str) else placer
+    if isinstance(placer, ModelPlacer):
+        return placer.imposed(observation, resizes)
+    return observation, placer
 
 
 def place_admitted(
@@ -76,6 +88,11 @@ def place_admitted(
     migration_cost: float,
 ) -> Int[Array, "nodes bays"]:
     """Is `place` for counts that fit. If jobs have `request.nodes`, the `plan` proves that."""
+    seen, placer = with_limits(observation, placer, resizes=True)
+    if seen is not observation:  # the counts were chosen without the placer's limits
+        return place(
+            seen, gpus, placer, gpu_type, migrations=migrations, migration_cost=migration_cost
+        )
     if isinstance(placer, ModelPlacer):
         placer = placer.for_decision(observation, gpus)
 
@@ -111,7 +128,8 @@ def _take(
 
     def by_model() -> Need:
         assert isinstance(placer, ModelPlacer)
-        return take_nodes(observation, need, placer.for_job(observation, need), gpu_type)
+        start = of_type(observation, need, gpu_type) if placer.plans_whole_job else need
+        return take_nodes(observation, need, placer.for_job(observation, start), gpu_type)
 
     def by_rule(seen: Observation, need: Need) -> Need:
         assert not isinstance(placer, ModelPlacer)
@@ -180,6 +198,8 @@ def _within(
         offers = limits.offers(usable, need.taken, need.gpus)
         node, most = next_node(need.replace(free=jnp.where(offers > 0, need.free, 0)))
         offered = get_row(offers, node) * (node >= 0) * (node < len(offers))
+        if (levels := limits.request.levels) is not None:
+            most += -most % levels.pod_gpus
         return node, jnp.where(takes_all, offered, jnp.minimum(most, offered))
 
     return next_own_node

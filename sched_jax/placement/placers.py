@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -163,6 +163,13 @@ def of_type(observation: Observation, need: Need, gpu_type: Int[Array, " slots"]
 
 class ModelPlacer(PyTreeNode):
     """A placer with parameters of its own, such as a model of speeds or a neural network."""
+
+    # Whether `for_job` works out all a job's nodes, and so must be shown only its type of GPU.
+    plans_whole_job: ClassVar[bool] = False
+
+    def imposed(self, observation: Observation, resizes: bool) -> tuple[Observation, "ModelPlacer"]:
+        """Adds its own limits to the jobs' requests, and gives the placer that relies on those."""
+        return observation, self
 
     def for_decision(self, observation: Observation, gpus: Int[Array, " slots"]) -> "ModelPlacer":
         """Gives the placer for these GPU counts, with whatever all its jobs share worked out."""

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import PRNGKeyArray
 
+from ..placement.kueue import placer_named
 from ..placement.migration import MAX_MIGRATIONS
+from ..placement.place import with_limits
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Decision, Observation, Policy, Services
 from ..workload.mapping import MAPPERS
@@ -55,7 +57,7 @@ class Heuristic(Policy):
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):
-            object.__setattr__(self, "placer", NamedPlacer.named(self.placer))
+            object.__setattr__(self, "placer", placer_named(self.placer))
 
     def services(self) -> Services:
         return Services(mapper=self.mapper)
@@ -82,10 +84,11 @@ class Heuristic(Policy):
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
     ) -> tuple[Any, Decision]:
+        observation, placer = with_limits(observation, self.placer, self.services().resizes)
         memory, grant = self.admitted(memory, observation)
         if isinstance(grant, Decision):
             return memory, grant
-        gpu_job = grant.placed(observation, self.placer, self.migrations, self.migration_cost)
+        gpu_job = grant.placed(observation, placer, self.migrations, self.migration_cost)
         return memory, Decision(gpu_job, wake_after=grant.wake_after)
 
 

@@ -53,9 +53,9 @@ def make_observation(
             `num_gpus`, its request, and `remaining`, its seconds of work left. A running job has
             `nodes`, which lists the node of each GPU that it holds. A job may also have the
             trace columns `model`, `min_gpus`, `max_gpus`, `batch_size`, `priority`, `target`,
-            `user`, `group`, `partition`, `gpu_type`, `constraint`, `num_nodes` and `exclusive`,
-            and the observation's `progress`, `run_time`, `gpu_time`, `age`, `pause_left`,
-            `restarts` and `scaling`.
+            `user`, `group`, `partition`, `gpu_type`, `constraint`, `num_nodes`, `exclusive` and
+            those of levels and pods, and the observation's `progress`, `run_time`, `gpu_time`,
+            `age`, `pause_left`, `restarts` and `scaling`.
         scenario: Gives the cluster, the physics and the models. Its own jobs are not used.
 
     Returns:

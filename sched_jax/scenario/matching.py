@@ -5,11 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..errors import InputError
+from ..placement.kueue import Kueue
 from ..placement.placers import ModelPlacer
 from ..policies.quotas import Quotas
+from ..policies.slurm import Slurm
 from ..sim.interface import Policy
 from ..sim.state import World
 from ..workload.sources import Workload
+from .levels import room_when_empty
 from .presets import Scenario
 from .simulator import build
 
@@ -43,6 +46,18 @@ def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
                 f"a job of tenant {workload.tenants[tenant[row]]} needs {fewest[row]} GPUs, but "
                 f"its quota is {quotas[tenant[row]]}; raise that, or set tenants.borrow=true"
             )
+    if isinstance(placer := getattr(policy, "placer", None), Kueue):
+        limited, asked = placer.limited(cluster, request, services.resizes)
+        if asked is not request and asked.nodes is not None:
+            room = room_when_empty(limited, asked.nodes)
+            for row in np.flatnonzero(fewest > room)[:1]:
+                return (
+                    f"a job needs {fewest[row]} GPUs, but kueue's required level, pods and slices "
+                    f"leave it {room[row]}; raise the level, or make it the preferred one"
+                )
+    levels, depth = request.nodes and request.nodes.levels, len(cluster.topology.link_above)
+    if isinstance(policy, Slurm) and levels and np.min(levels.required) < depth:
+        return "Slurm has no required levels; give read.ignore=[required_level]"
     if services.one_gpu_type:
         needed, pool = fewest.max(), cluster.largest_pool
         if needed > pool:

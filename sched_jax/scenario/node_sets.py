@@ -19,6 +19,7 @@ from ..workload.jobs import Jobs, NodeRequest
 from ..workload.replay import Replay
 from ..workload.sources import Workload
 from ..workload.trace import ANY_PARTITION, Trace
+from .levels import check_domains, level_requests
 
 MAX_CHOICES = 32  # of one job: its partitions, times the alternatives of its constraint
 MAX_NODE_SETS = 1024
@@ -161,10 +162,13 @@ def with_node_sets(
         notes += _load_notes(source.jobs, partition[kind, 0], finder, cluster)
     elif (partition < 0).all() and "partition" not in trace.ignored_limits:
         notes += pooled_notes(cluster, layout)
-    if sets.any() or count.any() or exclusive.any():
-        nodes = NodeRequest(*jax.device_put((sets[kind], count, part, exclusive)))
+    levels = level_requests(trace, cluster, finder.labels, is_rigid & (count == 0), notes)
+    if sets.any() or count.any() or exclusive.any() or levels is not None:
+        nodes = NodeRequest(*jax.device_put((sets[kind], count, part, exclusive, levels)))
         request = request.replace(nodes=nodes)
         cluster = cluster.with_node_sets(table)
+        if levels is not None:
+            check_domains(trace, cluster, nodes)
     return cluster, dataclasses.replace(
         workload,
         source=source.replace(jobs=source.jobs.replace(request=request)),

@@ -6,6 +6,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..backend.rows import gather, get_row, update_rows
 from ..cluster.cluster import Cluster
+from ..cluster.domains import Domains
 from ..errors import PolicyError
 from ..workload.jobs import NodeRequest
 from ..workload.mapping import MAPPERS
@@ -96,6 +97,8 @@ def _against_node_limits(
         fault = jnp.where(clashes.any(), Fault.SHARED_NODE, 0)
         fault = jnp.where((own.count > 0) & (holds.sum() != own.count), Fault.NODE_COUNT, fault)
         sets = gather(node_sets, own.sets)
+        if own.levels is not None:
+            sets &= Domains.at(cluster, own.levels.required).total(holds) == holds.sum()
         return slot, jnp.where(jnp.all(sets | ~holds, axis=1).any(), fault, Fault.WRONG_NODE)
 
     return update_rows(starts, fault_of, jnp.zeros(len(starts), jnp.int32))

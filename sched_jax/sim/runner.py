@@ -44,7 +44,8 @@ _FAULTS = {
     Fault.SERVER_COUNT: "gave job number {job} servers without workers, the reverse, or too many",
     Fault.NODE_FULL: "used more CPUs or memory than a node has",
     Fault.STAGE_COUNT: "gave a stage of job number {job} the wrong number of GPUs",
-    Fault.WRONG_NODE: "put job number {job} on nodes outside its partition, GPU type or constraint",
+    Fault.WRONG_NODE: "put job number {job} on nodes outside its partition, GPU type or "
+    "constraint, or in several domains of its required level",
     Fault.NODE_COUNT: "put job number {job} on another number of nodes than it asked for",
     Fault.SHARED_NODE: "put job number {job} on a node with another, though one is exclusive",
     Fault.WRONG_PAIR: "gave job number {job} a partner that observation.may_pair refuses, or that "

@@ -1,5 +1,8 @@
 """The table of jobs that the engine reads in order of submission."""
 
+from types import ModuleType
+from typing import Any
+
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -12,6 +15,37 @@ MAX_JOBS = 5_000_000
 MAX_SECONDS = 1e9  # of a duration, and from the first submission to the last: 31 years
 MIN_SECONDS = 1e-3  # of a duration
 TARGET_PER_DURATION = 2.0
+UNSET = -1  # the preferred level of a job that names no level
+
+
+class LevelRequest(PyTreeNode):
+    """How close together a job's GPUs must be. The nodes are level 0, and the racks level 1."""
+
+    required: Int[Array, "*jobs"]  # one domain of this level must hold the whole job
+    preferred: Int[Array, "*jobs"]  # which only the placer `kueue` heeds
+    pod_gpus: Int[Array, "*jobs"]  # it has a multiple of this on each node
+    slice_level: Int[Array, "*jobs"]
+    slice_gpus: Int[Array, "*jobs"]  # and a multiple of this in each domain of `slice_level`
+
+    @staticmethod
+    def of(
+        xp: ModuleType, gpus: Any, has_pods: Any, levels: tuple[Any, Any, Any], pod: Any, size: Any
+    ) -> "LevelRequest":
+        """Keeps the pods, and the slices of `size` pods, into which each job divides evenly.
+
+        `levels` are the required, the preferred and the slices'. `xp` is NumPy or JAX's own.
+        """
+        required, preferred, slice_level = levels
+
+        def piece(wanted: Any, otherwise: Any) -> Any:
+            wanted = xp.clip(wanted, 1, xp.maximum(gpus, 1))
+            return xp.where(has_pods & (gpus % wanted == 0), wanted, otherwise)
+
+        pod = piece(pod, 1)
+        sliced = piece(pod * size, pod)
+        slice_level = xp.minimum(slice_level, required) * (sliced > pod)
+        columns = (required, preferred, pod, slice_level, sliced)
+        return LevelRequest(*(xp.asarray(column, xp.int32) for column in columns))
 
 
 class NodeRequest(PyTreeNode):
@@ -26,6 +60,7 @@ class NodeRequest(PyTreeNode):
     # The most that placers give it on one node: its GPUs over its count, if the nodes allow that.
     gpus_per_node: Int[Array, "*jobs"]
     exclusive: Bool[Array, "*jobs"]  # no other job may be on its nodes, even if GPUs are left
+    levels: LevelRequest | None = None
 
 
 class Request(PyTreeNode):
