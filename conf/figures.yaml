@@ -25,8 +25,9 @@ hydra:
                     meta     meta_baselines meta_samples meta_adaptation
                     asrpt    asrpt_jobs asrpt_share asrpt_nic asrpt_prediction
                              asrpt_real_prediction asrpt_mapping
-                    across   methods pollux_published throughput
+                    across   methods pollux_published fgd_published throughput
       budget=quick  from the shipped networks; or full, which retrains them under out/training
       replicas=N    64 for quick and 512 for full; each figure takes a multiple
-      data=DIR      holds loss_curves/, helios/ and pollux/; figures that lack theirs are skipped
+      data=DIR      holds loss_curves/, helios/, pollux/, fgd_openb/ and alibaba_gpu_2023/;
+                    figures that lack theirs are skipped
       seed=0  out=DIR  overwrite=true

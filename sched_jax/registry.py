@@ -25,6 +25,7 @@ from .methods.meta.checkpoints import (
 from .methods.optimus.policy import Optimus
 from .placement.kueue import placer_named
 from .placement.placers import PLACERS, ModelPlacer, Need, NextNode, NodeRule
+from .placement.scoring import SCORING_PLACERS
 from .policies.afs import Afs
 from .policies.base import Heuristic
 from .policies.drf import Drf
@@ -184,7 +185,9 @@ def as_placer(placer: object, scenario: Scenario | None) -> object:
     if placer.partition(":")[0] == "kueue":
         layout = None if scenario is None else scenario.cluster.layout
         return placer_named(placer, None if layout is None else layout.labels.levels)
-    check_choice("placer", placer, [*PLACERS, "kueue", *lenders])
+    check_choice("placer", placer, [*PLACERS, *SCORING_PLACERS, "kueue", *lenders])
+    if placer in SCORING_PLACERS:
+        return placer_named(placer)
     if placer not in lenders:
         return placer
     lender = make_policy(placer, scenario)

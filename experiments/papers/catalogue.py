@@ -1,14 +1,14 @@
 """Lists the papers, their figures by group and by name, and their studies."""
 
-from . import asrpt, dars_allocation, dars_figures, meta, optimus, pollux, ranking
+from . import asrpt, dars_allocation, dars_figures, fgd, meta, optimus, pollux, ranking
 
-PAPERS = [module.PAPER for module in (optimus, dars_figures, meta, asrpt, pollux)]
+PAPERS = [module.PAPER for module in (optimus, dars_figures, meta, asrpt, pollux, fgd)]
 GROUPS = {
     "optimus": optimus.FIGURES,
     "dars": dars_figures.FIGURES,
     "meta": meta.FIGURES,
     "asrpt": asrpt.FIGURES,
-    "across": [ranking.methods, pollux.pollux_published, ranking.throughput],
+    "across": [ranking.methods, pollux.pollux_published, fgd.fgd_published, ranking.throughput],
 }
 FIGURES = {figure.name: figure for group in GROUPS.values() for figure in group}
 # Each takes a setup, a scenario's name and a folder of controls, and gives sections of Markdown.

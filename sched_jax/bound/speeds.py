@@ -125,6 +125,8 @@ def check_provable(world: World, policies: Mapping[str, Policy]) -> None:
         for name, policy in policies.items()
         if world.pairing is not None and policy.services().pairs
     ]
+    if world.packer is not None and world.packer.has_small_jobs:
+        causes.append("some jobs take a share of a GPU or none, and the bound counts whole GPUs")
     if world.physics.kill_at_limit:
         causes.append("under physics.kill_at_limit, a job may end before its work is done")
     if isinstance(world.profiles, OwnProfile):

@@ -28,6 +28,8 @@ class NodeLabels(NamedTuple):
     has_cpus: bool = False  # whether the files count the nodes' CPUs
     read_keys: Mapping[str, object] = {}  # defaults for `read.`, on how jobs share the GPUs
     levels: Mapping[str, int] = {}  # of the network, by the site's names; a rack's is 1
+    # The `cluster.` keys that the files give for only some nodes, or say are not enforced.
+    unsure_keys: tuple[str, ...] = ()
 
     def of_nodes(self, nodes: Int[np.ndarray, " copies"]) -> "NodeLabels":
         return self._replace(

@@ -47,7 +47,7 @@ class _Acting(Policy):
     runtime: Services
 
     def services(self) -> Services:
-        return self.runtime
+        return self.runtime.replace(packs=False)
 
     def init(self, observation: Observation) -> Queue:
         return Queue.empty(observation.num_slots)

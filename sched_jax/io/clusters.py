@@ -70,7 +70,10 @@ def cluster_keys(
     if nodes is not None:
         if "switches" in nodes:
             nodes, switches = _in_network_order(nodes)
-        labels = _labels(files, nodes)
+        unsure = [key for file in files for key in file.unenforced]
+        labels = _labels(files, nodes)._replace(
+            unsure_keys=(*nodes.columns[nodes.isna().any()], *unsure)
+        )
         if "gpu_type" in nodes:
             default = str(defaults["gpu_type"])
             nodes["gpu_type"] = _with_profiles(nodes, known_types, default, notes)

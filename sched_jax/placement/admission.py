@@ -27,6 +27,7 @@ class Plan(PyTreeNode):
     gpu_job: Int[Array, "nodes bays"]
     gpu_type: Int[Array, " slots"] | None = None  # -1 where a job cannot have the one that it wants
     is_final: Bool[Array, ""] | bool = False  # no placer may find another way
+    share_at: Int[Array, " slots"] | None = None  # if it was made with `packing`, by the placer
 
 
 class _Packing(PyTreeNode):

@@ -15,6 +15,7 @@ from ..sim.interface import Observation
 from ..workload.jobs import UNSET, LevelRequest, NodeRequest, Request
 from .limits import ByNode, Limits
 from .placers import ModelPlacer, NamedPlacer, Need, NextNode, best_fit
+from .scoring import SCORING_PLACERS
 
 _LEVELS, _SIZES = ("required", "preferred", "slice_level"), ("gpus_per_pod", "slice_size")
 
@@ -88,15 +89,15 @@ def _or_one(size: int | None) -> int:
     return 1 if size is None else size
 
 
-def placer_named(name: str, levels: Mapping[str, int] | None = None) -> NamedPlacer | Kueue:
+def placer_named(name: str, levels: Mapping[str, int] | None = None) -> NamedPlacer | ModelPlacer:
     """Finds a built-in placer. Kueue's knobs follow its name: `kueue:required=rack:slice_size=2`.
 
     `levels` has the numbers of the levels by the names that the cluster's file gives them.
     """
     kind, *settings = name.split(":")
     if kind != "kueue":
-        check_choice("placer", name, [*NamedPlacer.NAMES, "kueue"])
-        return NamedPlacer.named(name)
+        check_choice("placer", name, [*NamedPlacer.NAMES, *SCORING_PLACERS, "kueue"])
+        return SCORING_PLACERS[name]() if name in SCORING_PLACERS else NamedPlacer.named(name)
     knobs: dict[str, Any] = {}
     for key, _, value in (setting.partition("=") for setting in settings):
         check_choice("knob of kueue", key, (*_LEVELS, *_SIZES))

@@ -17,7 +17,9 @@ from ..backend.rows import first_best, gather, get_row
 from ..backend.segments import Reduction, among_equals
 from ..cluster.cluster import Cluster
 from ..sim.interface import Observation
+from ..sim.occupancy import Spare
 from ..sim.sharing import bandwidth_beside
+from ..workload.resources import Resources
 
 AT_HOME = 2**21  # above every score of `best_fit`
 
@@ -31,6 +33,9 @@ class Need(PyTreeNode):
     free: Int[Array, " nodes"]
     gpu_job: Int[Array, "nodes bays"]  # the allocation so far
     memory: Any = None  # what a `ModelPlacer` keeps of the jobs before this one
+    # A `Placer` also learns what the job takes with each GPU, and what was free before it began.
+    asks: Resources = None  # type: ignore[assignment]
+    spare: Spare = None  # type: ignore[assignment]
 
 
 # Returns a node that has a free GPU, and the most GPUs to take from it.

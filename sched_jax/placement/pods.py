@@ -44,8 +44,8 @@ def take_by_pods(
         # The last pod reaches back into its neighbour, so that all have one shape.
         first = jnp.minimum(pod * width, cluster.num_nodes - width)
         gpus = jnp.minimum(need.gpus, jnp.where(pod < len(offered), get_row(offered, pod), 0))
-        own = _slice((need.free, need.gpu_job), first, width)
-        part = take(_pod(observation, first, width), Need(need.slot, gpus, 0 * own[0], *own))
+        free, gpu_job = _slice((need.free, need.gpu_job), first, width)
+        part = take(_pod(observation, first, width), Need(need.slot, gpus, 0 * free, free, gpu_job))
         return need.replace(
             gpus=jnp.where(gpus > 0, need.gpus - gpus, 0),
             free=lax.dynamic_update_slice_in_dim(need.free, part.free, first, 0),

@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..placement.kueue import placer_named
 from ..placement.migration import MAX_MIGRATIONS
+from ..placement.own import Placer
 from ..placement.place import with_limits
 from ..placement.placers import ModelPlacer, NamedPlacer
 from ..sim.interface import Decision, Observation, Policy, Services
@@ -54,13 +55,17 @@ class Heuristic(Policy):
     migration_cost: float = knob(60.0, 20.0, 60.0, 180.0, follows="pause")  # seconds
     # Whether `allot` shares out a count of GPUs, and knows nothing of the nodes that jobs may use.
     counts_only: ClassVar[bool] = False
+    # Whether `allot` ends in `Grant.in_order`, which can also pack shares, CPUs and memory.
+    in_order: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if isinstance(self.placer, str):
             object.__setattr__(self, "placer", placer_named(self.placer))
 
     def services(self) -> Services:
-        return Services(mapper=self.mapper)
+        packs = self.in_order and type(self).decide is Heuristic.decide and not self.migrations
+        packs &= isinstance(self.placer, NamedPlacer | Placer)
+        return Services(mapper=self.mapper, packs=packs)
 
     def init(self, observation: Observation) -> Any:
         return Queue.empty(observation.num_slots)
@@ -88,6 +93,10 @@ class Heuristic(Policy):
         memory, grant = self.admitted(memory, observation)
         if isinstance(grant, Decision):
             return memory, grant
+        if (plan := grant.plan) is not None and plan.share_at is not None:
+            return memory, Decision(
+                plan.gpu_job, wake_after=grant.wake_after, share_at=plan.share_at
+            )
         gpu_job = grant.placed(observation, placer, self.migrations, self.migration_cost)
         return memory, Decision(gpu_job, wake_after=grant.wake_after)
 

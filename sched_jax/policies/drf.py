@@ -6,6 +6,7 @@ from jax import Array
 from ..backend.rows import gather
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Elastic, by_arrival, knob
+from .demands import demands
 from .grant import Grant
 from .greedy import grow_by_gain
 from .queue import Queue
@@ -32,8 +33,11 @@ class Drf(Elastic):
                 jnp.where(shares.workers < most, 2 - (held / shares.capacity).max(axis=0), 0),
             )
 
+        dominant = None if request.resources is None else demands(observation).max(axis=0)
+
         def poverty(slot: Array, gpus: Array) -> Array:
-            return jnp.where((gpus > 0) & (gpus < gather(most, slot)), 1 / gpus, 0)
+            held = gpus if dominant is None else gpus * gather(dominant, slot)
+            return jnp.where((gpus > 0) & (gpus < gather(most, slot)), 1 / held, 0)
 
         if observation.servers is not None:
             return memory, hand_out(observation, pair_score, self.placer)

@@ -1,5 +1,7 @@
 """Tiresias-G (Gu et al., NSDI 2019), which serves jobs by their Gittins index."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,6 +46,7 @@ class Gittins(Heuristic):
     """Serves first the jobs most likely to end soon, judging by the sizes of those that have."""
 
     keep_bonus: float = knob(0.5, 0.0, 0.2, 0.5, 1.0, 3.0)  # on the index of a running job
+    in_order: ClassVar[bool] = True
 
     def init(self, observation: Observation) -> Seen:
         queue, none = Queue.empty(observation.num_slots), jnp.zeros(_BINS, jnp.int32)
@@ -62,11 +65,12 @@ class Gittins(Heuristic):
         bins = _bin(observation.gpu_time / scale)
         order = -gather(indices, bins) * (1 + self.keep_bonus * (observation.gpus > 0))
         queue = memory.queue.sorted(observation.present, order, observation.arrival_rank)
-        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus)
+        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus, placer=self.placer)
         gpus = grant.gpus
 
         to_next_bin = scale * gather(_EDGES, bins + 1) - observation.gpu_time
         matters = (gpus > 0) & (to_next_bin > 0) & jnp.any(observation.present & (gpus == 0))
-        wake_after = least(jnp.where(matters, to_next_bin / jnp.maximum(gpus, 1), jnp.inf))
+        pace = observation.request.in_gpus(jnp.maximum(gpus, 1))
+        wake_after = least(jnp.where(matters, to_next_bin / pace, jnp.inf))
         grant = grant.replace(wake_after=wake_after)
         return Seen(queue, Glance.of(observation), ended, indices), grant

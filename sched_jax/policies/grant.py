@@ -8,8 +8,11 @@ from jaxtyping import Float, Int
 
 from ..backend.pytree import PyTreeNode
 from ..placement.admission import PINNED, Plan, admit, admit_and_fill
+from ..placement.kueue import placer_named
+from ..placement.packing import pack_in_order
 from ..placement.place import place_admitted
 from ..placement.placers import ModelPlacer, NamedPlacer
+from ..placement.seating import Seating
 from ..sim.interface import Observation
 from .queue import Queue
 
@@ -31,13 +34,29 @@ class Grant(PyTreeNode):
         *,
         kept: Int[Array, " slots"] | None = None,
         blocking: bool = False,
+        placer: str | NamedPlacer | ModelPlacer = "topology",
+        preempts: bool = True,
     ) -> "Grant":
         """Gives each job of a queue, in turn, its whole request or nothing.
 
         Jobs outside the queue have `kept` their GPUs, and `free` counts all the others. A job that
         does not fit is passed over or, if `blocking`, holds up those that want the same nodes.
+        Where the observation has `packing`, what fits depends on the `placer`. If no job of the
+        queue runs, `preempts=False` spares some compiling.
         """
         wanted = observation.request.gpus
+        if observation.packing is not None:
+            seating = pack_in_order(
+                observation,
+                Seating.of(observation),
+                queue.positions(),  # which are `PINNED` outside the queue
+                wanted * queue.members,
+                placer_named(placer) if isinstance(placer, str) else placer,
+                blocking=blocking,
+                displaces=preempts,
+            )
+            plan = Plan(seating.gpus, seating.gpu_job, share_at=seating.share_at)
+            return Grant(plan.gpus, plan=plan)
         if observation.request.nodes is None:
             gpus = queue.fill(wanted, free, blocking=blocking)
             return Grant(gpus if kept is None else kept + gpus)

@@ -82,6 +82,8 @@ class Merged(Policy):
 
 def merged(policies: Mapping[str, Policy], world: World, cores: int) -> dict[str, Policy]:
     """Gives policies that decide as these do, in as few programs as keep the cores busy."""
+    if world.packer is not None:  # which asks each policy for its own placer
+        return dict(policies)
     kinds = _grouped({label: _kind(own) for label, own in policies.items() if _is_built_in(own)})
     size, result = min(max(-(-len(kinds) // cores), _FEWEST), _MOST), dict(policies)
     for family in _grouped({kind: _needs(policies[kind[0]], world) for kind in kinds}):

@@ -1,6 +1,7 @@
 """Policies that serve rigid requests in the order of one number for each job."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,7 +23,8 @@ class Rule(Option):
     NAMES = ("arrival", "remaining_time", "remaining_service")
 
     def __call__(self, observation: Observation) -> Float[Array, " slots"]:
-        gpus = jnp.where(self.is_one_of("remaining_service"), observation.request.gpus, 1)
+        request = observation.request
+        gpus = jnp.where(self.is_one_of("remaining_service"), request.in_gpus(request.gpus), 1)
         return jnp.where(self.is_one_of("arrival"), 0, observation.remaining * gpus)
 
 
@@ -45,6 +47,7 @@ class Priority(Heuristic):
     rule: Callable[[Observation], Float[Array, " slots"]]
     preemptive: bool = knob(False)
     blocking: bool = knob(False)
+    in_order: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,7 +65,9 @@ class Priority(Heuristic):
             raise PolicyError(f"its rule must give one number a slot, not {jnp.shape(priority)}")
         queue = memory.sorted(members, priority, observation.arrival_rank)
         free = observation.cluster.num_gpus - kept.sum()
-        grant = Grant.in_order(observation, queue, free, kept=kept, blocking=self.blocking)
+        grant = Grant.in_order(
+            observation, queue, free, kept=kept, blocking=self.blocking, placer=self.placer
+        )
         # NaN cannot be sorted. Passing it on as the wake-up time makes the engine report it.
         wake_after = jnp.where(jnp.any(members & jnp.isnan(priority)), jnp.nan, jnp.inf)
         return queue, grant.replace(wake_after=wake_after)

@@ -1,5 +1,7 @@
 """Quasi-shortest-service-first (Hu et al., SC 2021), the scheduler studied on Helios."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -45,6 +47,7 @@ class Qssf(Heuristic):
 
     history_weight: float = knob(0.1, 0.0, 0.1, 0.5, 1.0, high=1)
     blocking: bool = knob(True, False, True)
+    in_order: ClassVar[bool] = True
 
     def services(self) -> Services:
         return super().services().replace(preempts=False)
@@ -82,6 +85,12 @@ class Qssf(Heuristic):
         queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
         free = observation.free_gpus.sum()
         grant = Grant.in_order(
-            observation, queue, free, kept=observation.gpus, blocking=self.blocking
+            observation,
+            queue,
+            free,
+            kept=observation.gpus,
+            blocking=self.blocking,
+            placer=self.placer,
+            preempts=False,
         )
         return PastJobs(queue, glance, records, priority), grant

@@ -1,5 +1,7 @@
 """Tetris (Grandl et al., SIGCOMM 2014), which packs jobs by their use of several resources."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
@@ -7,6 +9,7 @@ from jaxtyping import Bool, Float
 from ..backend.rows import stable_mean
 from ..sim.interface import Decision, Observation, Services
 from .base import UNLIMITED, Heuristic, knob
+from .demands import demands, free_shares
 from .grant import Grant
 from .queue import Queue
 from .tasks import Shares, hand_out
@@ -22,6 +25,7 @@ class Tetris(Heuristic):
     work_weight: float = knob(1.0, 0.0, 0.25, 1.0, 4.0, 16.0, 256.0)  # against alignment
     cap: float = knob(UNLIMITED, 0.5, 1.0, 1.5, 2.0, 4.0, UNLIMITED)  # pairs, times those requested
     by_arrival: bool = knob(False)  # if so, ring jobs start in that order, whatever their scores
+    in_order: ClassVar[bool] = True
 
     def services(self) -> Services:
         return super().services().replace(places_servers=True)
@@ -51,9 +55,15 @@ class Tetris(Heuristic):
         if observation.servers is not None:
             return memory, hand_out(observation, pair_score, self.placer)
         waiting = present & (observation.gpus == 0)
-        score = self._score(request.gpus * 1.0, request.gpus * observation.remaining, waiting)
+        alignment, size = request.gpus * 1.0, request.gpus
+        if request.resources is not None:
+            demand = demands(observation) * request.gpus
+            alignment, size = (demand * free_shares(observation)[:, None]).sum(0), demand.sum(0)
+        score = self._score(alignment, size * observation.remaining, waiting)
         queue = memory.sorted(
             waiting, jnp.where(self.by_arrival, 0, -score), observation.arrival_rank
         )
         free = observation.free_gpus.sum()
-        return queue, Grant.in_order(observation, queue, free, kept=observation.gpus)
+        return queue, Grant.in_order(
+            observation, queue, free, kept=observation.gpus, placer=self.placer, preempts=False
+        )

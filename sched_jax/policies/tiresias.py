@@ -1,5 +1,7 @@
 """Tiresias (Gu et al., NSDI 2019): discretised least attained service."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
@@ -34,12 +36,14 @@ class Tiresias(Heuristic):
     whole_seconds: bool = knob(False)
     # Whether running jobs move ahead of waiting ones in their level, or keep their order of entry.
     running_first: bool = knob(True, False, True)
+    in_order: ClassVar[bool] = True
 
     def init(self, observation: Observation) -> Levels:
         return Levels(Queue.empty(observation.num_slots), jnp.zeros_like(observation.gpus))
 
     def allot(self, memory: Levels, observation: Observation) -> tuple[Levels, Grant]:
-        weight = jnp.where(self.count_gpus, observation.request.gpus, 1)
+        request = observation.request
+        weight = jnp.where(self.count_gpus, request.in_gpus(request.gpus), 1)
         level = jnp.zeros_like(memory.level)
         to_demotion = jnp.full_like(observation.run_time, jnp.inf)
         for threshold in self.thresholds:
@@ -55,7 +59,7 @@ class Tiresias(Heuristic):
         rank = 3 * level + jnp.where(joins, 2, waits)
         tie = jnp.where(joins, observation.arrival_rank, 0)
         queue = memory.queue.sorted(observation.present, rank, tie)
-        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus)
+        grant = Grant.in_order(observation, queue, observation.cluster.num_gpus, placer=self.placer)
         gpus = grant.gpus
         wake_after = least(jnp.where(gpus > 0, to_demotion, jnp.inf))
         grant = grant.replace(wake_after=wake_after)

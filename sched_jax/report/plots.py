@@ -198,6 +198,7 @@ def gantt(allocations: Mapping[str, pd.DataFrame]) -> "Figure":
         left, right, bottom = first["start"] / _HOUR, first["end"] / _HOUR, first["gpu"]
         corners = np.array([(left, bottom), (right, bottom), (right, top), (left, top)])
         colours = np.array(_COLOURS[:-1])[first["job"].to_numpy(int) % (len(_COLOURS) - 1)]
+        colours = np.where(first["job"] < 0, "#bbbbbb", colours)  # GPUs with shares on them
         shapes = PolyCollection(
             list(corners.transpose(2, 0, 1)), facecolors=colours, edgecolors="black"
         )

@@ -51,6 +51,11 @@
     tops.forEach((y, rack) => write(`rack ${rack}`, 0, y + 15));
     const holders = frame.runs.flatMap(([job, gpus]) => Array(gpus).fill(job));
     cells.forEach((cell, gpu) => tile(holders[gpu], ...cell));
+    (frame.shared ?? []).forEach(([gpu, taken]) => {
+      const [x, y] = cells[gpu];
+      box("#bbb", x, y + CELL * (1 - taken), CELL, CELL * taken);
+      write(`${Math.round(100 * taken)}%`, x + CELL / 2, y + 15, "8px", "center");
+    });
 
     ["NICs", "uplinks"].forEach((name, at) => {
       const [mean, most] = frame.loads.slice(2 * at), y = bottom + 20 * at;

@@ -77,6 +77,7 @@ def _panel(history: History, times: np.ndarray) -> dict[str, Any]:
     held_gpus = int(spells["gpu"].max()) + 1 if len(spells) else 1
     racks = run.get("racks") or [[held_gpus]]
     count = max(sum(map(sum, racks)), held_gpus)
+    shared = spells["shared"].fillna(0).to_numpy() if "shared" in spells else np.zeros(len(spells))
     sees_all = run["workload"]["gpus"] <= MAX_GPUS
     submit, start, end, gpus = (
         jobs[key].to_numpy() for key in ("submit_time", "start_time", "end_time", "num_gpus")
@@ -89,14 +90,17 @@ def _panel(history: History, times: np.ndarray) -> dict[str, Any]:
         held = (begins <= time) & (time < ends)
         holders[gpu[held]] = job[held]
         present = np.flatnonzero((submit <= time) & (time < end))
-        waiting = present[~np.isin(present, holders) if sees_all else start[present] > time]
+        is_listed = sees_all & (gpus[present] >= 1)  # a small job is in no GPU's spell
+        waiting = present[np.where(is_listed, ~np.isin(present, holders), start[present] > time)]
         firsts = np.flatnonzero(np.diff(holders, prepend=-2))
         frames.append(
             {
                 "runs": np.c_[holders[firsts], np.diff(firsts, append=len(holders))].tolist(),
-                "queue": np.c_[waiting, gpus[waiting]][:_LISTED].tolist(),
+                "queue": [[int(own), gpus[own].item()] for own in waiting[:_LISTED]],
                 "counts": [len(present) - len(waiting), len(waiting), int((end <= time).sum())],
                 "loads": loads[row].tolist(),
             }
         )
+        if len(rows := np.flatnonzero(held & (shared > 0))):
+            frames[-1]["shared"] = [[int(gpu[at]), float(shared[at])] for at in rows]
     return {"racks": racks, "frames": frames}

@@ -41,6 +41,8 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "jain_index": ("Jain's index", _number),
     "lost_gpu_time": ("lost GPU-hours", _scaled(3600)),
     "job_failures": ("job failures", _number),
+    "peak_allocation": ("most GPUs allocated (%)", _scaled(0.01)),
+    "gpu_fragments": ("GPUs in fragments (%)", _scaled(0.01)),
     "energy_kwh": ("energy (kWh)", _number),
     "gpu_share": ("GPU time (%)", _scaled(0.01)),
 }

@@ -40,6 +40,7 @@ _WORTH_A_NOTE = (
     "uplink_gbps",
 )
 _BANDWIDTHS = {key.removeprefix("cluster.") for key in BANDWIDTHS}
+_NODE_LIMITS = {"cpus_per_node", "memory_gb"}
 _NETWORK_PHYSICS = {"network", "contention", "interference", "sharing", "slowdowns"}
 _WITH_GENERATOR = {"generator", "model", "profiles", "step_time"}
 _GENERATOR_KEYS = {key.name for key in dataclasses.fields(WorkloadSpec)} - {
@@ -137,6 +138,7 @@ def make_scenario(
         resample=check_flag("resample", resample),
         trace=None if trace is None else read_trace(trace, ReadSpec.of({**sharing, **read})),
         read=read,
+        node_limits=() if trace is None else tuple(sorted(named_keys & _NODE_LIMITS)),
         effects=_effects(effects),
         shift=_changed("shift", preset.shift, shift),
         failures=_failures(preset.failures, failures),
@@ -246,7 +248,8 @@ def _cluster(
         values = ", ".join(f"cluster.{key}={plain[key]}" for key in defaults)
         where = "the cluster's file" if given.get("file") else source
         keys["layout"].notes += (f"Not in {where}, so from the scenario: {values}.",)
-    return ClusterSpec(**plain | keys | given), {*keys, *given}
+    unsure = set(keys["layout"].labels.unsure_keys)
+    return ClusterSpec(**plain | keys | given), {*keys.keys() - (unsure & _NODE_LIMITS), *given}
 
 
 def _section(section: str, changes: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ..cluster.layout import Layout, NodeLabels
 from ..errors import InputError
 from ..workload.jobs import Jobs, NodeRequest
 from ..workload.replay import Replay
-from ..workload.sources import Workload
+from ..workload.sources import Workload, gpus_of
 from ..workload.trace import ANY_PARTITION, Trace
 from .levels import check_domains, level_requests
 
@@ -40,7 +40,7 @@ class _Finder:
         self.partitions = {} if layout is None else layout.partitions
         self.labels = NodeLabels() if layout is None else layout.labels
         self.all = np.ones(cluster.num_nodes, bool)
-        self.has_gpus = np.asarray(cluster.has_gpu).any(axis=1)
+        self.in_use = np.asarray(cluster.has_gpu).any(axis=1)
         kinds = np.asarray(cluster.gpu_type)
         self.types = {name: kinds == at for at, name in enumerate(cluster.gpu_types)}
         self.unknown = defaultdict[str, dict[str, None]](dict)
@@ -135,13 +135,16 @@ def with_node_sets(
     """Gives each job its `partition` and its `nodes`, and the cluster its `node_sets`."""
     source, finder = workload.source, _Finder(cluster, layout)
     assert isinstance(source, Replay)
+    if (trace.gpus == 0).any():  # nodes without GPUs then matter too
+        finder.in_use = finder.all
     rows = trace.jobs.assign(partition=_partitions(trace, finder))[workload.first_row :]
     trace = dataclasses.replace(trace, jobs=rows.reset_index(drop=True))
     kind, partition, sets, table = _tables(trace, finder)
     sizes = table[sets] * np.asarray(cluster.has_gpu).sum(axis=1)  # by kind, choice and node
     room = sizes.sum(axis=2).max(axis=1)[kind]
+    room = np.where(trace.gpus == 0, table[sets].any(axis=(1, 2))[kind], room)
     dataclasses.replace(trace, jobs=trace.jobs.assign(room=room)).reject(
-        trace.jobs["num_gpus"].to_numpy() > room,
+        trace.jobs["num_gpus"].clip(lower=1).to_numpy() > room,
         "needs {num_gpus} GPUs, but the nodes of its partition, GPU type and constraint have "
         "{room}; add nodes, skip such jobs with read.max_gpus or read.vc, or lift a limit as in "
         "read.ignore=[partition]",
@@ -155,7 +158,7 @@ def with_node_sets(
         cpus = ((sizes > 0) * np.asarray(cluster.cpus)).max(axis=(1, 2))
         # A job that had all the CPUs of its nodes left none for another.
         exclusive |= trace.numbers("cpus") == trace.numbers("num_nodes") * cpus[kind]
-    exclusive &= "exclusive" not in trace.ignored_limits
+    exclusive &= ("exclusive" not in trace.ignored_limits) & (trace.gpus >= 1)
     if len(finder.partitions) > 1 and (partition >= 0).any():
         request = request.replace(partition=jax.device_put(partition[kind]))
     if sets.any():
@@ -194,7 +197,7 @@ def _load_notes(
 ) -> list[str]:
     """Gives the partitions' loads, since one may be overloaded while the cluster is not."""
     submit, size = jobs.submit.to_float64(), np.asarray(cluster.has_gpu).sum(axis=1)
-    work = np.minimum(jobs.duration, submit[-1] - submit) * np.asarray(jobs.request.gpus)
+    work = np.minimum(jobs.duration, submit[-1] - submit) * gpus_of(jobs)
     loads = [
         (work[partition == at].sum() / gpus / submit[-1], name, gpus)
         for at, (name, nodes) in enumerate(finder.partitions.items())
@@ -229,8 +232,8 @@ def _tables(
             trace.reject(kind == at, f"has over {MAX_CHOICES} choices of partition and constraint")
         own = []
         for partition, nodes in choices:
-            is_all = nodes[finder.has_gpus].all()
-            nodes = finder.all if is_all else nodes & finder.has_gpus
+            is_all = nodes[finder.in_use].all()
+            nodes = finder.all if is_all else nodes & finder.in_use
             own.append((partition, numbers.setdefault(nodes.tobytes(), len(numbers))))
         if len(numbers) > MAX_NODE_SETS:
             raise InputError(

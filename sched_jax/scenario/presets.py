@@ -46,6 +46,8 @@ class Scenario:
     conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # knobs, by policy
     # The physics that it would have had, if it has none only because its trace gives durations.
     unused_physics: Physics | None = None
+    # Those of `cpus_per_node` and `memory_gb` that the user or a file gave, and that limit a trace.
+    node_limits: tuple[str, ...] = ()
 
     @property
     def has_durations(self) -> bool:

@@ -25,6 +25,7 @@ from ..workload import catalog
 from ..workload.sources import Workload, custom, generated, replayed
 from .building import make_scenario
 from .drawn_nodes import with_drawn_nodes
+from .needs import with_resources
 from .node_sets import with_node_sets
 from .pairing import pairing_of
 from .presets import Scenario
@@ -83,11 +84,12 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         workload = generated(
             spec, models, cluster, scenario.load, predictor, scenario.physics.fixed_nic_share
         )
-    layout = scenario.cluster.at_scale().layout
+    layout, packer = scenario.cluster.at_scale().layout, None
     if scenario.trace is None:
         cluster, workload = with_drawn_nodes(cluster, layout, workload, spec)
     else:
         cluster, workload = with_node_sets(cluster, layout, workload, scenario.trace)
+        packer, workload = with_resources(cluster, workload, scenario.trace, scenario.node_limits)
     workload.notes.extend(scenario.cluster.notes)
     if scenario.has_durations:
         workload.notes.append(_physics_note(scenario.physics))
@@ -105,6 +107,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         production=scenario.failures.effects(scenario.cluster, workload.notes)
         | scenario.energy.effects(workload.models, cluster.gpu_types, workload.notes),
         time_scale=scenario.scale.time,
+        packer=packer,
     )
     world, workload = scenario.tenants.applied(world, workload, scenario.trace)
     world, workload = scenario.shift.applied(world, workload, scenario.physics.slowdowns)

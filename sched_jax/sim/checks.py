@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..backend.lanes import when
 from ..backend.rows import gather, get_row, update_rows
 from ..cluster.cluster import Cluster
 from ..cluster.domains import Domains
@@ -11,6 +12,7 @@ from ..errors import PolicyError
 from ..workload.jobs import NodeRequest
 from ..workload.mapping import MAPPERS
 from ..workload.servers import MAX_SERVERS, ServerRequest
+from . import shares
 from .changes import fold_changes
 from .interface import IDLE, Decision
 from .pairs import holders
@@ -43,6 +45,10 @@ def check_form(state: State, decision: Decision, mapper: str) -> None:
             )
     if decision.batch_size is not None and decision.batch_size.shape != state.slots.gpus.shape:
         raise PolicyError("batch_size must have one entry for each slot")
+    if (at := decision.share_at) is not None and (
+        at.shape != state.slots.gpus.shape or at.dtype.kind != "i"
+    ):
+        raise PolicyError("share_at must have one integer for each slot")
     if jnp.ndim(decision.wake_after) != 0:
         raise PolicyError("wake_after must be a single number")
 
@@ -85,6 +91,7 @@ def _against_node_limits(
     request: NodeRequest,
     gpu_job: Int[Array, "nodes bays"],
     starts: Bool[Array, " slots"],
+    share_at: Int[Array, " slots"] | None,
 ) -> Int[Array, " slots"]:
     """Gives the fault of each job that has new GPUs. The others were checked when they had."""
     node_sets = cluster.node_sets
@@ -92,8 +99,13 @@ def _against_node_limits(
 
     def fault_of(slot: Array, _: object) -> tuple[Array, Array]:
         own, holds = get_row(request, slot), jnp.any(gpu_job == slot, axis=1)
+        if share_at is not None:
+            holds |= jnp.arange(len(holds)) == get_row(share_at, slot) // cluster.has_gpu.shape[1]
         is_shared = holds[:, None] & (gpu_job >= 0) & (gpu_job != slot)
         clashes = is_shared & (own.exclusive | gather(request.exclusive, gpu_job))
+        if share_at is not None:
+            is_beside = (share_at >= 0) & gather(holds, share_at // cluster.has_gpu.shape[1])
+            clashes |= when(own.exclusive, is_beside.any, jnp.array(False))
         fault = jnp.where(clashes.any(), Fault.SHARED_NODE, 0)
         fault = jnp.where((own.count > 0) & (holds.sum() != own.count), Fault.NODE_COUNT, fault)
         sets = gather(node_sets, own.sets)
@@ -121,8 +133,11 @@ def find_fault(
         by_slot = jnp.where((by_slot == 0) & wrong, Fault.STAGE_COUNT, by_slot)
     if request.nodes is not None:
         places = holders(gpu_job, decision.gpu_partner)
-        misplaced = _against_node_limits(cluster, request.nodes, places, starts)
+        misplaced = _against_node_limits(cluster, request.nodes, places, starts, decision.share_at)
         by_slot = jnp.where(by_slot == 0, misplaced, by_slot)
+    if decision.share_at is not None:
+        wrong = shares.misplaced(cluster, slots, decision)
+        by_slot = jnp.where(wrong > 0, wrong, by_slot)
     by_slot = jnp.where(gpus > 0, jnp.where(slots.present, by_slot, Fault.ABSENT_JOB), 0)
     overall = _worst_on_gpus(cluster, gpu_job.astype(jnp.int32), before.gpu_job, len(gpus))
     if decision.gpu_partner is not None:

@@ -172,14 +172,15 @@ class Sim(PyTreeNode):
 
         Args:
             state: What `init` or a step gave.
-            policy: The scheduler. All are shown the same.
+            policy: The scheduler. All are shown the same, unless jobs have `request.resources`.
 
         Returns:
             The `Observation`.
         """
         with jax.enable_x64(False):
             beliefs = self.world.knowledge.learn(self.world, state.state)
-            return observe(self.world, state.state.replace(beliefs=beliefs))
+            services = None if policy is None else policy.services()
+            return observe(self.world, state.state.replace(beliefs=beliefs), services)
 
     def rollout(self, policy: Policy, key: PRNGKeyArray) -> dict[str, Array]:
         """Runs one replica from its start to its end.

@@ -10,9 +10,11 @@ from jaxtyping import Bool, Int, PRNGKeyArray
 from ..backend.rows import first_true, gather, get_row
 from ..backend.segments import add_at, segment_reduce
 from ..cluster.cluster import FLEET_GPUS
+from ..errors import PolicyError
+from . import shares
 from .changes import fold_changes
 from .checks import check_form, find_fault
-from .interface import Decision, Observation, Policy
+from .interface import IDLE, Decision, Observation, Policy, Services
 from .pairs import holders, shown_pairs, with_partners, wrongly_paired
 from .stages import map_stages
 from .state import Fault, State, World, usable_cluster
@@ -20,8 +22,19 @@ from .state import Fault, State, World, usable_cluster
 _GAINED = 2**16
 
 
-def observe(world: World, state: State) -> Observation:
-    """Gives what a policy sees: the usable GPUs, and what the run's knowledge lets it know."""
+def _is_mediated(world: World, services: Services | None) -> bool:
+    packs = services is not None and services.packs and not services.pairs and not world.quotas
+    return world.packer is not None and not packs
+
+
+def observe(world: World, state: State, services: Services | None = None) -> Observation:
+    """Gives what a policy with these services sees."""
+    seen = _known(world, state)
+    return world.packer.view(seen) if world.packer and _is_mediated(world, services) else seen
+
+
+def _known(world: World, state: State) -> Observation:
+    """Shows the usable GPUs, and what the run's knowledge lets a policy know."""
     truth = true_observation(world, state).replace(cluster=usable_cluster(world, state))
     return world.knowledge.show(state, truth)
 
@@ -32,13 +45,21 @@ def ask(world: World, policy: Policy, state: State, key: PRNGKeyArray) -> tuple[
     def checked(memory: Any, seen: Observation) -> tuple[Any, Decision]:
         memory, decision = policy.decide(memory, seen, key)
         check_form(state, decision, policy.services().mapper)
+        if (decision.share_at is None) != (seen.packing is None):
+            raise PolicyError("must give share_at if, and only if, its observation has packing")
         return memory, with_partners(state, decision)
 
+    seen = _known(world, state)
+    if world.packer and _is_mediated(world, policy.services()):
+        memory, rationing, decision = world.packer.decide(
+            checked, policy, world.quotas, state.memory, state.rationing, seen
+        )
+        return state.replace(memory=memory, rationing=rationing), decision
     if world.quotas is None:
-        memory, decision = checked(state.memory, observe(world, state))
+        memory, decision = checked(state.memory, seen)
         return state.replace(memory=memory), decision
     memory, rationing, decision = world.quotas.decide(
-        checked, policy.services(), state.memory, state.rationing, observe(world, state)
+        checked, policy.services(), state.memory, state.rationing, seen
     )
     return state.replace(memory=memory, rationing=rationing), decision
 
@@ -70,6 +91,7 @@ def true_observation(world: World, state: State) -> Observation:
         models=world.models,
         time_scale=world.time_scale,
         pairs=shown_pairs(world, state),
+        packing=shares.shown_packing(world, state),
         **{"servers": None, "stages": None} | world.job_model.roles(world, state, profile),
     )
 
@@ -106,7 +128,10 @@ def _tally_changes(
 
 
 def _tally_pairs(
-    state: State, gpu_job: Int[Array, "nodes bays"], gpu_partner: Int[Array, "nodes bays"]
+    state: State,
+    gpu_job: Int[Array, "nodes bays"],
+    gpu_partner: Int[Array, "nodes bays"],
+    held: Int[Array, " slots"],
 ) -> tuple[Int[Array, " slots"], Bool[Array, " slots"]]:
     """Is `_tally` for GPUs with two holders, which may change places without being disturbed."""
     assert state.gpu_partner is not None
@@ -115,7 +140,7 @@ def _tally_pairs(
         jnp.where(swapped, state.gpu_partner, state.gpu_job),
         jnp.where(swapped, state.gpu_job, state.gpu_partner),
     )
-    return _tally(holders(gpu_job, gpu_partner), before, state.slots.gpus)
+    return _tally(holders(gpu_job, gpu_partner), before, held)
 
 
 def _with_pairs_checked(world: World, state: State) -> State:
@@ -132,10 +157,15 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     slots, account, facts = state.slots, state.slots.account, state.slots.facts
     decision = with_partners(state, decision)
     gpu_job, gpu_partner = decision.gpu_job.astype(jnp.int32), decision.gpu_partner
+    held = slots.gpus if state.ledger is None else slots.gpus * (state.ledger.share_at < 0)
     if gpu_partner is None:
-        gpus, changed = _tally(gpu_job, state.gpu_job, slots.gpus)
+        gpus, changed = _tally(gpu_job, state.gpu_job, held)
     else:
-        gpus, changed = _tally_pairs(state, gpu_job, gpu_partner)
+        gpus, changed = _tally_pairs(state, gpu_job, gpu_partner, held)
+    if state.ledger is not None:
+        assert decision.share_at is not None
+        share_at = jnp.maximum(decision.share_at.astype(jnp.int32), IDLE)
+        gpus, changed = gpus + (share_at >= 0), changed | (share_at != state.ledger.share_at)
     server_job = servers = None
     if decision.server_job is not None:
         assert state.server_job is not None and slots.servers is not None
@@ -176,7 +206,7 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
     if gpu_stage is not None and decision.gpu_stage is None:
         gpu_stage = map_stages(world, decided, gpu_job, gpu_stage, starts, mapper)
     fault, culprit = find_fault(world, state, decided, decision, starts)
-    state = state.replace(
+    after = state.replace(
         slots=decided,
         gpu_job=gpu_job,
         gpu_partner=gpu_partner,
@@ -188,4 +218,8 @@ def apply(world: World, state: State, decision: Decision, mapper: str) -> State:
         fault=fault,
         culprit=culprit,
     )
-    return state if gpu_partner is None else _with_pairs_checked(world, state)
+    if state.ledger is not None:
+        after = after.replace(ledger=shares.moved(state, after, share_at, changed))
+        over = shares.overfull(usable_cluster(world, state), after)
+        after = after.replace(fault=jnp.where(fault == Fault.NONE, over, fault))
+    return after if gpu_partner is None else _with_pairs_checked(world, after)

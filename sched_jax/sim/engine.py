@@ -11,7 +11,7 @@ from ..backend.lanes import Flag, highest_of_lanes, is_serial, select, when, whi
 from ..backend.rows import first_true, get_row, least
 from ..backend.split import Split
 from ..workload.jobs import Jobs
-from . import dispatch
+from . import dispatch, shares
 from .decisions import apply, ask, observe
 from .interface import IDLE, Policy
 from .network import ideal_rates, placed_rates
@@ -64,6 +64,7 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         stranded_gpu_time=zero,
         end=Split.of(jnp.zeros_like(jobs.duration)),
         accounts=empty_account(world, jobs.duration.shape),
+        ledger=shares.empty_ledger(world, num_slots),
     )
     if policy.services().pairs and world.pairing is not None:
         state = state.replace(
@@ -73,7 +74,7 @@ def init(world: World, policy: Policy, jobs: Jobs, key: PRNGKeyArray, num_slots:
         )
     state = dispatch.start(world, state, key)
     state = state.replace(beliefs=world.knowledge.init(world, state))
-    seen = observe(world, state)
+    seen = observe(world, state, policy.services())
     return state.replace(
         memory=policy.init(seen), rationing=world.quotas and world.quotas.init(seen)
     )
@@ -191,7 +192,11 @@ def _rates(world: World, policy: Policy, state: State) -> Rates:
     if world.physics.network:
         balanced = policy.services().balance_blocks
         places = holders(state.gpu_job, state.gpu_partner)
+        if state.ledger is not None:
+            slots = slots.replace(gpus=slots.gpus * (state.ledger.share_at < 0))
         rates = placed_rates(world, slots, places, state.server_job, balanced, state.gpu_stage)
+        if state.ledger is not None:
+            rates = shares.with_small_jobs(world, state, rates)
     else:
         rates = ideal_rates(world, slots, state.rates)
     if (pairs := shown_pairs(world, state)) is not None:
@@ -235,7 +240,8 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
     trained = jnp.maximum(held - slots.pause_left, 0)
     charged = elapsed if rates.is_paired is None else elapsed * jnp.where(rates.is_paired, 0.5, 1)
     account = account.replace(
-        run_time=account.run_time.plus(held), gpu_time=account.gpu_time + slots.gpus * charged
+        run_time=account.run_time.plus(held),
+        gpu_time=account.gpu_time + slots.facts.request.in_gpus(slots.gpus) * charged,
     )
     if world.physics.network:
         account = account.replace(
@@ -261,6 +267,7 @@ def _advance(world: World, jobs: Jobs, state: State) -> tuple[State, Bool[Array,
         now=select(arrival_next, get_row(jobs.submit, state.arrived), state.now.plus(elapsed)),
         slots=slots,
         effects=dispatch.accrued(world, state, elapsed),
+        ledger=shares.accrued(world, state, elapsed),
         impatience=jnp.where(nothing_ahead, _PATIENCE + 1, impatience),
         stranded_gpu_time=state.stranded_gpu_time.plus(_stranded_gpus(world, state) * elapsed),
     ), done
@@ -271,7 +278,9 @@ def _settled(value: Float[Array, ""]) -> Float[Array, ""]:
     return jnp.where(jnp.arange(2) == 0, value, -jnp.inf).max()
 
 
-def _stranded_gpus(world: World, state: State) -> Int[Array, ""]:
+def _stranded_gpus(world: World, state: State) -> Array:
+    if state.ledger is not None:
+        return shares.stranded_gpus(usable_cluster(world, state), state)
     has_gpu, used = usable_cluster(world, state).has_gpu, state.gpu_job != IDLE
     if (
         world.cluster.is_fleet and state.gpu_partner is None

@@ -13,6 +13,8 @@ from ..backend.rows import gather
 from ..cluster.cluster import Cluster
 from ..workload.jobs import Request
 from ..workload.pipeline import Pipeline, Wiring
+from ..workload.resources import TypicalJobs
+from .occupancy import Occupancy
 
 IDLE = -1  # in place of a slot: nobody holds this GPU
 
@@ -41,6 +43,16 @@ class Pairs(PyTreeNode):
     fits: Bool[Array, "types models models"]  # whether two models can share a GPU of each type
     max_gpus: Int[Array, ""]  # that a pair may hold
     within_tenant: bool = struct.field(pytree_node=False)  # as quotas demand
+
+
+class Packing(PyTreeNode):
+    """The shares of GPUs, the CPUs and the memory in use, if jobs have `request.resources`."""
+
+    # Each small job's GPU as an index into `gpu_job.ravel()`, or -1. For a job without a GPU, it is
+    # any bay of its node.
+    share_at: Int[Array, " slots"]
+    occupancy: Occupancy
+    typical: TypicalJobs
 
 
 class Observation(PyTreeNode):
@@ -80,6 +92,7 @@ class Observation(PyTreeNode):
     # How long this workload's jobs are, as a power of two. It is 1 for jobs of about an hour.
     time_scale: Float[Array, ""] | float = 1.0
     pairs: Pairs | None = None  # None unless the policy asks for pairs, and some of the jobs fit
+    packing: Packing | None = None  # shown only to effects, and to a policy that `packs`
 
     @property
     def num_slots(self) -> int:
@@ -88,7 +101,10 @@ class Observation(PyTreeNode):
     @property
     def free_gpus(self) -> Int[Array, " nodes"]:
         """The GPUs that a further job could get: the idle ones, unless their node is closed."""
-        idle = jnp.sum(self.cluster.has_gpu & (self.gpu_job == IDLE), axis=1, dtype=jnp.int32)
+        is_idle = self.cluster.has_gpu & (self.gpu_job == IDLE)
+        if self.packing is not None:
+            is_idle &= self.packing.occupancy.gpu_milli == 0
+        idle = jnp.sum(is_idle, axis=1, dtype=jnp.int32)
         return idle if self.request.nodes is None else jnp.where(self.is_closed, 0, idle)
 
     @property
@@ -142,6 +158,7 @@ class Decision(PyTreeNode):
     # Each GPU's second holder, or -1, if the observation has `pairs`. The two jobs of a pair must
     # hold just the same GPUs. None parts all pairs.
     gpu_partner: Int[Array, "nodes bays"] | None = None
+    share_at: Int[Array, " slots"] | None = None  # as in `Packing`, if the observation has that
 
 
 class Services(PyTreeNode):
@@ -156,6 +173,8 @@ class Services(PyTreeNode):
     resizes: bool = struct.field(pytree_node=False, default=False)  # may give less than requested
     max_nodes: int | None = struct.field(pytree_node=False, default=None)
     preempts: bool = True  # if not, quotas stop a running job only for one that was promised GPUs
+    # It places small jobs itself and heeds CPUs and memory. If not, the engine sees to those.
+    packs: bool = struct.field(pytree_node=False, default=False)
     pairs: bool = struct.field(pytree_node=False, default=False)  # may put two jobs on a GPU
     # Only pairs on one GPU were measured. With more, it is assumed that they slow each other alike.
     max_pair_gpus: int = struct.field(pytree_node=False, default=1)

@@ -13,6 +13,7 @@ from ..backend.rows import gather
 from ..backend.split import Split
 from ..cluster.cluster import Cluster
 from ..workload.jobs import Jobs, Request
+from ..workload.resources import MILLI
 from .state import INSTANT, ROUNDING, State, World
 
 METRIC_NAMES = (
@@ -93,7 +94,7 @@ def _metrics(
     was_cut: Any = xp.zeros(jct.shape, bool) if accounts.killed is None else accounts.killed
     jct = jct if accounts.killed is None else jct + was_cut * duration
     median, p95, p99 = xp.percentile(jct[kept], xp.array([50, 95, 99]), axis=-1)
-    fair_time = duration * xp.maximum(1, floats(request.gpus) * present / num_gpus)
+    fair_time = duration * xp.maximum(1, request.in_gpus(floats(request.gpus)) * present / num_gpus)
     lateness = xp.minimum(4 * (jct / floats(request.target) - 1), 700)
     found = {
         "mean_jct": mean(jct),
@@ -113,6 +114,9 @@ def _metrics(
         "decisions": floats(state.decisions),
     }
     found |= zip(_upper_metrics(world.cluster), map(total, accounts.upper_bytes), strict=True)
+    if (ledger := state.ledger) is not None:
+        found["peak_allocation"] = floats(ledger.most_allocated) / (MILLI * num_gpus)
+        found["gpu_fragments"] = floats(ledger.fragment_time.high) / (num_gpus * makespan)
     if request.time_limit is not None:
         held, limit = floats(accounts.run_time.high), floats(request.time_limit)
         found["over_limit"] = mean(was_cut | (held > limit * (1 + ROUNDING) + INSTANT))
@@ -129,8 +133,9 @@ def _metrics(
 
 
 def optional_metrics(request: Request, cluster: Cluster) -> list[str]:
-    """Names the metrics that need time limits, deadlines, tenants or levels above the racks."""
+    """Names the metrics that need time limits, deadlines, tenants, resources or more levels."""
     needs = {"over_limit": "time_limit", "deadline_misses": "deadline", "jain_index": "tenant"}
+    needs |= dict.fromkeys(("peak_allocation", "gpu_fragments"), "resources")
     of_jobs = [name for name, column in needs.items() if getattr(request, column) is not None]
     return [*_upper_metrics(cluster), *of_jobs]
 
@@ -172,7 +177,7 @@ def measure(jobs: Jobs, state: State, world: World, trim: float) -> Outcome:
     )
     columns = {
         "origin": np.asarray(jobs.origin),
-        "num_gpus": np.asarray(jobs.request.gpus),
+        "num_gpus": np.asarray(jobs.request.in_gpus(jobs.request.gpus)),
         "submit_time": submit,
         "start_time": accounts.start.to_float64(),
         "end_time": end,

@@ -50,6 +50,8 @@ _FAULTS = {
     Fault.SHARED_NODE: "put job number {job} on a node with another, though one is exclusive",
     Fault.WRONG_PAIR: "gave job number {job} a partner that observation.may_pair refuses, or that "
     "has other GPUs, or paired it on more GPUs than its services' max_pair_gpus",
+    Fault.WRONG_KIND: "must put job number {job} in share_at if it is small, and else in gpu_job",
+    Fault.GPU_FULL: "gave out more than all of one GPU",
     Fault.STALLED: "leaves {present} jobs waiting, or restarting, for ever",
 }
 _FAULTS_OF_PARTS = {

@@ -9,7 +9,7 @@ import numpy as np
 from ..backend.compiler import Compiler
 from ..cluster.cluster import Cluster
 from ..workload.jobs import Jobs
-from ..workload.sources import Source
+from ..workload.sources import Source, gpus_of
 from . import programs
 from .state import World
 
@@ -43,11 +43,11 @@ def _peak(jobs: Jobs, cluster: Cluster) -> int:
     return max(whole, sum(by_set))
 
 
-def _peak_in_order(jobs: Jobs, free: int) -> int:
+def _peak_in_order(jobs: Jobs, free: float) -> int:
     """Counts the most jobs that are present at once if they start in order of arrival."""
     submit, start, ends = jobs.submit.to_float64(), 0.0, []
-    running: list[tuple[float, int]] = []
-    columns = (submit, jobs.duration, jobs.request.gpus)
+    running: list[tuple[float, float]] = []
+    columns = (submit, jobs.duration, gpus_of(jobs))
     for arrival, duration, gpus in zip(*(column.tolist() for column in columns), strict=True):
         start = max(start, arrival)
         while free < gpus and running:

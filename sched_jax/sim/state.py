@@ -16,8 +16,10 @@ from ..cluster.cluster import Cluster
 from ..workload.curves import Curve
 from ..workload.jobs import Jobs, Request
 from ..workload.pacing import Pacing
+from ..workload.resources import TypicalJobs
 from .effects.base import Effect, Interference, Rounds, Shifting
-from .interface import Decision, Observation, Services
+from .interface import Decision, Observation, Policy, Services
+from .occupancy import Occupancy
 from .physics import Physics
 from .placed import PlacedSteps, Placement
 
@@ -55,6 +57,7 @@ class World(PyTreeNode):
     time_scale: float = 1.0  # as policies are shown it
     num_tenants: int = struct.field(pytree_node=False, default=0)
     pairing: Pairing | None = None  # None if no two jobs can share a GPU. No policy is shown it.
+    packer: "Mediator | None" = None  # None unless jobs have `request.resources`
 
     @property
     def effects(self) -> dict[str, Effect]:
@@ -101,6 +104,8 @@ class Fault(enum.IntEnum):
     NODE_COUNT = 14
     SHARED_NODE = 15
     WRONG_PAIR = 16
+    WRONG_KIND = 17
+    GPU_FULL = 18
 
 
 class Rates(PyTreeNode):
@@ -188,6 +193,33 @@ class Arbiter(Protocol):
     ) -> tuple[Any, Any, Decision]: ...
 
 
+class Mediator(Protocol):
+    """Stands before a policy that knows only whole GPUs, and before any quotas. It is a pytree."""
+
+    @property
+    def typical(self) -> TypicalJobs: ...
+
+    @property
+    def has_small_jobs(self) -> bool: ...
+
+    def view(self, seen: Observation) -> Observation: ...
+
+    def decide(
+        self, ask: Any, policy: Policy, quotas: Any, memory: Any, rationing: Any, seen: Observation
+    ) -> tuple[Any, Any, Decision]: ...
+
+
+class Ledger(PyTreeNode):
+    """Where the small jobs are, what all jobs take of each node, and how well they are packed."""
+
+    share_at: Int[Array, " slots"]
+    occupancy: Occupancy
+    fragments: Int[Array, " nodes"]  # thousandths of a GPU
+    is_stale: Bool[Array, " nodes"]  # its fragments must be counted again
+    most_allocated: Int[Array, ""]  # thousandths of a GPU
+    fragment_time: Split  # GPU-seconds
+
+
 class EffectState(PyTreeNode):
     memory: Any
     events: Int[Array, ""]  # so far
@@ -224,6 +256,7 @@ class State(PyTreeNode):
     # Both are None unless the policy may pair jobs. A GPU with one holder has it in `gpu_job`.
     gpu_partner: Int[Array, "nodes bays"] | None = None
     max_pair_gpus: Int[Array, ""] | None = None
+    ledger: Ledger | None = None  # None unless jobs have `request.resources`
 
     def outcome(self) -> "State":
         """Drops the large parts that no metric reads."""

@@ -15,12 +15,14 @@ from ..backend.pytree import PyTreeNode
 from ..backend.rows import gather, set_row
 from ..backend.split import Split
 from ..cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
+from ..workload.resources import MILLI
 from .interface import IDLE
 from .state import State
 
 MAX_GPUS = 256  # of the cluster's first, whose jobs are kept
 _MAX_SNAPSHOTS = 400
 _TAPE_LENGTH = 128
+_SHARED = -2  # less its thousandths in use, this stands for the job of a GPU with shares on it
 _LEVELS = {"nic": NIC_LEVEL, "uplink": RACK_LEVEL}
 
 
@@ -85,6 +87,9 @@ class Tape(PyTreeNode):
 
         def write(carry: tuple[Array, Snapshot], _: Flag) -> tuple[Array, Snapshot]:
             job, partner = jax.tree.map(job_on, (state.gpu_job, state.gpu_partner))
+            if state.ledger is not None:
+                shared = gather(first_lane(state.ledger.occupancy.gpu_milli).ravel(), self.places)
+                job = jnp.where(shared > 0, _SHARED - shared, job)
             loads = jnp.where(self.in_level, first_lane(state.rates.link_load), 0)
             now = Split(first_lane(state.now.high), first_lane(state.now.low))
             snapshot = Snapshot(now, job, loads.sum(axis=1), loads.max(axis=1), partner)
@@ -126,7 +131,10 @@ class Timeline:
             self._snapshots, self.stride = self._snapshots[::-2][::-1], 2 * self.stride
 
     def allocation(self) -> pd.DataFrame:
-        """A row for each spell of a job on a GPU. Those of a pair overlap."""
+        """A row for each spell of a job on a GPU. Those of a pair overlap.
+
+        A GPU with shares on it has the job -1, and the column `shared` says how full it is.
+        """
         times = np.array([0, *(time for time, _, _ in self._snapshots)])
         held = _in_steady_order(np.array([job for _, job, _ in self._snapshots]))
         jobs = held.reshape(len(held), -1).T
@@ -138,7 +146,11 @@ class Timeline:
             "start": times[first],
             "end": times[last + 1],
         }
-        return pd.DataFrame(spells).query("job >= 0 and end > start").reset_index(drop=True)
+        table = pd.DataFrame(spells).query("job != -1 and end > start").reset_index(drop=True)
+        if (table["job"] >= 0).all():
+            return table
+        shared = (_SHARED - table["job"]).clip(lower=0) / MILLI
+        return table.assign(job=table["job"].clip(lower=IDLE), shared=shared)
 
     def links(self) -> pd.DataFrame:
         """Until each time, the summed sending shares on the NICs and on the racks' uplinks."""

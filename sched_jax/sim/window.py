@@ -13,6 +13,7 @@ from ..backend.rows import first_true, for_each, gather, get_row, set_row, updat
 from ..backend.segments import occurring
 from ..backend.split import Split
 from ..workload.jobs import Jobs
+from . import shares
 from .interface import IDLE, Services
 from .pairs import promoted
 from .state import Facts, Slots, State, World, empty_account
@@ -159,6 +160,9 @@ def evict(state: State) -> State:
     evicted = loses(state.gpu_job, state.available)
     if state.gpu_partner is not None:
         evicted |= loses(state.gpu_partner, state.available)
+    if state.ledger is not None:
+        at, is_up = state.ledger.share_at, state.available.any(axis=1)
+        evicted |= (at >= 0) & ~shares.has_place(state.slots, at, state.available, is_up)
     if state.server_job is not None:
         evicted |= loses(state.server_job, state.available.any(axis=1, keepdims=True))
     state = _vacate(state, evicted)
@@ -181,6 +185,7 @@ def _vacate(state: State, leaving: Bool[Array, " slots"]) -> State:
     counts = (state.slots.gpus, state.slots.servers)
     gpus, servers = jax.tree.map(lambda held: jnp.where(leaving, 0, held), counts)
     slots = state.slots.replace(gpus=gpus, servers=servers)
-    return state.replace(
+    after = state.replace(
         slots=slots, gpu_job=gpu_job, server_job=server_job, gpu_partner=gpu_partner
     )
+    return after.replace(ledger=shares.vacated(state, after, leaving))

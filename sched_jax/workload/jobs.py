@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from ..backend.pytree import PyTreeNode
 from ..backend.split import Split
 from .curves import Curve
+from .resources import MILLI, Resources
 from .servers import ServerRequest
 
 MAX_JOBS = 5_000_000
@@ -87,6 +88,11 @@ class Request(PyTreeNode):
     partition: Int[Array, "*jobs choices"] | None = None
     account: Int[Array, "*jobs"] | None = None
     qos: Int[Array, "*jobs"] | None = None
+    resources: Resources | None = None  # None: whole GPUs are all that any job needs
+
+    def in_gpus(self, counts: Any) -> Any:
+        """Scales a count of GPUs for each job, so that a share of one counts as a fraction."""
+        return counts if self.resources is None else counts * (self.resources.gpu_milli / MILLI)
 
     def sizes(self, resizes: bool) -> tuple[Int[Array, "*jobs"], Int[Array, "*jobs"]]:
         """Gives the fewest and the most GPUs of each job, under a policy that resizes or not."""

@@ -37,7 +37,7 @@ def seconds_at_load(
     jobs: Jobs, load: Split, num_gpus: int | Array, shares: Split | None = None
 ) -> Split:
     """Gives the time over which these jobs must arrive to offer the cluster this load."""
-    work = product(Split.of(jobs.duration), Split.of(jobs.request.gpus))
+    work = product(Split.of(jobs.duration), Split.of(jobs.request.in_gpus(jobs.request.gpus)))
     work = work if shares is None else product(work, shares)
     return quotient(_total(work), product(load, Split.of(num_gpus)))
 

@@ -26,6 +26,7 @@ from .pipeline import Pipeline
 from .prediction import Predictor, identify
 from .profile import Profile
 from .replay import Replay
+from .resources import MILLI, Resources
 from .servers import MAX_SERVERS, ServerProfile, ServerRequest
 from .spec import WorkloadSpec
 from .tables import rigid_jobs, ring_jobs, server_jobs, timed_by_model
@@ -74,8 +75,14 @@ def table_of(source: Source) -> Jobs:
     return source.jobs if isinstance(source, Replay) else source.kinds
 
 
+def gpus_of(jobs: Jobs) -> np.ndarray:
+    """Gives each job's requested GPUs on the host, with a share of one as a fraction."""
+    request = jax.device_get(jobs.request)
+    return np.asarray(request.in_gpus(request.gpus))
+
+
 def _gpu_seconds(jobs: Jobs) -> np.ndarray:
-    return np.asarray(np.asarray(jobs.duration, np.float64) * np.asarray(jobs.request.gpus))
+    return np.asarray(np.asarray(jobs.duration, np.float64) * gpus_of(jobs))
 
 
 def _load_in_span(jobs: Jobs, submit: Float[np.ndarray, " jobs"], cluster: Cluster) -> float:
@@ -83,7 +90,7 @@ def _load_in_span(jobs: Jobs, submit: Float[np.ndarray, " jobs"], cluster: Clust
     if not submit[-1]:
         return math.nan
     seconds = np.minimum(np.asarray(jobs.duration, np.float64), submit[-1] - submit)
-    return float((seconds * np.asarray(jobs.request.gpus)).sum() / submit[-1] / cluster.num_gpus)
+    return float((seconds * gpus_of(jobs)).sum() / submit[-1] / cluster.num_gpus)
 
 
 def _num_sizes(request: Request) -> int:
@@ -287,15 +294,18 @@ def _with_owners(jobs: Jobs, rows: pd.DataFrame) -> tuple[Jobs, Names]:
     return jobs.replace(request=request), Names(**names)
 
 
-def _unsimulated_needs(trace: Trace) -> list[str]:
-    """Refuses jobs without GPUs, and says which other needs the engine leaves out."""
-    trace.reject(trace.gpus == 0, "has no GPU, and cannot be simulated; leave read.cpu_only out")
-    notes = []
-    if count := int((trace.gpus < 1).sum()):
-        notes.append(f"{count:,} jobs ask for part of a GPU, which is rounded up.")
-    if "cpus" in trace.jobs or "memory_gb" in trace.jobs:
-        notes.append("The jobs' CPUs and memory do not limit where they run.")
-    return notes
+def _with_shares(jobs: Jobs, rows: pd.DataFrame) -> Jobs:
+    """Marks the small jobs, which are rigid. CPUs and memory follow once the nodes are known."""
+    if "gpu_share" not in rows or (share := rows["gpu_share"].to_numpy()).min() == 1:
+        return jobs
+    # Rounding down lets three thirds fit on one GPU.
+    milli = np.maximum(share * MILLI + 1e-6, share > 0).astype(np.int32)
+    none, most = np.zeros_like(milli), np.where(share < 1, 1, jobs.request.max_gpus)
+    request = jobs.request.replace(
+        max_gpus=jax.device_put(most.astype(np.int32)),
+        resources=Resources(*jax.device_put((milli, none, none))),
+    )
+    return jobs.replace(request=request)
 
 
 def replayed(
@@ -307,7 +317,7 @@ def replayed(
     resample: bool,
     predictor: Predictor | None = None,
 ) -> Workload:
-    rows = trace.jobs
+    rows = trace.jobs.assign(num_gpus=trace.jobs["num_gpus"].clip(lower=1))
     first = (len(rows) // 2 if predictor else 0) if spec.history is None else spec.history
     if first >= len(rows):
         raise InputError(
@@ -329,7 +339,7 @@ def replayed(
         (rows["model"].isin(lengthless) & rows["duration"].isna()).to_numpy(),
         "needs a duration: the profile of {model} has only step times",
     )
-    notes = [*trace.remarks, *_unsimulated_needs(trace)]
+    notes = trace.remarks
     elsewhere = [n for n, model in models.items() if set(cluster.gpu_types) - set(model.gpu_speed)]
     unknown |= (rows["model"].isin(elsewhere) & rows["duration"].notna()).to_numpy()
     if (others := unknown & (rows["model"] != spec.model).to_numpy()).any():
@@ -344,13 +354,15 @@ def replayed(
         notes.append(f"The first {first:,} jobs are history, and not simulated (workload.history).")
     jobs, profiles, names = ring_jobs(rows[first:], models, spec, cluster)
 
-    jobs, owners = _with_owners(jobs, rows[first:])
+    jobs, owners = _with_owners(_with_shares(jobs, rows[first:]), rows[first:])
     clock = rows["submit_time"].to_numpy() - rows["submit_time"].iloc[first]
     submit = clock[first:]
     busy_seconds = float(_gpu_seconds(jobs).sum()) / cluster.num_gpus
     if load is not None:
         if not submit[-1]:
             raise InputError(f"{trace.path}: all jobs arrive at once, so load= cannot rescale it")
+        if not busy_seconds:
+            raise InputError(f"{trace.path}: no job has a GPU, so load= cannot rescale it")
         check_span(busy_seconds / load, load)
         clock = clock * (busy_seconds / load / submit[-1])
         submit = clock[first:]

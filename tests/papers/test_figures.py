@@ -19,6 +19,7 @@ from sched_jax.experiments.papers import (
     asrpt_mapping,
     claims,
     dars_figures,
+    fgd,
     gallery,
     meta_runs,
     networks,
@@ -122,13 +123,27 @@ def test_no_policy_is_simulated_twice_on_the_same_jobs(monkeypatch):
 
 def test_those_of_outside_data(command, tmp_path, shared, made_up):
     names = ",".join(
-        name for name, figure in FIGURES.items() if figure.needs and "pollux" not in name
+        name for name, figure in FIGURES.items() if figure.needs and "published" not in name
     )
     assert command("figures", f"figure=[{names}]", f"data={shared}/data", "out=f")[0] == 0
     errors = pd.read_csv(tmp_path / "f/asrpt_real_prediction.csv").set_index("x")
     assert errors.loc["median", "y"] == pytest.approx(5894, abs=1)
     fits = pd.read_csv(tmp_path / "f/optimus_real_loss.csv").query("panel != 'Fits'")
     assert fits["y"].iloc[0] == pytest.approx(20, abs=1)
+
+
+def test_fgd_s_figure_judges_each_workload_by_its_worst_placer(shared, monkeypatch):
+    def curves(workload, placer, *_):
+        theirs = [fgd.published(shared / "data", kind, workload, placer) for kind in fgd.KINDS]
+        return np.nanmean(theirs, axis=1) - 0.6 * ((workload, placer) == ("gpuspec33", "random"))
+
+    monkeypatch.setattr(fgd, "pods_on_nodes", lambda data, workload: workload)
+    monkeypatch.setattr(fgd, "curves", curves)
+    table = pd.DataFrame(fgd.fgd_published.compute(Setup(2, 0, data=shared / "data")))
+    assert [claim.judge(table) for claim in fgd.PAPER.claims] == [
+        ("at most 0.00 points apart", "yes"),
+        ("at most 0.60 points apart", "no"),
+    ]
 
 
 def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkeypatch):

@@ -31,5 +31,6 @@ class Description:
     partition_times: dict[str, PartitionTimes] = field(default_factory=dict)
     default_partition: str = ""
     exclusive_partitions: list[str] = field(default_factory=list)  # their jobs get whole nodes
+    unenforced: tuple[str, ...] = ()  # `cluster.` keys by which the scheduler holds no job back
     features: dict[str, list[str]] = field(default_factory=dict)  # the nodes that have each
     unused_nodes: set[str] = field(default_factory=set)  # left out of the other files too

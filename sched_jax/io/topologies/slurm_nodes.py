@@ -58,6 +58,9 @@ def read_nodes(path: Path, text: str) -> Description:
     described.partition_times, described.slurm_knobs = partition_times(lines), slurm_knobs(lines)
     described.default_partition = default_partition(lines)
     described.exclusive_partitions = exclusive_partitions(lines)
+    words = (word.lower() for _, own in lines for word in own)
+    if any(word.startswith("selecttypeparameters=") and "memory" not in word for word in words):
+        described.unenforced = ("memory_gb",)
     if unused := left_out(lines):
         described.notes.append(
             f"The policy slurm leaves out these of {path.name}: {', '.join(unused)}."

@@ -29,7 +29,14 @@ class Energy(Effect):
             cell = gather(seen.request.model, second) * len(self.idle_watts) + kind
             busy = jnp.maximum(busy, gather(self.busy_watts.ravel(), cell) * (second >= 0))
         idle = seen.cluster.has_gpu * gather(self.idle_watts, kind)
-        return memory.plus(jnp.where(seen.gpu_job >= 0, busy, idle).sum() * seconds)
+        watts = jnp.where(seen.gpu_job >= 0, busy, idle).sum()
+        if seen.packing is not None:  # a share draws that share of what a whole GPU would add
+            at = seen.packing.share_at
+            own = gather(seen.cluster.gpu_type, at // seen.gpu_job.shape[1])
+            more = gather(self.busy_watts.ravel(), seen.request.model * len(self.idle_watts) + own)
+            more = seen.request.in_gpus(more - gather(self.idle_watts, own))
+            watts += jnp.where(at >= 0, jnp.round(more).astype(jnp.int32), 0).sum()
+        return memory.plus(watts * seconds)
 
     def metrics(self, memory: Split) -> dict[str, Array]:
         return {"energy_kwh": memory.high * _KWH_PER_JOULE}

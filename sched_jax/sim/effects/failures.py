@@ -125,7 +125,9 @@ class Checkpoints(Effect):
         checkpoints = jnp.floor((since + _ROUNDING * seen.progress) / self.interval)
         loses = stopped & (self.preemption_loses_work if planned else True)
         lost = jnp.where(loses, jnp.maximum(since - checkpoints * self.interval, 0), 0)
-        gpu_seconds = jnp.where(seen.speed > 0, lost * seen.gpus / seen.speed, 0)
+        gpu_seconds = jnp.where(
+            seen.speed > 0, lost * seen.request.in_gpus(seen.gpus) / seen.speed, 0
+        )
         if seen.pairs is not None:
             gpu_seconds *= jnp.where(seen.pairs.partner >= 0, 0.5, 1)
         return _Losses(
