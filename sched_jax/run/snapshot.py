@@ -77,7 +77,8 @@ def make_observation(
     )
     if int(fault) in (Fault.WRONG_NODE, Fault.NODE_COUNT, Fault.SHARED_NODE):
         raise InputError(
-            f"job {culprit}'s nodes break its partition, gpu_type, constraint or num_nodes, or an "
+            f"job {culprit}'s nodes break its partition, gpu_type, constraint, num_nodes or "
+            "required_level, or an "
             "exclusive job shares one of them"
         )
 

@@ -203,6 +203,13 @@ def test_nodes_that_offer_slices(tmp_path):
     assert scenario.cluster.gpus_per_node == (2, 8) and scenario.trace.gpus.tolist() == [0.25, 1]
 
 
+def test_a_pod_s_annotation_names_a_level_of_the_nodes(tmp_path):
+    both = saved(tmp_path, NODES + PODS)
+    sim = sj.make_sim(sj.make_scenario(trace=both, cluster={"file": both}))
+    levels = sim.source.jobs.request.nodes.levels
+    assert levels.required.tolist()[::2] == [1, 1] and levels.pod_gpus.tolist() == [4, 1, 1]
+
+
 BAD_PODS = {
     "holds nodes; give it as cluster.file=": NODES,
     "lists no pod; run kubectl get pods": [],

@@ -9,6 +9,7 @@ import pytest
 from paths import ROOT, STORED, trained_file
 from test_cluster_files import TREE
 from test_formats import SACCT
+from test_kubernetes import NODES, PODS, listed
 from test_own_network import SOURCE as SIZER
 
 import sched_jax as sj
@@ -24,6 +25,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STEPS = [f"{g},{-(-g // 4)},{b},{0.01 * b + 0.02 * g}" for g in (1, 2, 4, 8, 16) for b in (16, 32)]
 FILES = {
     "jobs.txt": SACCT,
+    "pods.json": listed(PODS),
+    "nodes.json": listed(NODES),
     "topology.conf": TREE,
     "slurm.conf": "NodeName=n[1-8] Gres=gpu:v100:8\n",
     "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",

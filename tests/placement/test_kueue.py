@@ -12,7 +12,9 @@ import pytest
 import sched_jax as sj
 from sched_jax.backend import lanes
 from sched_jax.cluster.domains import WHOLE_CLUSTER
+from sched_jax.placement.limits import Limits
 from sched_jax.scenario.matching import build_for
+from sched_jax.workload.jobs import LevelRequest, NodeRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 NODES, BAYS = 8, 48
@@ -128,6 +130,41 @@ def test_any_placer_keeps_a_job_s_level_pods_and_slices():
     assert sorted(np.reshape(sliced, (4, 2)).sum(axis=1)) == [0, 0, 6, 6]
     assert not np.any(np.array(sliced) % 2)
     assert sorted(np.reshape(counted, (4, 2)).tolist()) == [[0, 0]] * 3 + [[2, 2]]
+
+
+def test_a_job_is_drawn_in_whole_pods_and_slices_just_if_it_fits():
+    rng, count = np.random.default_rng(0), 500
+    cluster = (
+        sj.make_scenario(cluster=TREE).cluster.build().with_node_sets(np.ones((1, NODES), bool))
+    )
+    free, order = rng.integers(0, 5, (2, count, NODES), np.int32)
+    required, level, pod, size, slices = rng.integers(
+        [0, 0, 1, 1, 1], [4, 3, 3, 4, 4], (count, 5)
+    ).T
+    gpus = pod * size * slices
+    levels = LevelRequest.of(np, gpus, True, (required, required, level), pod, size)
+
+    def draw(levels, free, gpus, order):
+        request = NodeRequest(
+            jnp.zeros(1, int), jnp.int32(0), jnp.int32(4), jnp.array(False), levels
+        )
+        return Limits.of_request(cluster, request).draw(free, gpus, lambda _: [order])
+
+    drawn = np.asarray(jax.jit(jax.vmap(draw))(levels, free, np.int32(gpus), order))
+    for n, taken in enumerate(drawn):
+        shape = (NODES >> required[n], -1, 2 ** min(level[n], required[n]))
+        room = ((free[n] // pod[n]).reshape(shape).sum(axis=2) // size[n]).sum(axis=1)
+        assert taken.sum() == gpus[n] * (room.max() >= slices[n]) and (taken <= free[n]).all()
+        by_slice = taken.reshape(shape).sum(axis=2)
+        assert not (taken % pod[n]).any() and not (by_slice % (pod[n] * size[n])).any()
+        assert by_slice.any(axis=1).sum() <= 1
+    assert 0.2 < drawn.any(axis=1).mean() < 0.8
+
+
+def test_the_engine_refuses_a_job_across_its_required_level():
+    across = {"num_gpus": 2, "remaining": 9, "nodes": [1, 2], "required_level": "rack"}
+    with pytest.raises(sj.InputError, match="required_level"):
+        sj.make_observation([across], sj.make_scenario(cluster=TREE))
 
 
 def test_a_job_that_no_domain_can_hold_is_refused():
