@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from ..backend.pytree import PyTreeNode
 from ..backend.rows import gather, get_row
+from .site import Site
 
 NIC_LEVEL = 0
 RACK_LEVEL = 1
@@ -85,6 +86,7 @@ class Cluster(PyTreeNode):
     is_subset: Bool[Array, "sets sets"] | None = None  # whether the row's set is in the column's
     # Quotas may show a policy all the nodes, of whose GPUs it may use only so many.
     gpu_limit: Int[Array, ""] | None = None
+    site: Site | None = None  # its accounts, partitions and QOS, for a policy that heeds them
 
     @property
     def num_nodes(self) -> int:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from .rules import SiteRules
+
 
 class PartitionTimes(NamedTuple):
     """A partition's `MaxTime` and `DefaultTime` in seconds, with NaN for one that is not set."""
@@ -44,6 +46,8 @@ class Layout:
     The first row of `switches` numbers each node's rack, and each further row the next level up.
     """
 
+    rules = SiteRules()
+
     def __init__(
         self,
         switches: Int[np.ndarray, "levels nodes"] | None,
@@ -78,4 +82,5 @@ class Layout:
         if self.labels.features or self.labels.exclusive:
             content += b"".join(nodes.tobytes() for nodes in self.labels.features.values())
             content += ",".join([*self.labels.features, *self.labels.exclusive]).encode()
+        content += b"" if self.rules == SiteRules() else repr(self.rules).encode()
         return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"

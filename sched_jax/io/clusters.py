@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..cluster.features import is_of_type
 from ..cluster.layout import Layout, NodeLabels
+from ..cluster.rules import SiteRules
 from ..errors import InputError, as_tuple
 from .formats.kubernetes import is_kubernetes
 from .text import read_text
@@ -18,6 +19,7 @@ from .topologies import (
     matrices,
     nvidia_smi,
     sinfo,
+    slurm_accounts,
     slurm_json,
     slurm_nodes,
     slurm_topology,
@@ -32,6 +34,7 @@ _MAX_FEATURE_CELLS = 2**28
 _READERS = (
     (is_kubernetes, kubernetes.read_kubernetes_nodes),
     (slurm_json.is_slurm_json, slurm_json.read_slurm_json),
+    (slurm_accounts.is_accounts, slurm_accounts.read_accounts),
     (slurm_topology.is_topology_conf, slurm_topology.read_topology_conf),
     (slurm_nodes.has_node_names, slurm_nodes.read_nodes),
     (nvidia_smi.is_nvidia_smi, nvidia_smi.read_nvidia_smi),
@@ -97,6 +100,7 @@ def cluster_keys(
     indices = [table.index for table in tables if table is not None][-1:]
     names = [str(name) for own in indices if not isinstance(own, pd.RangeIndex) for name in own]
     layout = Layout(switches, measured, notes, knobs, partitions, times, names, labels)
+    layout.rules = SiteRules.joined(file.rules for file in files)
     return keys | {"layout": layout}
 
 

@@ -1,48 +1,68 @@
-"""Slurm: multifactor priority, and backfill by time limits."""
+"""Slurm: multifactor priority, a main scheduler at every event, and backfill now and then."""
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from ..backend.lanes import when
 from ..backend.pytree import PyTreeNode
-from ..backend.rows import gather, get_row, greatest
-from ..backend.segments import segment_reduce
+from ..backend.rows import gather, greatest, least
+from ..backend.segments import occurring
+from ..cluster.site import Site
 from ..sim.interface import Decision, Observation, Policy, Services
-from .backfill import Reservations, Shape
+from ..sim.state import INSTANT
+from .backfill import Ground, Plan
 from .base import knob, mapper_knob, static_knob
-from .easy_by_nodes import backfilled
-from .history import Glance
-from .queue import Queue
+from .fair_share import FairShare, Formula
+from .slurm_queue import Entries, Entry, Limits, Pending
 
-_ACCOUNTS = 256  # beyond so many, some share their fair share with others
 _DAY = 86_400.0
 _WEIGHTS = (0.0, 1e2, 1e3, 1e4, 1e5)
 _MOST_WEIGHT = 2.0**32
+_MOST_JOBS = 1_000_000
+_REQUEUE_DELAY = 121.0  # Slurm holds a requeued job until its old credential has expired
 
 
-class Usage(PyTreeNode):
-    queue: Queue
-    gpu_seconds: Float[Array, " accounts"]  # decayed
-    before: Glance  # with each job's account as its user
-    top_priority: Float[Array, ""]  # of all jobs so far, by which QOS is normalised
+class Controller(PyTreeNode):
+    """What `slurm` remembers."""
+
+    fair_share: FairShare | None
+    top_priority: Float[Array, ""]  # of all jobs so far, by which a job's own is normalised
+    held_until: Float[Array, " slots"] | None  # for a job that was preempted
+    last_backfill: Float[Array, ""]
+    next_backfill: Float[Array, ""]
 
 
 class Slurm(Policy):
     """Serves jobs by priority, and starts a later one early if it delays none that is planned.
 
-    Each knob is named after a setting in `slurm.conf`, and has Slurm's default.
+    Each knob is named after a setting in `slurm.conf`, and has Slurm's default. The site's
+    accounts, partitions and QOS come with the cluster, as its `site`.
     """
 
     weight_age: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
     weight_job_size: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
     weight_fairshare: float = knob(0.0, *_WEIGHTS, high=_MOST_WEIGHT)
     weight_qos: float = knob(0.0, high=_MOST_WEIGHT)
+    weight_partition: float = knob(0.0, high=_MOST_WEIGHT)
     favor_small: bool = knob(False, False, True)
     max_age: float = knob(7 * _DAY, low=1)
     decay_half_life: float = knob(7 * _DAY, low=1)
+    fair_tree: bool = knob(True)  # or else the classic formula
+    dampening: float = knob(1.0, low=1, high=_MOST_WEIGHT)  # of the classic formula
+    calc_period: float = knob(300.0)  # between recalculations of priority; 0: at every event
+    enforce_limits: bool = knob(False)  # only then is a job charged for its time when it ends
     backfill: bool = knob(True)
+    bf_interval: float = knob(30.0)  # 0: at every event
     bf_window: float = knob(_DAY, 3600.0, _DAY, 7 * _DAY)
+    bf_resolution: float = knob(60.0, low=1)
+    bf_max_job_test: int = knob(500, low=1, high=_MOST_JOBS)
+    # Each of these is off at 0.
+    bf_max_job_start: int = knob(0, high=_MOST_JOBS)
+    bf_max_job_user: int = static_knob(0, high=_MOST_JOBS)
+    bf_max_job_part: int = static_knob(0, high=_MOST_JOBS)
+    bf_max_job_user_part: int = static_knob(0, high=_MOST_JOBS)
+    bf_max_job_assoc: int = static_knob(0, high=_MOST_JOBS)
     default_time: float = knob(365 * _DAY, low=1, high=1e9)  # the limit of a job that has none
     reservations: int = static_knob(32, low=1, high=1024)  # later jobs start at once or not at all
     mapper: str = mapper_knob()
@@ -50,99 +70,193 @@ class Slurm(Policy):
     def services(self) -> Services:
         return Services(mapper=self.mapper, preempts=False)
 
-    def init(self, observation: Observation) -> Usage:
-        queue = Queue.empty(observation.num_slots)
-        return Usage(queue, jnp.zeros(_ACCOUNTS), _glance(observation), jnp.float32(0))
-
-    def _priority(self, usage: Usage, observation: Observation) -> Float[Array, " slots"]:
-        """Gives each job's priority, negated. Every factor lies between 0 and 1."""
-        cluster, request = observation.cluster, observation.request
-
-        def by_size() -> Array:
-            nodes = gather(cluster.fewest_nodes, request.gpus) / cluster.has_gpu.any(axis=1).sum()
-            size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
-            return jnp.where(self.favor_small, 1 - size, size)
-
-        def by_share() -> Array:
-            """The classic formula, with equal shares for the accounts that have had GPUs."""
-            used = usage.gpu_seconds
-            used *= jnp.sum(used > 0) / jnp.maximum(used.sum(), 1)
-            return jnp.exp2(-gather(used, _account(observation)))
-
-        unused = jnp.zeros_like(observation.age)
-        return -(
-            self.weight_age * jnp.minimum(observation.age / self.max_age, 1)
-            + self.weight_job_size * when(self.weight_job_size > 0, by_size, unused)
-            + self.weight_fairshare * when(self.weight_fairshare > 0, by_share, unused)
-            + self.weight_qos * request.priority / jnp.maximum(usage.top_priority, 1e-9)
+    def init(self, observation: Observation) -> Controller:
+        site, slots = observation.cluster.site or Site(), observation.num_slots
+        return Controller(
+            fair_share=None if site.accounts is None else FairShare.empty(site.accounts, slots),
+            top_priority=jnp.float32(0),
+            held_until=None if site.preemption is None else jnp.zeros(slots),
+            last_backfill=jnp.float32(-1),
+            next_backfill=jnp.float32(jnp.inf),
         )
 
     def decide(
-        self, memory: Usage, observation: Observation, key: PRNGKeyArray
-    ) -> tuple[Usage, Decision]:
-        cluster, request = observation.cluster, observation.request
-        waiting = observation.present & (observation.gpus == 0)
-        usage = self._updated(memory, observation)
-        priority = self._priority(usage, observation)
-        queue = memory.queue.sorted(waiting, priority, observation.arrival_rank)
+        self, memory: Controller, observation: Observation, key: PRNGKeyArray
+    ) -> tuple[Controller, Decision]:
+        site, now = observation.cluster.site or Site(), observation.now
+        memory = self._updated(memory, observation, site)
+        queued = observation.present & (observation.gpus == 0)
+        if memory.held_until is not None:
+            queued &= memory.held_until <= now + _slack(now)
+        pending = self._pending(observation, site)
+        waiting = _listed_once(pending.entries, queued)
+        # Quotas may ask again at the same time, and rounds may put a decision off.
+        is_due = (now - _last_tick(now, self.bf_interval) <= _slack(now)) | (
+            now >= memory.next_backfill
+        )
+        is_due = self.backfill & (is_due | (now == memory.last_backfill))
+
+        def schedule() -> tuple[Controller, Array, Array]:
+            informed, order = self._order(memory, observation, site, pending.entries, queued)
+            ordered = pending.replace(order=order)
+
+            def one_pass(number: Array, carry: tuple[Plan, Array]) -> tuple[Plan, Array]:
+                return ordered.served(*carry, self._limits(), number > 0)
+
+            plan = Plan.of(pending.ground, observation.gpu_job, self.reservations)
+            after, left = lax.fori_loop(0, 1 + is_due, one_pass, (plan, waiting))
+            return informed, after.gpu_job, jnp.any(left & pending.may_fit(after.free))
+
+        idle = (memory, observation.gpu_job, jnp.bool(False))
+        memory, gpu_job, has_hope = when(
+            jnp.any(waiting & pending.may_fit(observation.free_gpus)), schedule, idle
+        )
+        is_settled = is_due & jnp.all(gpu_job == observation.gpu_job)
+        memory, wake_at = self._timed(memory, now, has_hope, is_due, is_settled)
+        if memory.held_until is not None:
+            is_stopped = (observation.gpus > 0) & ~occurring(gpu_job.ravel(), len(queued))
+            held_until = jnp.where(is_stopped, now + _REQUEUE_DELAY, memory.held_until)
+            is_held = observation.present & (held_until > now + _slack(now))
+            wake_at = jnp.minimum(wake_at, least(jnp.where(is_held, held_until, jnp.inf)))
+            memory = memory.replace(held_until=held_until)
+        return memory, Decision(gpu_job, wake_after=wake_at - now)
+
+    def _formula(self) -> Formula:
+        return Formula(
+            self.decay_half_life,
+            self.calc_period,
+            self.fair_tree,
+            self.dampening,
+            self.enforce_limits,
+        )
+
+    def _limits(self) -> Limits:
+        by_owner = {
+            ("user",): self.bf_max_job_user,
+            ("partition",): self.bf_max_job_part,
+            ("user", "partition"): self.bf_max_job_user_part,
+            ("user", "account"): self.bf_max_job_assoc,
+        }
+        given: dict[tuple[str, ...], int] = {key: most for key, most in by_owner.items() if most}
+        return Limits(
+            self.bf_window, self.bf_max_job_test, self.bf_max_job_start, self.reservations, given
+        )
+
+    def _updated(self, memory: Controller, seen: Observation, site: Site) -> Controller:
+        top = greatest(jnp.where(seen.present, seen.request.priority, 0))
+        memory = memory.replace(top_priority=jnp.maximum(memory.top_priority, top))
+        if memory.held_until is not None:
+            memory = memory.replace(held_until=jnp.where(seen.is_new, 0, memory.held_until))
+        accounts, usage = site.accounts, memory.fair_share
+        if accounts is None or usage is None:
+            return memory
+        recalculated = _last_tick(seen.now, self.calc_period)
+
+        def charged() -> FairShare:
+            return usage.updated(accounts, seen, self._formula(), recalculated)
+
+        return memory.replace(fair_share=when(self.weight_fairshare > 0, charged, usage))
+
+    def _pending(self, seen: Observation, site: Site) -> Pending:
+        cluster, request = seen.cluster, seen.request
         limit = jnp.inf if request.time_limit is None else request.time_limit
         limit = jnp.where(limit < jnp.inf, limit, self.default_time)
         # A job that is past its limit is expected to end at any moment.
-        time_left = jnp.maximum(limit - observation.run_time, 1)
-        if request.nodes is not None:  # only the first job of each partition has a reservation
-            in_order = observation.replace(arrival_rank=queue.positions())
-            return usage.replace(queue=queue), Decision(backfilled(in_order, time_left).gpu_job)
-        size = cluster.has_gpu.sum(axis=1, dtype=jnp.int32)
-        # A job's rank is its place in the queue while it is still worth a try.
-        any_fits = jnp.where(waiting, request.gpus, 2**30).min() <= observation.free_gpus.sum()
-        rank = when(any_fits, queue.positions, jnp.full_like(request.gpus, -1))
-        rank = jnp.where(rank < 0, len(rank), rank)
-        Carry = tuple[Array, Reservations]
-
-        def may_start_more(carry: Carry) -> Array:
-            return jnp.where(request.gpus <= carry[1].free_gpus, carry[0], len(rank)).min() < len(
-                rank
-            )
-
-        def plan_next(carry: Carry) -> Carry:
-            rank, plan = carry
-            slot = get_row(queue.order, rank.min())
-            gpus, seconds = get_row((request.gpus, time_left), slot)
-            after = plan.with_job(
-                slot, Shape.of(gpus, seconds, size), self.bf_window * self.backfill
-            )
-            starts = after.free_gpus < plan.free_gpus
-            # Where a job finds no place, no longer one of its size will.
-            is_hopeless = ~starts & (after.count == plan.count)
-            is_done = is_hopeless & (request.gpus == gpus) & (time_left >= seconds)
-            is_done |= (jnp.arange(len(rank)) == slot) | ~(self.backfill | starts)
-            return jnp.where(is_done, len(rank), rank), after
-
-        plan = Reservations.of(observation.gpu_job, cluster.has_gpu, time_left, self.reservations)
-        gpu_job = lax.while_loop(may_start_more, plan_next, (rank, plan))[1].gpu_job
-        return usage.replace(queue=queue), Decision(gpu_job)
-
-    def _updated(self, usage: Usage, observation: Observation) -> Usage:
-        def charged() -> Array:
-            jobs, seconds = usage.before.jobs, observation.now - usage.before.time
-            held = jobs.gpus * usage.before.have_run(observation)
-            held = segment_reduce("add", held, jobs.user, _ACCOUNTS)
-            return usage.gpu_seconds * jnp.exp2(-seconds / self.decay_half_life) + held * seconds
-
-        top = greatest(jnp.where(observation.present, observation.request.priority, 0))
-        return usage.replace(
-            gpu_seconds=when(self.weight_fairshare > 0, charged, usage.gpu_seconds),
-            before=_glance(observation),
-            top_priority=jnp.maximum(usage.top_priority, top),
+        time_left = jnp.maximum(limit - seen.run_time, 1)
+        entries = Entry.all_of(seen, site, time_left)
+        running_kind = None
+        victim_order: tuple[Array, ...] = ()
+        if site.preemption is not None:
+            kind = entries.kind.reshape(seen.num_slots, -1)[:, 0]
+            running_kind = jnp.where(seen.present & (seen.gpus > 0), kind, -1)
+            rank = gather(site.preemption.rank, kind)
+            victim_order = (-rank, -_node_counts(seen), -seen.arrival_rank)
+        ground = Ground(
+            site=site,
+            has_gpu=cluster.has_gpu,
+            size=cluster.has_gpu.sum(axis=1, dtype=jnp.int32),
+            clock=(seen.now + site.clock) % 3600,
+            resolution=self.bf_resolution,
+            time_left=time_left,
+            is_exclusive=None if request.nodes is None else request.nodes.exclusive,
+            victim_order=victim_order,
         )
+        return Pending(ground, cluster.node_sets, cluster.gpu_limit, entries, (), running_kind)
+
+    def _order(
+        self, memory: Controller, seen: Observation, site: Site, entries: Entry, queued: Array
+    ) -> tuple[Controller, tuple[Array, ...]]:
+        """Orders the queue by tier, then by priority, and then by arrival."""
+        cluster, request = seen.cluster, seen.request
+        age = seen.age
+        if memory.held_until is not None:
+            age = jnp.minimum(age, seen.now - memory.held_until)
+        age = jnp.maximum(age - (seen.now - _last_tick(seen.now, self.calc_period)), 0)
+        nodes = _node_counts(seen) / cluster.has_gpu.any(axis=1).sum()
+        size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
+        qos = request.priority / jnp.maximum(memory.top_priority, 1e-9)
+        if site.qos_factor is not None and request.qos is not None:
+            qos = gather(site.qos_factor, request.qos)
+        # Every factor lies between 0 and 1.
+        priority = self.weight_age * jnp.minimum(age / self.max_age, 1) + self.weight_qos * qos
+        priority += self.weight_job_size * jnp.where(self.favor_small, 1 - size, size)
+        if site.accounts is not None and memory.fair_share is not None:
+            needed = queued & (self.weight_fairshare > 0)
+            usage = memory.fair_share.with_factors(site.accounts, needed, self._formula())
+            priority += self.weight_fairshare * jnp.where(needed, usage.factor, 0)
+            memory = memory.replace(fair_share=usage)
+        width = len(entries.slot) // seen.num_slots
+        priority, arrival = (jnp.repeat(own, width) for own in (priority, seen.arrival_rank))
+        if site.partitions is None:
+            return memory, (jnp.floor(priority), -arrival)
+        priority += self.weight_partition * gather(site.partitions.factor, entries.partition)
+        tier = gather(site.partitions.tier, entries.partition)
+        return memory, (tier, jnp.floor(priority), -arrival)
+
+    def _timed(
+        self,
+        memory: Controller,
+        now: Array,
+        has_hope: Array,
+        has_backfilled: Array,
+        is_settled: Array,
+    ) -> tuple[Controller, Float[Array, ""]]:
+        """Finds when to decide again. Slurm's timers are skipped while they can change nothing."""
+        reorders = (self.weight_age > 0) | (self.weight_fairshare > 0)
+        recalculates = has_hope & reorders & (self.calc_period > 0)
+        backfills = has_hope & self.backfill & ~is_settled & (self.bf_interval > 0)
+        recalculation, backfill = (
+            jnp.where(is_needed, _last_tick(now, period) + period, jnp.inf)
+            for is_needed, period in (
+                (recalculates, self.calc_period),
+                (backfills, self.bf_interval),
+            )
+        )
+        last = jnp.where(has_backfilled, now, memory.last_backfill)
+        wake_at = jnp.maximum(jnp.minimum(recalculation, backfill), now + _slack(now))
+        return memory.replace(last_backfill=last, next_backfill=backfill), wake_at
 
 
-def _glance(observation: Observation) -> Glance:
-    return Glance.of(
-        observation.replace(request=observation.request.replace(user=_account(observation)))
-    )
+def _slack(now: Array) -> Float[Array, ""]:
+    """Gives how far the clock may be from a time at which it was asked to stop."""
+    return 2 * INSTANT + now * 2.0**-22
 
 
-def _account(observation: Observation) -> Int[Array, " slots"]:
-    request = observation.request
-    return (request.user if request.tenant is None else request.tenant) % _ACCOUNTS
+def _last_tick(now: Array, period: float) -> Float[Array, ""]:
+    """Gives when a timer last went off, if it did so at time 0. A period of 0 gives now."""
+    return jnp.where(period > 0, jnp.floor((now + _slack(now)) / period) * period, now)
+
+
+def _node_counts(seen: Observation) -> Int[Array, " slots"]:
+    fewest, asked = gather(seen.cluster.fewest_nodes, seen.request.gpus), seen.request.nodes
+    return fewest if asked is None else jnp.where(asked.count > 0, asked.count, fewest)
+
+
+def _listed_once(entries: Entry, queued: Bool[Array, " slots"]) -> Entries:
+    """Marks the entries of the queued jobs, without those that only fill up a list of choices."""
+    width = len(entries.slot) // len(queued)
+    if width == 1:
+        return queued
+    columns = (entries.slot, entries.partition, entries.node_set)
+    is_repeat = jnp.all(jnp.stack([own == jnp.roll(own, 1) for own in columns]), axis=0)
+    return jnp.repeat(queued, width) & ~(is_repeat & (jnp.arange(len(is_repeat)) > 0))

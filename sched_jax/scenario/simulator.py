@@ -29,6 +29,7 @@ from .needs import with_resources
 from .node_sets import with_node_sets
 from .pairing import pairing_of
 from .presets import Scenario
+from .site import with_site
 
 _MAX_SHARED_NODE = 128  # interference costs the square of a node's GPUs
 
@@ -110,6 +111,7 @@ def build(scenario: Scenario) -> tuple[World, Workload]:
         packer=packer,
     )
     world, workload = scenario.tenants.applied(world, workload, scenario.trace)
+    world = world.replace(cluster=with_site(cluster, scenario, workload))
     world, workload = scenario.shift.applied(world, workload, scenario.physics.slowdowns)
     pairing = pairing_of(world, workload, scenario.physics.slowdowns, scenario.shift.slowdowns)
     return world.replace(pairing=pairing), workload

@@ -115,6 +115,7 @@ def _padded(clusters: list[Cluster]) -> list[Cluster]:
         if cluster.node_sets is not None:
             cluster = cluster.with_node_sets(grown(cluster.node_sets, sets, nodes))
         return cluster.replace(
+            site=None if cluster.site is None else cluster.site.padded(nodes),
             has_gpu=grown(cluster.has_gpu, nodes, bays),
             gpu_type=grown(cluster.gpu_type, nodes),
             cpus=grown(cluster.cpus, nodes),

@@ -60,6 +60,7 @@ class Workload:
     first_row: int = 0  # of a trace; those before it are only history
     tenants: tuple[str, ...] = ()  # their names
     names: Names = field(default_factory=Names)
+    drawn_users: tuple[int, ...] = ()  # those in a sample from `workload.generator`
     # The offered load without the work that would fall after the last submission.
     load_in_span: float = field(kw_only=True)
     # Whether a row of `table` has its duration from its model's profile on this cluster.
@@ -272,6 +273,7 @@ def custom(
         float(load or _gpu_seconds(sample).sum() / capacity),
         notes,
         names,
+        drawn_users=tuple(np.unique(sample.request.user).tolist()),
         load_in_span=float(in_span.sum() / capacity),
         timed_by_model=timed_by_model(kinds),
     )

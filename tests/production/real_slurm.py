@@ -1,21 +1,16 @@
 """A real Slurm with pretend GPUs, whose daemons listen on loopback only.
 
 It needs root, and Debian's slurmctld, slurmd and slurm-client; `sacct` also needs slurmdbd and
-mariadb-server. Run as a script, it records how Slurm schedules some random jobs, in 15 minutes:
-
-    python real_slurm.py SEED whole|part fifo|multifactor OUT.csv
+mariadb-server. `record_slurm.py` records how it schedules.
 """
 
 import contextlib
 import os
-import random
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
-from datetime import datetime
 from pathlib import Path
 
 
@@ -29,15 +24,6 @@ def _is_local():
 IS_AVAILABLE = os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "sbatch")))
 IS_AVAILABLE = IS_AVAILABLE and _is_local()
 HAS_ACCOUNTING = all(map(shutil.which, ("slurmdbd", "mariadbd")))
-GPUS_PER_NODE = 4
-# Ages count in full after ten minutes, so that age and size both matter in a short recording.
-MULTIFACTOR = {
-    "PriorityType": "priority/multifactor",
-    "PriorityWeightAge": 1000,
-    "PriorityWeightJobSize": 1000,
-    "PriorityMaxAge": "0:10:00",
-    "PriorityCalcPeriod": 1,
-}
 
 
 def free_ports(count):
@@ -48,8 +34,8 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def _write_settings(home, names, more):
-    host, (controller, *ports) = socket.gethostname().split(".")[0], free_ports(len(names) + 1)
+def _write_settings(home, nodes, lines):
+    host, (controller, *ports) = socket.gethostname().split(".")[0], free_ports(len(nodes) + 1)
     settings = {
         "ClusterName": "pretend",
         "SlurmctldHost": f"{host}(127.0.0.1)",
@@ -61,32 +47,30 @@ def _write_settings(home, names, more):
         "StateSaveLocation": home,
         "SlurmdSpoolDir": home / "%n",
         "SlurmctldPidFile": home / "slurmctld.pid",
+        "SlurmctldLogFile": home / "slurmctld.log",
         "SlurmdPidFile": home / "%n.pid",
         "SlurmdParameters": "config_overrides",
         "ProctrackType": "proctrack/linuxproc",
         "TaskPlugin": "task/none",
         "MpiDefault": "none",
-        "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_Core",
-        "SchedulerParameters": "bf_interval=1,bf_resolution=1,sched_min_interval=0,"
-        "batch_sched_delay=0",
         "JobCompType": "jobcomp/filetxt",
         "JobCompLoc": home / "completed.txt",
         "GresTypes": "gpu",
-    } | more
-    lines = [f"{key}={value}" for key, value in settings.items()]
-    for name, port in zip(names, ports, strict=True):
+    }
+    own, devices = [f"{key}={value}" for key, value in settings.items()], []
+    for (name, gpus), port in zip(nodes.items(), ports, strict=True):
         (home / name).mkdir()
-        lines.append(
-            f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} "
-            f"CPUs={GPUS_PER_NODE} RealMemory=8000 Gres=gpu:{GPUS_PER_NODE}"
-        )
-    lines.append("PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
-    (home / "slurm.conf").write_text("\n".join(lines) + "\n")
+        own.append(f"{node_line(name, gpus)} NodeHostname={host} NodeAddr=127.0.0.1 Port={port}")
+        devices.append(f"NodeName={name} Name=gpu File={home}/gpu[0-{gpus - 1}]\n")
+    (home / "slurm.conf").write_text("\n".join([*own, *lines]) + "\n")
     (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-{GPUS_PER_NODE - 1}]\n")
-    for number in range(GPUS_PER_NODE):  # Slurm wants a device for each GPU; these are /dev/null
+    (home / "gres.conf").write_text("".join(devices))
+    for number in range(max(nodes.values())):  # Slurm wants a device for each GPU: /dev/null
         os.mknod(home / f"gpu{number}", 0o20600, os.makedev(1, 3))
+
+
+def node_line(names, gpus):
+    return f"NodeName={names} CPUs={gpus} RealMemory=8000 Gres=gpu:{gpus}"
 
 
 class Slurm:
@@ -121,7 +105,7 @@ def _start_accounting(slurm, start):
     options = ["--no-defaults", "--user=root", f"--datadir={slurm.home / 'database'}"]
     slurm.run("mariadb-install-db", *options, "--skip-test-db", stderr=subprocess.DEVNULL)
     options += [f"--port={database}", f"--socket={slurm.home / 'socket'}", "--skip-grant-tables"]
-    start("mariadbd", *options, "--bind-address=127.0.0.1")
+    start("mariadbd", *options, "--bind-address=127.0.0.1", "--innodb-flush-log-at-trx-commit=0")
     slurm.wait_for(lambda: _listens(database), 60)
     settings = {
         "AuthType": "auth/none",
@@ -148,58 +132,27 @@ def _start_accounting(slurm, start):
 
 
 @contextlib.contextmanager
-def running_slurm(names, *, accounting=False, **settings):
+def running_slurm(nodes, lines, accounts=None):
+    """Runs Slurm on `nodes`, which maps names to GPUs, with `lines` added to its `slurm.conf`.
+
+    If `accounts` is given, Slurm keeps accounts, and `sacctmgr` first runs each command in it.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         slurm = Slurm(Path(folder))
+        slurm.home.chmod(0o755)  # a job reads its script as its own user
 
         def start(*command):
             daemon = subprocess.Popen(command, env=slurm.environment, stderr=subprocess.DEVNULL)
             stack.callback(daemon.wait)
             stack.callback(daemon.terminate)
 
-        _write_settings(
-            slurm.home, names, settings | (_start_accounting(slurm, start) if accounting else {})
-        )
+        if accounts is not None:
+            lines = [*lines, *(f"{k}={v}" for k, v in _start_accounting(slurm, start).items())]
+        _write_settings(slurm.home, nodes, lines)
+        for command in [] if accounts is None else ["add cluster pretend", *accounts]:
+            slurm.run("sacctmgr", "-i", *command.split())
         start("slurmctld", "-D")
-        for name in names:
+        for name in nodes:
             start("slurmd", "-D", "-N", name)
-        slurm.wait_for(
-            lambda: slurm.run("sinfo", "-Nho", "%t").split() == ["idle"] * len(names), 60
-        )
+        slurm.wait_for(lambda: set(slurm.run("sinfo", "-Nho", "%t").split()) == {"idle"}, 60)
         yield slurm
-
-
-def record(seed, sizes, priority, out):
-    draw, jobs, submit = random.Random(seed), [], 0
-    whole = [4, 4, 4, 8, 8, 12, 16, 24]
-    for _ in range(48):
-        duration = draw.choice([15, 25, 35, 50, 70, 100])
-        minutes = duration // 60 + draw.choice([1, 1, 2, 4])
-        gpus = draw.choice(whole if sizes == "whole" else [1, 1, 2, 2, 3, *whole])
-        jobs.append((submit, gpus, duration, minutes))
-        submit += draw.choice([3, 6, 9, 20] if sizes == "whole" else [2, 4, 6, 12])
-    Path(out).write_text(replay(jobs, MULTIFACTOR if priority == "multifactor" else {}))
-
-
-def replay(jobs, settings):
-    """Runs jobs of (submit time, GPUs, seconds, minutes of limit), and gives the log as CSV."""
-    with running_slurm([f"n{n}" for n in range(1, 9)], **settings) as slurm:
-        began = int(time.time()) + 2
-        for submit, gpus, duration, minutes in jobs:
-            time.sleep(max(began + submit + 0.1 - time.time(), 0))
-            nodes, each = -(-gpus // GPUS_PER_NODE), min(gpus, GPUS_PER_NODE)
-            shape = [f"--nodes={nodes}", f"--gpus-per-node={each}", f"--ntasks={gpus}"]
-            slurm.run("sbatch", *shape, f"-t{minutes}", "-o/dev/null", f"--wrap=sleep {duration}")
-        slurm.wait_for(lambda: time.sleep(5) or not slurm.run("squeue", "-h"), 1800)
-        records = slurm.completed()
-    lines = ["job_id,submit_time,num_gpus,duration,time_limit,start_time,end_time"]
-    for number, (job, found) in enumerate(zip(jobs, records, strict=True)):
-        assert found["JobState"] == "COMPLETED"
-        times = (datetime.fromisoformat(found[key]).timestamp() for key in ("StartTime", "EndTime"))
-        row = [number, *job[:3], 60 * job[3], *(int(at) - began for at in times)]
-        lines.append(",".join(map(str, row)))
-    return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    record(int(sys.argv[1]), *sys.argv[2:])

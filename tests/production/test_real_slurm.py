@@ -5,25 +5,33 @@ import sys
 from pathlib import Path
 
 import pytest
-from matrix import exhaustive
 from real_slurm import (
-    GPUS_PER_NODE,
     HAS_ACCOUNTING,
     IS_AVAILABLE,
-    MULTIFACTOR,
     free_ports,
     running_slurm,
 )
 
 import sched_jax as sj
+from sched_jax.io.clusters import describe
 from sched_jax.io.formats.sacct_fields import COMMAND
 
 pytestmark = [
     pytest.mark.slow,
-    exhaustive,
     pytest.mark.skipif(not IS_AVAILABLE, reason="needs root, slurmctld, slurmd and sbatch"),
 ]
 SCHED_JAX = Path(sys.executable).with_name("sched-jax")
+GPUS_PER_NODE = 4
+SETTINGS = """SelectType=select/cons_tres SelectTypeParameters=CR_Core PriorityType=priority/multifactor
+PriorityMaxAge=0:10:00 SchedulerParameters=batch_sched_delay=0""".split()
+SETTINGS.append("PartitionName=gpu Nodes=ALL Default=YES")
+ACCOUNTS = [
+    "add account science fairshare=3",
+    "add account physics parent=science fairshare=2",
+    "add user daemon account=physics fairshare=5",
+    "add qos low",
+    "modify qos normal set Priority=7 Preempt=low",
+]
 SMALL = ["policy=fifo", "physics=ideal", "workload.jobs=16", "replicas=64", "report=false"]
 
 
@@ -31,7 +39,8 @@ SMALL = ["policy=fifo", "physics=ideal", "workload.jobs=16", "replicas=64", "rep
 def slurm():
     # JAX takes the first node's name for its coordinator's address, and this one is on loopback.
     host = socket.gethostname().split(".")[0]
-    with running_slurm([host, f"{host}-b"], accounting=HAS_ACCOUNTING, **MULTIFACTOR) as running:
+    nodes = dict.fromkeys([host, f"{host}-b"], GPUS_PER_NODE)
+    with running_slurm(nodes, SETTINGS, ACCOUNTS if HAS_ACCOUNTING else None) as running:
         yield running
 
 
@@ -42,6 +51,7 @@ def slurm():
         ("scontrol", "-o", "show", "node"),
         ("sinfo", "-N", "-o", "%N %c %m %G"),
         ("sinfo", "-N", "-O", "NodeList,CPUs,Memory,Gres"),
+        ("sinfo", "--json"),
         None,
     ],
 )
@@ -55,12 +65,48 @@ def test_its_own_words_describe_the_cluster(slurm, tmp_path, command):
 
 @pytest.mark.skipif(not HAS_ACCOUNTING, reason="needs slurmdbd and mariadb-server")
 def test_the_output_of_sacct_replays(slurm, tmp_path):
-    slurm.run("sbatch", "--wait", "--gpus=3", "-t2", "-o/dev/null", "--wrap=sleep 2")
-    slurm.wait_for(lambda: "COMPLETED" in slurm.run(*COMMAND.split()), 30)
-    (tmp_path / "sacct.txt").write_text(slurm.run(*COMMAND.split()))
-    job = sj.make_scenario(trace=tmp_path / "sacct.txt").trace.jobs.iloc[-1]
-    assert (job["num_gpus"], job["time_limit"]) == (3, 120) and 2 <= job["duration"] <= 4
-    assert job["real_wait"] < 10
+    for options in (["--gpus=3"], ["--gpus-per-node=1", "--exclusive"]):
+        slurm.run("sbatch", *options, "-t2", "-o/dev/null", "--wrap=sleep 2")
+    slurm.wait_for(lambda: slurm.run(*COMMAND.split()).count("COMPLETED") >= 2, 30)
+    for command in (COMMAND, "sacct -a --json"):
+        (tmp_path / "sacct.txt").write_text(slurm.run(*command.split()))
+        jobs = sj.make_scenario(trace=tmp_path / "sacct.txt").trace.jobs.iloc[-2:]
+        assert jobs["num_gpus"].tolist() == [3, 4] and (jobs["exclusive"] == 1).tolist() == [0, 1]
+        assert (jobs["time_limit"] == 120).all() and jobs["duration"].between(2, 8).all()
+        assert (jobs["real_wait"] < 20).all() and (jobs["tenant"] == "root").all()
+
+
+@pytest.mark.skipif(not HAS_ACCOUNTING, reason="needs slurmdbd and mariadb-server")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sshare -a",
+        "sshare -alP",
+        "sacctmgr show assoc tree",
+        "sacctmgr -p show account withassoc",
+        "sacctmgr -P show assoc format=Account,User,ParentName,Share",
+        "sacctmgr dump pretend file=shares.txt",
+    ],
+)
+def test_its_own_words_give_the_shares(slurm, tmp_path, command):
+    text = slurm.run(*command.split(), cwd=tmp_path)
+    if "dump" not in command:
+        (tmp_path / "shares.txt").write_text(text)
+    assert describe(tmp_path / "shares.txt").rules.associations == {
+        ("root", "root"): ("root", 1),
+        ("science", ""): ("root", 3),
+        ("physics", ""): ("science", 2),
+        ("physics", "daemon"): ("physics", 5),
+    }
+
+
+@pytest.mark.skipif(not HAS_ACCOUNTING, reason="needs slurmdbd and mariadb-server")
+@pytest.mark.parametrize("command", ["sacctmgr show qos", "sacctmgr -P show qos"])
+def test_its_own_words_give_the_qos(slurm, tmp_path, command):
+    (tmp_path / "qos.txt").write_text(slurm.run(*command.split()))
+    described = describe(tmp_path / "qos.txt")
+    assert described.rules.qos == {"normal": (7, ("low",), True), "low": (0, (), True)}
+    assert not described.notes
 
 
 def test_submitit_runs_a_sweep(slurm, tmp_path):

@@ -78,9 +78,18 @@ def gpu_types_of(table: Table, notes: list[str]) -> pd.Series:
     return pd.Series(types[codes], dtype=str)
 
 
-def amounts_of(table: Table, resource: str) -> np.ndarray:
+def got_whole_nodes(table: Table) -> np.ndarray:
+    """Marks the jobs that got more GPUs than they asked for, on as many nodes as they asked for."""
+    (nodes, gpus), (asked_nodes, asked_gpus) = (
+        [amounts_of(table, resource, field) for resource in ("node", "gres/gpu")]
+        for field in ("alloctres", REQUESTED)
+    )
+    return np.asarray((nodes == asked_nodes) & (gpus > asked_gpus))
+
+
+def amounts_of(table: Table, resource: str, field: str | None = None) -> np.ndarray:
     """Gives how many of a resource, such as `node` or `cpu`, each job had, or NaN."""
-    field = "alloctres" if "alloctres" in table.columns else REQUESTED
+    field = field or ("alloctres" if "alloctres" in table.columns else REQUESTED)
     codes, distinct = pd.factorize(table.text(field))
     found = (re.search(rf"(?:^|,){resource}=([0-9]{{1,9}})(?:,|$)", cell) for cell in distinct)
     return np.asarray(np.take([float(each[1]) if each else np.nan for each in found], codes))

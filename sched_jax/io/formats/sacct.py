@@ -9,7 +9,7 @@ import pandas as pd
 from ...errors import InputError
 from ...workload.jobs import MAX_SECONDS
 from ..table import Table
-from .gres import amounts_of, gpu_types_of, gpus_of, memory_of
+from .gres import amounts_of, got_whole_nodes, gpu_types_of, gpus_of, memory_of
 from .leftovers import NOT_ENDED, skip_runaways
 from .node_limits import node_limits
 from .records import ReadSpec, Records
@@ -128,6 +128,8 @@ def _node_limits(table: Table, notes: list[str]) -> dict[str, Any]:
     fields = [("partition", "partition"), ("constraint", "constraints"), ("exclusive", "exclusive")]
     fields += [("num_nodes", "nnodes"), ("num_nodes", "allocnodes")]
     columns = node_limits(table, {key: own for key, own in fields if own in table.columns}, notes)
+    if (is_whole := got_whole_nodes(table)).any():
+        columns["exclusive"] = np.where(is_whole, 1.0, columns.get("exclusive", np.nan))
     nodes = amounts_of(table, "node")
     return columns | {
         "gpu_type": gpu_types_of(table, notes).array,

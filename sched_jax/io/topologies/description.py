@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from ...cluster.layout import PartitionTimes
+from ...cluster.rules import SiteRules
 
 MAX_BYTES = 64 * 2**20  # of one file
 
@@ -33,4 +34,5 @@ class Description:
     exclusive_partitions: list[str] = field(default_factory=list)  # their jobs get whole nodes
     unenforced: tuple[str, ...] = ()  # `cluster.` keys by which the scheduler holds no job back
     features: dict[str, list[str]] = field(default_factory=dict)  # the nodes that have each
+    rules: SiteRules = field(default_factory=SiteRules)
     unused_nodes: set[str] = field(default_factory=set)  # left out of the other files too

@@ -21,7 +21,7 @@ from .slurm_partitions import (
     partition_times,
     with_defaults,
 )
-from .slurm_settings import left_out, slurm_knobs
+from .slurm_settings import left_out, site_rules, slurm_knobs
 
 _MIB_PER_GB = 1024
 _WITH_NODES = ("partitionname", "nodeset")
@@ -61,6 +61,7 @@ def read_nodes(path: Path, text: str) -> Description:
     words = (word.lower() for _, own in lines for word in own)
     if any(word.startswith("selecttypeparameters=") and "memory" not in word for word in words):
         described.unenforced = ("memory_gb",)
+    described.rules = site_rules(lines)
     if unused := left_out(lines):
         described.notes.append(
             f"The policy slurm leaves out these of {path.name}: {', '.join(unused)}."

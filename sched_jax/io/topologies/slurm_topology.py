@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ...cluster.rules import SiteRules
 from ...cluster.spec import MAX_LEVELS, MAX_NODES
 from ...errors import InputError, check_choice
 from .description import Description
@@ -196,6 +197,8 @@ def _described(path: Path, network: _Network) -> Description:
     nodes = pd.DataFrame({"switches": [paths[switch] for switch in leaf.values()]}, list(leaf))
     described = Description(path, "slurm_topology", nodes=nodes)
     described.counts = {"switches": len(network.nodes), "node_mentions": len(attached)}
+    if network.blocks:
+        described.rules = _block_rules(network, leaf)
     if repeats := len(attached) - len(leaf):
         described.notes.append(f"Nodes named again stay under their first switch: {repeats:,}.")
     if empty := [name for name, own in network.nodes.items() if not own + network.children[name]]:
@@ -205,6 +208,15 @@ def _described(path: Path, network: _Network) -> Description:
     if not network.blocks and all(len(_nodes_below(network, top)) < len(leaf) for top in tops):
         described.notes.append(_joined_note(roots))
     return described
+
+
+def _block_rules(network: _Network, leaf: Mapping[str, str]) -> SiteRules:
+    """Without `BlockSizes`, Slurm doubles the smallest block until one holds them all."""
+    number = {block: at for at, block in enumerate(network.blocks)}
+    base = min(len(network.nodes[block]) or MAX_NODES for block in network.blocks)
+    doubled = [base * 2**level for level in range((len(number) - 1).bit_length() + 1)]
+    blocks = {node: number[name] for node, name in leaf.items() if name in number}
+    return SiteRules(blocks=blocks, block_sizes=tuple(network.block_sizes or doubled))
 
 
 def _parents(network: _Network) -> dict[str, str]:
