@@ -213,7 +213,7 @@ class Plan(PyTreeNode):
 
 
 def _bits() -> UInt32[Array, " bits"]:
-    return jnp.uint32(1) << jnp.arange(_BITS, dtype=jnp.uint32)
+    return jnp.left_shift(jnp.uint32(1), jnp.arange(_BITS, dtype=jnp.uint32))
 
 
 def _span(ground: Ground, start: Array, limit: Array) -> tuple[Array, Array]:

@@ -10,11 +10,11 @@ from ..backend.rows import gather, greatest, least
 from ..backend.segments import occurring
 from ..cluster.site import Site
 from ..sim.interface import Decision, Observation, Policy, Services
-from ..sim.state import INSTANT
 from .backfill import Ground, Plan
 from .base import knob, mapper_knob, static_knob
 from .fair_share import FairShare, Formula
 from .slurm_queue import Entries, Entry, Limits, Pending
+from .timers import Timer, last_tick, next_tick, slack
 
 _DAY = 86_400.0
 _WEIGHTS = (0.0, 1e2, 1e3, 1e4, 1e5)
@@ -29,8 +29,7 @@ class Controller(PyTreeNode):
     fair_share: FairShare | None
     top_priority: Float[Array, ""]  # of all jobs so far, by which a job's own is normalised
     held_until: Float[Array, " slots"] | None  # for a job that was preempted
-    last_backfill: Float[Array, ""]
-    next_backfill: Float[Array, ""]
+    timer: Timer  # of backfill
 
 
 class Slurm(Policy):
@@ -76,8 +75,7 @@ class Slurm(Policy):
             fair_share=None if site.accounts is None else FairShare.empty(site.accounts, slots),
             top_priority=jnp.float32(0),
             held_until=None if site.preemption is None else jnp.zeros(slots),
-            last_backfill=jnp.float32(-1),
-            next_backfill=jnp.float32(jnp.inf),
+            timer=Timer.unset(),
         )
 
     def decide(
@@ -87,39 +85,44 @@ class Slurm(Policy):
         memory = self._updated(memory, observation, site)
         queued = observation.present & (observation.gpus == 0)
         if memory.held_until is not None:
-            queued &= memory.held_until <= now + _slack(now)
+            queued &= memory.held_until <= now + slack(now)
         pending = self._pending(observation, site)
         waiting = _listed_once(pending.entries, queued)
-        # Quotas may ask again at the same time, and rounds may put a decision off.
-        is_due = (now - _last_tick(now, self.bf_interval) <= _slack(now)) | (
-            now >= memory.next_backfill
-        )
-        is_due = self.backfill & (is_due | (now == memory.last_backfill))
+        is_due = self.backfill & memory.timer.is_due(now, self.bf_interval)
+        Carry = tuple[Plan, Array, Array, Array]
 
-        def schedule() -> tuple[Controller, Array, Array]:
+        def schedule() -> tuple[Controller, Array, Array, Array]:
             informed, order = self._order(memory, observation, site, pending.entries, queued)
             ordered = pending.replace(order=order)
 
-            def one_pass(number: Array, carry: tuple[Plan, Array]) -> tuple[Plan, Array]:
-                return ordered.served(*carry, self._limits(), number > 0)
+            def one_pass(number: Array, carry: Carry) -> Carry:
+                plan, left = ordered.served(*carry[:2], self._limits(), number > 0)
+                has_hope = jnp.any(left & pending.may_fit(plan.free))
+                return plan, left, has_hope, has_hope | carry[3]
 
             plan = Plan.of(pending.ground, observation.gpu_job, self.reservations)
-            after, left = lax.fori_loop(0, 1 + is_due, one_pass, (plan, waiting))
-            return informed, after.gpu_job, jnp.any(left & pending.may_fit(after.free))
+            plan, _, *hopes = lax.fori_loop(0, 1 + is_due, one_pass, (plan, waiting, no, no))
+            return informed, plan.gpu_job, hopes[0], hopes[1]
 
-        idle = (memory, observation.gpu_job, jnp.bool(False))
-        memory, gpu_job, has_hope = when(
-            jnp.any(waiting & pending.may_fit(observation.free_gpus)), schedule, idle
-        )
+        no, may_start = jnp.bool(False), jnp.any(waiting & pending.may_fit(observation.free_gpus))
+        idle = (memory, observation.gpu_job, no, no)
+        memory, gpu_job, has_hope, had_hope = when(may_start, schedule, idle)
+        # Slurm's timers are skipped while they can change nothing.
         is_settled = is_due & jnp.all(gpu_job == observation.gpu_job)
-        memory, wake_at = self._timed(memory, now, has_hope, is_due, is_settled)
+        is_needed = has_hope & self.backfill & ~is_settled
+        timer = memory.timer.after(now, self.bf_interval, is_due & had_hope, is_needed)
+        reorders = has_hope & (self.weight_age + self.weight_fairshare > 0)
+        wake_at = jnp.minimum(
+            timer.next, jnp.where(reorders, next_tick(now, self.calc_period), jnp.inf)
+        )
+        memory = memory.replace(timer=timer)
         if memory.held_until is not None:
             is_stopped = (observation.gpus > 0) & ~occurring(gpu_job.ravel(), len(queued))
             held_until = jnp.where(is_stopped, now + _REQUEUE_DELAY, memory.held_until)
-            is_held = observation.present & (held_until > now + _slack(now))
+            is_held = observation.present & (held_until > now + slack(now))
             wake_at = jnp.minimum(wake_at, least(jnp.where(is_held, held_until, jnp.inf)))
             memory = memory.replace(held_until=held_until)
-        return memory, Decision(gpu_job, wake_after=wake_at - now)
+        return memory, Decision(gpu_job, wake_after=jnp.maximum(wake_at - now, slack(now)))
 
     def _formula(self) -> Formula:
         return Formula(
@@ -150,7 +153,7 @@ class Slurm(Policy):
         accounts, usage = site.accounts, memory.fair_share
         if accounts is None or usage is None:
             return memory
-        recalculated = _last_tick(seen.now, self.calc_period)
+        recalculated = last_tick(seen.now, self.calc_period)
 
         def charged() -> FairShare:
             return usage.updated(accounts, seen, self._formula(), recalculated)
@@ -191,7 +194,7 @@ class Slurm(Policy):
         age = seen.age
         if memory.held_until is not None:
             age = jnp.minimum(age, seen.now - memory.held_until)
-        age = jnp.maximum(age - (seen.now - _last_tick(seen.now, self.calc_period)), 0)
+        age = jnp.maximum(age - (seen.now - last_tick(seen.now, self.calc_period)), 0)
         nodes = _node_counts(seen) / cluster.has_gpu.any(axis=1).sum()
         size = jnp.minimum((nodes + request.gpus / cluster.num_gpus) / 2, 1)
         qos = request.priority / jnp.maximum(memory.top_priority, 1e-9)
@@ -212,39 +215,6 @@ class Slurm(Policy):
         priority += self.weight_partition * gather(site.partitions.factor, entries.partition)
         tier = gather(site.partitions.tier, entries.partition)
         return memory, (tier, jnp.floor(priority), -arrival)
-
-    def _timed(
-        self,
-        memory: Controller,
-        now: Array,
-        has_hope: Array,
-        has_backfilled: Array,
-        is_settled: Array,
-    ) -> tuple[Controller, Float[Array, ""]]:
-        """Finds when to decide again. Slurm's timers are skipped while they can change nothing."""
-        reorders = (self.weight_age > 0) | (self.weight_fairshare > 0)
-        recalculates = has_hope & reorders & (self.calc_period > 0)
-        backfills = has_hope & self.backfill & ~is_settled & (self.bf_interval > 0)
-        recalculation, backfill = (
-            jnp.where(is_needed, _last_tick(now, period) + period, jnp.inf)
-            for is_needed, period in (
-                (recalculates, self.calc_period),
-                (backfills, self.bf_interval),
-            )
-        )
-        last = jnp.where(has_backfilled, now, memory.last_backfill)
-        wake_at = jnp.maximum(jnp.minimum(recalculation, backfill), now + _slack(now))
-        return memory.replace(last_backfill=last, next_backfill=backfill), wake_at
-
-
-def _slack(now: Array) -> Float[Array, ""]:
-    """Gives how far the clock may be from a time at which it was asked to stop."""
-    return 2 * INSTANT + now * 2.0**-22
-
-
-def _last_tick(now: Array, period: float) -> Float[Array, ""]:
-    """Gives when a timer last went off, if it did so at time 0. A period of 0 gives now."""
-    return jnp.where(period > 0, jnp.floor((now + _slack(now)) / period) * period, now)
 
 
 def _node_counts(seen: Observation) -> Int[Array, " slots"]:

@@ -8,6 +8,7 @@ import pytest
 pytestmark = pytest.mark.filterwarnings("ignore::sched_jax.OverloadWarning")
 FOLDERS = [
     "conf-comment",
+    "fairshare-account",
     "h100-nodes",
     "include-cluster-name",
     "job-node-count",
@@ -17,6 +18,7 @@ FOLDERS = [
     "no-partition-nodes",
     "partition-limit",
     "partition-nodes",
+    "priority-tier",
     "quota-fragments",
     "quota-overdrawn",
     "runaway-job",

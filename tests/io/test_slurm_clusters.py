@@ -228,10 +228,12 @@ def test_every_scheduling_key_that_is_left_out_is_named(read):
     others = "SchedulerParameters=bf_window=60,bf_interval=30,defer\nPriorityFlags=MAX_TRES\n"
     others += "AccountingStorageEnforce=all\nPriorityMaxAge=soon\nNodeName=d Weight=5\n"
     others += "PartitionName=low Nodes=a PriorityTier=0 OverSubscribe=EXCLUSIVE MaxNodes=2\n"
+    others += "PartitionName=two Nodes=a OverSubscribe=FORCE:2\nPreemptMode=REQUEUE,GANG\n"
+    others += "PreemptType=preempt/qos\nPriorityWeightTRES=GRES/gpu=9\nPriorityCalcPeriod=1\n"
     notes = read(modelled + others)[1]
     assert (
-        "file0: bf_interval, defer, PriorityFlags, AccountingStorageEnforce, PriorityMaxAge, "
-        "Weight, PriorityTier, OverSubscribe, MaxNodes."
+        "file0: defer, PriorityFlags=MAX_TRES, AccountingStorageEnforce, PriorityMaxAge, "
+        "MaxNodes, OverSubscribe, PreemptMode=GANG, PriorityWeightTRES."
     ) in notes
 
 

@@ -21,7 +21,7 @@ USERS |= {"gus": "mail", "hal": "news"}
 JOBS, SECONDS = 100, 480  # so many jobs come in about so many seconds
 COMMANDS = {
     "jobs.txt": "sacct -aXDP -S now-1days --format=JobID,User,Account,Partition,QOS,State,Submit,"
-    "Eligible,Start,Elapsed,Timelimit,ReqTRES,AllocTRES,NodeList,Flags,SubmitLine",
+    "Eligible,Start,Elapsed,Timelimit,ReqTRES,AllocTRES",
     "shares.txt": "sacctmgr -P show assoc format=Account,User,ParentName,Share",
     "qos.txt": "sacctmgr -P show qos format=Name,Priority,Preempt,PreemptMode",
 }
@@ -192,7 +192,6 @@ def record(site, seed, folder, scale):
     pretend = {real: name for name, real in USERS.items()}
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        text = re.sub(r"--uid=\w+ ", "", text)
         (folder / name).write_text(re.sub(r"\w+", lambda w: pretend.get(w[0], w[0]), text))
 
 

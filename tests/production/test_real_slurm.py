@@ -22,9 +22,14 @@ pytestmark = [
 ]
 SCHED_JAX = Path(sys.executable).with_name("sched-jax")
 GPUS_PER_NODE = 4
-SETTINGS = """SelectType=select/cons_tres SelectTypeParameters=CR_Core PriorityType=priority/multifactor
-PriorityMaxAge=0:10:00 SchedulerParameters=batch_sched_delay=0""".split()
-SETTINGS.append("PartitionName=gpu Nodes=ALL Default=YES")
+SETTINGS = [
+    "SelectType=select/cons_tres",
+    "SelectTypeParameters=CR_Core",
+    "PriorityType=priority/multifactor",
+    "PriorityMaxAge=0:10:00",
+    "SchedulerParameters=batch_sched_delay=0",
+    "PartitionName=gpu Nodes=ALL Default=YES",
+]
 ACCOUNTS = [
     "add account science fairshare=3",
     "add account physics parent=science fairshare=2",
@@ -113,7 +118,7 @@ def test_submitit_runs_a_sweep(slurm, tmp_path):
     launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.partition=gpu"]
     slurm.run(SCHED_JAX, "simulate", "-m", *SMALL, "load=0.5,0.6", *launcher, "out=s", cwd=tmp_path)
     assert sorted(sj.load_runs(tmp_path / "s")["load"].unique()) == [0.5, 0.6]
-    assert sum(job["Name"] != "wrap" for job in slurm.completed()) >= 2
+    slurm.wait_for(lambda: sum(job["Name"] != "wrap" for job in slurm.completed()) >= 2, 30)
 
 
 def test_hosts_auto_shares_a_run_under_srun(slurm, tmp_path):

@@ -167,6 +167,8 @@ def _associations(
         before = found.get((account, user))
         if before and before.shares and shares and row[1].get("partition", "").strip():
             shares += before.shares  # a user may have an association in each partition
+        elif before and "user" not in columns:
+            raise InputError(f"{row[0]}: {account!r} is listed again; add the column User")
         found[account, user] = Association(parent, shares)
     if "parentname" not in columns and not is_tree:
         notes.append(
