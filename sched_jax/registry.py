@@ -32,6 +32,7 @@ from .policies.drf import Drf
 from .policies.easy import Easy
 from .policies.elasticflow import ElasticFlow
 from .policies.forecaster import Forecaster
+from .policies.gandiva import Gandiva
 from .policies.gavel import Gavel
 from .policies.gittins import Gittins
 from .policies.goodput import Pollux, Sia
@@ -90,6 +91,7 @@ POLICIES = {
     "easy": PolicyEntry(Easy()),
     "tetris": PolicyEntry(Tetris(placer="pack")),
     "gavel": PolicyEntry(Gavel()),
+    "gandiva": PolicyEntry(Gandiva(), homes=("shared",)),
     "drf": PolicyEntry(Drf(placer="spread")),
     "optimus": PolicyEntry(Optimus()),
     "themis": PolicyEntry(Themis()),

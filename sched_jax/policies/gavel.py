@@ -8,13 +8,14 @@ from jaxtyping import Float
 
 from ..backend.lanes import select
 from ..backend.pytree import PyTreeNode
-from ..backend.rows import get_row, greatest, least, stable_mean
+from ..backend.rows import gather, get_row, greatest, least, stable_mean
 from ..placement.holdings import held_type
 from ..sim.interface import Observation, Services
-from .base import Heuristic, by_arrival, knob, static_knob
+from .base import by_arrival, knob, static_knob
 from .grant import Grant
 from .knapsack import Offer, choose, on_own_types, pools
 from .queue import Queue
+from .space_sharing import SpaceSharing
 
 _FAIRNESS = 8.0  # alpha-fairness tends to max-min as this grows
 _HALVINGS = 16
@@ -30,13 +31,18 @@ class Received(PyTreeNode):
     share: Float[Array, " slots"]  # of GPU time that the plan gives each job, in any unit
     progress: Float[Array, " slots"]
     isolated_time: Float[Array, " slots"]  # that its progress would have taken on an equal share
+    # With space sharing: what each job of a pair receives now, in the unit of `average`, or 0.
+    in_pair: Float[Array, " slots"] | None = None
 
 
-class Gavel(Heuristic):
+class Gavel(SpaceSharing):
     """Lets rigid jobs take turns on the GPU types, to maximise the lowest normalised throughput.
 
     In place of Gavel's linear program, each round weights jobs by how little they have received
     and solves that assignment. The time shares converge on the program's.
+
+    With `space_sharing`, the jobs that a round leaves out join those with which they are estimated
+    to run best, and each job of a pair is charged for what it receives.
     """
 
     interval: float = knob(360.0, 180.0, 360.0, 1080.0, 3600.0, low=0.01, follows="round")
@@ -47,21 +53,37 @@ class Gavel(Heuristic):
     # The least seconds between two plans. A job that arrives meanwhile waits, even for idle GPUs.
     replan: float = knob(0.0)
     counts_only: ClassVar[bool] = True
+    completes: ClassVar[bool] = True
 
     def services(self) -> Services:
         return super().services().replace(one_gpu_type=True)
 
-    def init(self, observation: Observation) -> Received:
+    def init_turns(self, observation: Observation) -> Received:
         zero = jnp.zeros_like(observation.age)
         queue, never = Queue.empty(observation.num_slots), jnp.float32(-jnp.inf)
-        return Received(queue, zero, zero, zero, never, zero, zero, zero)
+        in_pair = zero if self.shares_in(observation) else None
+        return Received(queue, zero, zero, zero, never, zero, zero, zero, in_pair)
+
+    def with_pairs_noted(
+        self, turns: Received, seen: Observation, kind: Array, pace: Float[Array, " slots"]
+    ) -> tuple[Received, Observation]:
+        assert seen.pairs is not None
+        in_pair = pace * _on_type(_throughput(seen, pools(seen)[0]), seen.gpus, kind)
+        # The needier job is the likelier to get the next turn, and then need not move for it.
+        need, first, second = self.need(turns, seen), seen.gpu_job, seen.pairs.gpu_partner
+        swaps = (second >= 0) & (gather(need, second) > gather(need, first))
+        first, second = select(swaps, (second, first), (first, second))
+        seen = seen.replace(gpu_job=first, pairs=seen.pairs.replace(gpu_partner=second))
+        return turns.replace(in_pair=in_pair), seen
+
+    def need(self, turns: Received, seen: Observation) -> Array:
+        return jnp.where(turns.share > 0, -turns.average / turns.share.clip(1e-3), -jnp.inf)
 
     def allot(self, memory: Received, observation: Observation) -> tuple[Received, Grant]:
         wanted, present = observation.request.gpus, observation.present
         capacity, prices = pools(observation)
         kinds, kind_held = jnp.arange(len(capacity)), held_type(observation)
-        mean_speed = (observation.gpu_speed * capacity).sum(axis=1) / observation.cluster.num_gpus
-        throughput = observation.gpu_speed * (wanted / mean_speed)[:, None]
+        throughput = _throughput(observation, capacity)
 
         # This is a plain mean while the job is young, and a moving mean later.
         is_unplanned = observation.is_new | (memory.share == 0)
@@ -69,6 +91,8 @@ class Gavel(Heuristic):
         horizon = jnp.clip(observation.age - joined, 1e-3, self.memory_rounds * self.interval)
         recent = jnp.clip((observation.age - memory.age) / horizon, 0, 1)
         held = _on_type(throughput, observation.gpus, kind_held)
+        if memory.in_pair is not None:
+            held = jnp.where(memory.in_pair > 0, memory.in_pair, held)
         average = memory.average + recent * (held - memory.average)
         average = jnp.where(observation.is_new, 0, average)
         memory = self._planned(memory, observation)
@@ -117,6 +141,13 @@ class Gavel(Heuristic):
             planned_at=jnp.where(is_due, observation.now, memory.planned_at),
             share=jnp.where(is_due, share, jnp.where(observation.is_new, 0, memory.share)),
         )
+
+
+def _throughput(observation: Observation, capacity: Array) -> Float[Array, "slots types"]:
+    """Gives each job's GPUs, times their speed on each type over the cluster's mean."""
+    mean_speed = (observation.gpu_speed * capacity).sum(axis=1) / observation.cluster.num_gpus
+    throughput: Array = observation.gpu_speed * (observation.request.gpus / mean_speed)[:, None]
+    return throughput
 
 
 def _on_type(

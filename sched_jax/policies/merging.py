@@ -19,8 +19,11 @@ from ..sim.interface import Decision, Observation, Policy, Services
 from ..sim.state import World
 from .base import Heuristic
 from .grant import Grant
+from .space_sharing import SpaceSharing
 
 _FEWEST, _MOST = 3, 8  # kinds of policy in a program, however many cores could compile others
+# These only place a grant, since a policy is never merged where it could pair jobs.
+_PLAIN = (Heuristic.decide, SpaceSharing.decide)
 
 
 class _OpenServices(Services):
@@ -146,6 +149,6 @@ def _needs(policy: Policy, world: World) -> Hashable:
 
 
 def _placing(policy: Policy) -> Hashable:
-    if not isinstance(policy, Heuristic) or type(policy).decide is not Heuristic.decide:
+    if not isinstance(policy, Heuristic) or type(policy).decide not in _PLAIN:
         return None
     return _kind(policy.placer), policy.migrations

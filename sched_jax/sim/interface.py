@@ -140,6 +140,9 @@ class Observation(PyTreeNode):
             allowed &= ~(
                 gather(request.nodes.exclusive, one) | gather(request.nodes.exclusive, other)
             )
+        if request.resources is not None:
+            is_small = request.resources.is_small
+            allowed &= ~(gather(is_small, one) | gather(is_small, other))
         return allowed & (one != other)
 
 
