@@ -11,6 +11,7 @@ from ..policies.quotas import Quotas
 from ..policies.slurm import Slurm
 from ..sim.interface import Policy
 from ..sim.state import World
+from ..workload.generate import Generator
 from ..workload.sources import Workload
 from .levels import room_when_empty
 from .presets import Scenario
@@ -41,9 +42,13 @@ def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:
     if isinstance(world.quotas, Quotas) and not world.quotas.borrow:
         quotas = np.asarray(world.quotas.gpus)
         tenant = np.full(len(fewest), quotas.argmin()) if request.tenant is None else request.tenant
-        for row in np.flatnonzero(fewest > quotas[tenant])[:1]:
+        source = workload.source
+        law = source.terms.nodes if isinstance(source, Generator) else None
+        # A job that is drawn with a count of nodes is rigid.
+        least = np.asarray(request.gpus) if law is not None and law.shares[1] else fewest
+        for row in np.flatnonzero(least > quotas[tenant])[:1]:
             return (
-                f"a job of tenant {workload.tenants[tenant[row]]} needs {fewest[row]} GPUs, but "
+                f"a job of tenant {workload.tenants[tenant[row]]} needs {least[row]} GPUs, but "
                 f"its quota is {quotas[tenant[row]]}; raise that, or set tenants.borrow=true"
             )
     if isinstance(placer := getattr(policy, "placer", None), Kueue):

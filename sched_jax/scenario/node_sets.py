@@ -227,11 +227,8 @@ def _tables(
     groups = pd.DataFrame({key: trace.text(key) for key in _KEYS}).groupby([*_KEYS], sort=False)
     kind, numbers, listed = groups.ngroup().to_numpy(), {finder.all.tobytes(): 0}, []
     for at, names in enumerate(groups.head(1).itertuples(index=False)):
-        choices = finder.choices(*names)
-        if len(choices) > MAX_CHOICES:
-            trace.reject(kind == at, f"has over {MAX_CHOICES} choices of partition and constraint")
         own = []
-        for partition, nodes in choices:
+        for partition, nodes in finder.choices(*names):
             is_all = nodes[finder.in_use].all()
             nodes = finder.all if is_all else nodes & finder.in_use
             own.append((partition, numbers.setdefault(nodes.tobytes(), len(numbers))))
@@ -241,6 +238,8 @@ def _tables(
                 "nodes; leave some out, as with read.ignore=[constraint]"
             )
         listed.append(list(dict.fromkeys(own)))
+        if len(listed[-1]) > MAX_CHOICES:
+            trace.reject(kind == at, f"has over {MAX_CHOICES} choices of partition and constraint")
     width = max(map(len, listed))
     pairs = np.array([own + own[-1:] * (width - len(own)) for own in listed], np.int32)
     table = np.array([np.frombuffer(nodes, bool) for nodes in numbers])

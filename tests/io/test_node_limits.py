@@ -185,7 +185,8 @@ def test_limits_that_hold_back_no_job_cost_nothing(built):
 
 
 def test_the_default_cluster_takes_a_trace_of_any_other(built):
-    job = {"partition": "x", "gpu_type": "h100", "constraint": "ib", "num_gpus": 8, "num_nodes": 1}
+    job = {"partition": "x", "gpu_type": "h100", "num_gpus": 8, "num_nodes": 1}
+    job["constraint"] = f"[{'|'.join(f'rack{n}' for n in range(40))}]"
     _, request, workload = built([job, {"num_nodes": "2-4"}], site=None)
     assert request.nodes is None and request.partition is None
     assert "cells of num_nodes cannot be read" in " ".join(workload.notes)

@@ -285,3 +285,13 @@ def test_a_job_fits_just_where_some_split_of_it_does_and_is_then_drawn_so():
         is_valid &= ((splits[:, None] == 0) | allowed[n]).all(axis=2).any(axis=1)
         assert taken.tolist() in (splits[is_valid].tolist() or [[0] * 4])
     assert 0.15 < drawn.any(axis=1).mean() < 0.85
+
+
+def test_clusters_of_other_sizes_stack_with_their_sets_of_nodes():
+    workload = {"jobs": 8, "partition_share": 1, "node_count_share": 0.5}
+    small, large = (
+        sj.make_sim(sj.make_scenario(cluster=cluster, workload=workload))
+        for cluster in ({"nodes": nodes, "gpu_type": ["t4", "v100"]} for nodes in (2, 16))
+    )
+    sets = np.asarray(sj.stack([small, large]).cluster.node_sets)
+    assert sets.sum(axis=2).tolist() == [[2, 1, 1], [16, 8, 8]] and sets[0, 2, 1]
