@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ...backend.lanes import is_serial
+from ...backend.lanes import is_serial, materialised
 from ...backend.pytree import PyTreeNode
 from ...backend.rows import get_row, set_row
 
@@ -63,7 +63,8 @@ class Members(PyTreeNode):
 
         def in_turn() -> Array:
             def add(index: Array, total: Array) -> Array:
-                return total + term(get_row(rows, index))
+                # Fused with the sum, the read of a row of 514 is miscompiled, and crashes.
+                return total + term(materialised(get_row(rows, index), index))
 
             total: Array = lax.fori_loop(0, self.count, add, jnp.zeros_like(rows[0]))
             return total
