@@ -30,7 +30,7 @@ def stack(items: Sequence[Tree]) -> Tree:
     if not trees:
         raise InputError("stack needs at least one item")
     if all(isinstance(tree, Sim) for tree in trees):
-        trees = _alike(trees)
+        trees = _with_equal_laws(_alike(trees))
     first = _form(trees[0])
     for number, tree in enumerate(trees):
         if _form(tree) != first:
@@ -86,6 +86,25 @@ def _alike(sims: list[Sim]) -> list[Sim]:
         sim.replace(world=sim.world.replace(cluster=cluster, **sizes))
         for sim, cluster in zip(sims, clusters, strict=True)
     ]
+
+
+def _with_equal_laws(sims: list[Any]) -> list[Any]:
+    """Pads the laws of generated jobs' nodes, with empty sets and with sizes that no job has."""
+    laws: list[Any] = [getattr(getattr(sim.source, "terms", None), "nodes", None) for sim in sims]
+    if any(law is None for law in laws) or all(_form(law) == _form(laws[0]) for law in laws):
+        return sims
+
+    shapes = jax.tree.map(lambda *tables: np.max([*map(np.shape, tables)], axis=0), *laws)
+
+    def padded(table: Any, shape: Any) -> Any:
+        return np.pad(table, [(0, more) for more in shape - table.shape])
+
+    def with_law(sim: Any) -> Any:
+        terms = sim.source.terms
+        terms = terms.replace(nodes=jax.tree.map(padded, terms.nodes, shapes))
+        return sim.replace(source=sim.source.replace(terms=terms))
+
+    return [*map(with_law, sims)]
 
 
 def _with_matrix(cluster: Cluster) -> Cluster:

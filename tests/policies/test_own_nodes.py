@@ -293,5 +293,11 @@ def test_clusters_of_other_sizes_stack_with_their_sets_of_nodes():
         sj.make_sim(sj.make_scenario(cluster=cluster, workload=workload))
         for cluster in ({"nodes": nodes, "gpu_type": ["t4", "v100"]} for nodes in (2, 16))
     )
-    sets = np.asarray(sj.stack([small, large]).cluster.node_sets)
+    stacked, key = sj.stack([small, large]), jax.random.key(0)
+    alone = jax.jit(lambda source: source.draw(key, 0).request)
+    padded = jax.tree.map(lambda array: array[0], stacked.source)
+    np.testing.assert_equal(
+        *(jax.device_get(jax.tree.leaves(alone(own))) for own in (padded, small.source))
+    )
+    sets = np.asarray(stacked.cluster.node_sets)
     assert sets.sum(axis=2).tolist() == [[2, 1, 1], [16, 8, 8]] and sets[0, 2, 1]
