@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from ..backend.lanes import Flag, select, while_any
+from ..backend.lanes import Flag, materialised, select, when, while_any
 from ..backend.rows import first_best, gather, get_row
 from ..backend.segments import occurring, segment_reduce
 from ..sim.interface import IDLE, Decision, Observation, Services
@@ -129,12 +129,13 @@ def partners(
 
     def join(carry: Carry, due: Flag) -> Carry:
         second, waiting = carry
-        guest = first_best(waiting, need, -seen.arrival_rank)
+        guest = materialised(first_best(waiting, need, -seen.arrival_rank), counts[0])
         is_open = (second == IDLE) & suits(guest) & _own_nodes(seen, guest)[:, None]
         is_open = on_all_gpus(is_open, gpu_job).ravel()
-        place = first_best(is_open, worth(kind, guest, gpu_job).ravel())
+        is_open, value = materialised((is_open, worth(kind, guest, gpu_job).ravel()), guest)
+        place = first_best(is_open, value)
         joins = is_open.any() & (gpu_job == get_row(gpu_job.ravel(), place))
-        is_done = (jnp.arange(slots) == guest) | (~is_open.any() & _alike(seen, guest))
+        is_done = when(~is_open.any(), lambda: _alike(seen, guest), jnp.arange(slots) == guest)
         return select(due, (jnp.where(joins, guest, second), waiting & ~is_done), carry)
 
     def goes_on(carry: Carry) -> Array:
