@@ -59,6 +59,8 @@ class _OnePlacer(Heuristic):
 
         def allot(policy: Heuristic, own: Any) -> Any:
             own, grant = policy.admitted(own, observation)
+            if isinstance(grant, Grant):  # its queue has served, and not every policy gives one
+                grant = grant.replace(queue=None)
             if is_typed and isinstance(grant, Grant) and grant.gpu_type is None:
                 grant = grant.replace(gpu_type=jnp.full_like(grant.gpus, -1))
             return own, grant
