@@ -120,6 +120,7 @@ def test_help(command, name):
     assert status == 0 and out.startswith(f"sched-jax {name}:")
 
 
+@pytest.mark.slow
 def test_train_writes_a_checkpoint_that_simulate_and_train_go_on_from(command, tmp_path):
     (tmp_path / "start.json").write_text(
         '{"format_version": 1, "knobs": {"fifo": {"placer": "spread"}}}'

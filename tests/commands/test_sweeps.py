@@ -52,6 +52,7 @@ def test_a_slurm_log_and_a_topology_become_a_comparison(command, tmp_path):
         assert (tmp_path / f"r/{name}.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_and_gives_one_report(command, small, tmp_path, monkeypatch):
     ran, run = [], Comparison.run
 
@@ -100,6 +101,7 @@ def test_a_sweep_does_not_take_an_edited_scheduler_for_the_old(command, small, t
     assert sj.load_runs(tmp_path / "s")["mean_jct"][0] != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugin",
     [
