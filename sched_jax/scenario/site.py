@@ -31,7 +31,7 @@ def with_site(cluster: Cluster, scenario: Scenario, workload: Workload) -> Clust
     partitions = None
     if layout is not None and request.partition is not None:
         partitions = _partitions(layout, rules)
-    qos = [rules.qos.get(name, _UNLISTED) for name in workload.names.qos]
+    qos = [rules.qos.get(name.lower(), _UNLISTED) for name in workload.names.qos]
     top = max((own.priority for own in rules.qos.values()), default=0)
     factors = np.array([own.priority / (top or 1) for own in qos], np.float32)
     has_qos = bool(qos and rules.qos and not scenario.read.get("qos"))
@@ -72,7 +72,7 @@ def _missing(scenario: Scenario, layout: Layout, workload: Workload) -> Iterable
             + ", and all have one priority" * bool(ranks_qos)
             + ". Add the output of sacctmgr -P show qos to cluster.file."
         )
-    if unknown := [name for name in names.qos if name and rules.qos and name not in rules.qos]:
+    if unknown := [name for name in names.qos if name and rules.qos and name.lower() not in rules.qos]:
         yield f"QOS that cluster.file does not list have priority 0: {', '.join(unknown[:10])}."
     if rules.wants_blocks and not rules.blocks:
         yield "Jobs are not kept inside blocks. Add topology.conf to cluster.file."
@@ -105,15 +105,11 @@ def _preemption(
         has_node = np.asarray(partitions.has_node, np.float32)
         may_stop = (rank[:, None] > rank) & np.array(yields) & (has_node @ has_node.T > 0)
         may_stop[-1] = False
-    elif rules.preempt_by == "qos" and (names := workload.names.qos):
-        qos = {name: rules.qos.get(name, _UNLISTED) for name in names}
-        rank = np.asarray(_ranks([own.priority for own in qos.values()]))
-        may_stop = np.array(
-            [
-                [name in own.preempts and qos[name].is_preemptable for name in qos]
-                for own in qos.values()
-            ]
-        )
+    elif rules.preempt_by == "qos" and (names := [name.lower() for name in workload.names.qos]):
+        qos = [rules.qos.get(name, _UNLISTED) for name in names]
+        rank = np.asarray(_ranks([own.priority for own in qos]))
+        may_stop = np.array([[name in own.preempts for name in names] for own in qos])
+        may_stop &= np.array([own.is_preemptable for own in qos])
         may_stop &= ~may_stop.T  # Slurm refuses two QOS that would preempt each other
     else:
         return None
@@ -150,6 +146,7 @@ def _accounts(
         ids, given = ids or {(ROOT, f"#{n}"): (0, n) for n in users}, {}
     else:
         accounts = names.accounts or workload.tenants or ("",)
+        accounts = tuple(name.lower() if (name.lower(), "") in given else name for name in accounts)
         pairs = np.unique(np.stack([account_of(request), request.user], axis=1), axis=0).tolist()
         ids = {(accounts[a] or ROOT, names.users[u]): (a, u) for a, u in pairs}
     if len(ids) < 2:

@@ -39,6 +39,7 @@ LAYOUTS = {
     "sshare -P": SSHARE,
     "sacctmgr -p": PARENTS,
     "a spreadsheet": "Shares in May\r\n\r\n" + PARENTS.replace("|", ";").replace("\n", "\r\n"),
+    "edited by hand": PARENTS.replace("||science", "||Science") + "Total||||11|\n",
     "a prompt": "$ sshare -aP --delimiter=,\n" + SSHARE.replace("|", ","),
     "sshare": """\
 Account          User  RawShares

@@ -29,6 +29,8 @@ FILES = {
     "nodes.json": listed(NODES),
     "topology.conf": TREE,
     "slurm.conf": "NodeName=n[1-8] Gres=gpu:v100:8\n",
+    "shares.txt": "Account|User|RawShares\nroot||\n vision||2\n",
+    "qos.txt": "Name|Priority|Preempt\nnormal|1|\n",
     "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",
     "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
     "mine.csv": "\n".join(["gpus,nodes,local_batch,step_time", *STEPS]),

@@ -19,8 +19,9 @@ _SHARES = (
 _ALIASES = {"parname": "parentname", "acct": "account", "qosname": "name"}
 _LIMIT = re.compile("(grp|max|min).*|gracetime|preemptexempttime|usagethres|flags")
 _NO_LIMIT = re.compile(r"|[0:]+|-1")
-_DUMPED = re.compile(r"(?im)^[ \t]*(cluster|parent|account|user) - ")
+_DUMPED = re.compile(r"(?im)(?:^|\r)[ \t]*(cluster|parent|account|user) - ")
 _RULE = re.compile(r"\s*-+( +-+)*\s*")
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")  # a last row that a spreadsheet added
 _DELIMITERS = "|\t;,"
 _LINES_ABOVE_HEADER = 50
 
@@ -36,6 +37,8 @@ def read_accounts(path: Path, text: str) -> Description:
         rows, names = list(_dumped(path, text)), {}
     else:
         rows, names = list(_rows(path, text, *header)), {_key(c): c.strip() for c in header[2]}
+    if rows and _TOTAL.fullmatch(next(iter(rows[-1][1].values())).strip()):
+        rows.pop()
     if not rows:
         raise InputError(f"{path}: has a header, but no rows")
     if len(rows) > MAX_ASSOCIATIONS:
@@ -128,12 +131,12 @@ def _name(row: Row, key: str, may_be_empty: bool = False) -> str:
         raise InputError(f"{where}: {name!r} is cut short; with -P, Slurm cuts no cell")
     if not (name or may_be_empty):
         raise InputError(f"{where}: the {key} is empty")
-    return name
+    return name if key == "user" else name.lower()  # as Slurm keeps them
 
 
 def _count(row: Row, key: str) -> float:
     where, text = row[0], row[1].get(key, "").strip()
-    if not re.fullmatch(r"[0-9]{1,10}(\.0+)?", text):
+    if not re.fullmatch(r"[0-9]{1,10}(\.0+)?|[0-9](\.[0-9]{1,9})?[eE]\+0[0-9]", text):
         raise InputError(f"{where}: {key} must be a whole number, but is {text[:40]!r}")
     return float(text)
 
@@ -141,7 +144,9 @@ def _count(row: Row, key: str) -> float:
 def _associations(
     path: Path, rows: Sequence[Row], notes: list[str]
 ) -> dict[tuple[str, str], Association]:
-    columns = rows[0][1].keys()
+    columns = {*rows[0][1]}
+    if not any(cells.get("parentname", "").strip() for _, cells in rows):
+        columns.discard("parentname")
     if len(clusters := {cells.get("cluster", "").strip() for _, cells in rows} - {""}) > 1:
         raise InputError(
             f"{path}: has the accounts of {len(clusters)} clusters; give those of one, as with "
