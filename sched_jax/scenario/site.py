@@ -72,7 +72,9 @@ def _missing(scenario: Scenario, layout: Layout, workload: Workload) -> Iterable
             + ", and all have one priority" * bool(ranks_qos)
             + ". Add the output of sacctmgr -P show qos to cluster.file."
         )
-    if unknown := [name for name in names.qos if name and rules.qos and name.lower() not in rules.qos]:
+    if unknown := [
+        name for name in names.qos if name and rules.qos and name.lower() not in rules.qos
+    ]:
         yield f"QOS that cluster.file does not list have priority 0: {', '.join(unknown[:10])}."
     if rules.wants_blocks and not rules.blocks:
         yield "Jobs are not kept inside blocks. Add topology.conf to cluster.file."

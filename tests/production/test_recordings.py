@@ -18,7 +18,9 @@ MULTIFACTOR = {"weight_age": 1000, "weight_job_size": 1000, "max_age": 600}
 def replayed(scenario, **knobs):
     policy = {"slurm": sj.make_policy("slurm", scenario, **knobs)}
     jobs = sj.compare(scenario, policy, replicas=1).jobs.set_index("job_id")
-    return scenario.trace.jobs.set_index("job_id").assign(wait=jobs["start_time"] - jobs["submit_time"])
+    return scenario.trace.jobs.set_index("job_id").assign(
+        wait=jobs["start_time"] - jobs["submit_time"]
+    )
 
 
 def errors(jobs):
@@ -40,18 +42,28 @@ def test_it_stays_as_close_to_the_sites_as_the_manual_says():
         rows[folder.name, "replay"] = errors(jobs)
         rows[folder.name, "again"] = errors(jobs.assign(wait=again).dropna(subset="wait"))
     table = pd.DataFrame(rows).T.unstack()
-    print(table.round(2), table.abs().mean().round(3), sep="\n")
+    print(table.round(3), table.abs().mean().round(3), sep="\n")
     typical = table.abs().mean()
     assert typical["mean", "replay"] < 0.15 and abs(table["mean", "replay"].mean()) < 0.1
     assert typical["account", "replay"] < 0.5
     assert typical["starts", "replay"] > 0.3
 
 
-def test_the_mean_wait_is_that_of_a_slurm_without_accounts():
+def without_accounts(paths):
     tables = []
-    for path in sorted(RECORDINGS.glob("*.csv")):
-        scenario = sj.make_scenario(trace=path, physics="ideal", cluster={"nodes": 8})
-        tables.append(replayed(scenario, **EVERY_SECOND, **MULTIFACTOR if "multi" in path.name else {}))
+    for path in paths:
+        trace = pd.read_csv(path).rename(columns={"slurm_start": "start_time"})
+        scenario = sj.make_scenario(trace=trace, physics="ideal", cluster={"nodes": 8})
+        knobs = EVERY_SECOND | (MULTIFACTOR if "multifactor" in path.name else {})
+        tables.append(replayed(scenario, **knobs))
         print(path.stem, errors(tables[-1]))
-    print(together := errors(pd.concat(tables)))
-    assert len(tables) == 7 and abs(together["mean"]) < 0.1 and together["starts"] > 0.6
+    print("together", together := errors(pd.concat(tables)))
+    assert len(tables) >= 7 and abs(together["mean"]) < 0.1 and together["starts"] > 0.6
+
+
+def test_the_mean_wait_is_that_of_a_slurm_without_accounts():
+    without_accounts(sorted(RECORDINGS.glob("*.csv")))
+
+
+def test_it_still_is_with_the_shared_recording(shared):
+    without_accounts([*sorted(RECORDINGS.glob("*.csv")), shared / "data/slurm_backfill/jobs.csv"])
