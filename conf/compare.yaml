@@ -5,6 +5,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 policies: null
+placers: null
 knobs: {}
 job_replicas: null
 batching: auto
@@ -19,6 +20,7 @@ hydra:
       sched-jax compare: run several policies on the same replicas
 
       policies=[A,B,...]  the first is the baseline; by default a few that suit the scenario
+      placers=[P,Q,...]   runs each policy with each of these placers; by default only fifo_skip
       knobs.A.KNOB=       a setting of policy A, such as knobs.srtf.placer=pack
                           A policy may be your own, as FILE.py:NAME
       vary.KEY=[LOW,HIGH] draws a setting for each replica, such as vary.cluster.nic_gbps=[10,100]

@@ -29,12 +29,14 @@ _BY_SCENARIO = {
 
 def run(config: DictConfig) -> None:
     values = settings(config, keys_of("compare"))
-    run_and_save(values, policy_configs(values))
+    run_and_save(values, _with_placers(policy_configs(values), values["placers"]))
 
 
 def policy_configs(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Gives the config of each policy to compare, by its label."""
     listed, knobs = values["policies"], values["knobs"] or {}
+    if listed is None and values["placers"]:
+        listed = ["fifo_skip"]
     if listed is None:
         listed = (
             _DEFAULT
@@ -43,12 +45,29 @@ def policy_configs(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
         )
     given = [str(label) for label in as_tuple(listed)]
     labels = [name_in(label) if is_target(label) else label for label in given]
-    for label in labels:
-        if labels.count(label) > 1:
-            raise InputError(f"policies lists {label} twice")
+    _check_distinct("policies", labels)
     check_knobs("knobs", knobs, tuple(labels))
     configs = zip(labels, map(_policy_config, given), strict=True)
     return {label: merged(config, knobs.get(label, {})) for label, config in configs}
+
+
+def _with_placers(configs: dict[str, dict[str, Any]], listed: Any) -> dict[str, dict[str, Any]]:
+    """Gives each policy once with each placer, if any is listed."""
+    if not listed:
+        return configs
+    placers = [str(name) for name in as_tuple(listed)]
+    _check_distinct("placers", placers)
+    return {
+        placer if len(configs) == 1 else f"{label}+{placer}": config | {"placer": placer}
+        for label, config in configs.items()
+        for placer in placers
+    }
+
+
+def _check_distinct(key: str, names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{key} lists {name} twice")
 
 
 def _policy_config(label: str) -> dict[str, Any]:

@@ -71,7 +71,10 @@ def waits(jobs: pd.DataFrame) -> pd.DataFrame:
 def _real_waits(jobs: pd.DataFrame) -> Breakdown:
     table, show = waits(jobs), look_of("mean_wait")[1]
     is_small, real = table.index <= pd.Series(table.index).median(), table[REAL]
-    parts = {f"mean, up to {table.index[is_small].max()} GPUs": is_small, "mean, larger": ~is_small}
+    parts = {
+        f"mean, up to {table.index[is_small].max():g} GPUs": is_small,
+        "mean, larger": ~is_small,
+    }
     parts = parts if not is_small.all() else {}
     rows = []
     for name, own in table.items():

@@ -39,9 +39,10 @@ class Chart:
         """Draws those of its panels for which the table has rows."""
         parts = {name: rows for name in self.panels if len(rows := table[table["panel"] == name])}
         listed = max(
-            len(rows) + 2 * rows["x"].nunique() * (rows["series"].nunique() > 1)
+            (len(rows) + 2 * rows["x"].nunique() * (rows["series"].nunique() > 1))
+            * (self.panels[name].kind == "dots")
             for name, rows in parts.items()
-        ) * any(panel.kind == "dots" for panel in self.panels.values())
+        )
         columns = min(self.columns, len(parts))
         down = -(-len(parts) // columns)
         height = (

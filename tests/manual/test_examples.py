@@ -33,6 +33,10 @@ FILES = {
     "qos.txt": "Name|Priority|Preempt\nnormal|1|\n",
     "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",
     "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
+    "openb_pod_list_default.csv": "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,"
+    "pod_phase,creation_time,deletion_time,scheduled_time\n"
+    "a,6000,1024,1,460,,LS,Running,0,50,0\nb,4000,1024,1,1000,,LS,Running,90,99,90\n",
+    "openb_node_list_gpu_node.csv": "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\n",
     "mine.csv": "\n".join(["gpus,nodes,local_batch,step_time", *STEPS]),
     "mine.py": "def small_and_old(jobs):\n    return jobs.remaining - jobs.age\n",
     "sizer.py": SIZER,

@@ -141,6 +141,21 @@ def test_every_policy_and_placer_can_be_traced():
         assert (decision.share_at is not None) == policy.services().packs
 
 
+def test_the_scoring_placers_also_place_whole_gpus():
+    jobs = [{"num_gpus": 2, "remaining": 9, "nodes": [1, 1]}, {"num_gpus": 2, "remaining": 9}]
+    seen = sj.make_observation(jobs, sj.make_scenario(cluster={"nodes": 3}))
+
+    @jax.jit
+    def by_node(seen):
+        gpus = 2 * seen.present
+        return {name: (sj.place(seen, gpus, name) == 1).sum(axis=1) for name in SCORING_PLACERS}
+
+    found = {name: gpus.tolist() for name, gpus in by_node(seen).items()}
+    assert all(sorted(gpus) == [0, 0, 2] for gpus in found.values())
+    for name in ("best_fit", "dot_product", "gpu_clustering", "gpu_packing"):
+        assert found[name] == [0, 2, 0]
+
+
 def small(cluster=ONE_NODE, **columns):
     jobs = pd.DataFrame({"submit_time": 0, "duration": 100} | columns).rename_axis("job_id")
     return sj.make_scenario(trace=jobs.reset_index(), cluster=cluster, read={"cpu_only": True})
