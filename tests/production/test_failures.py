@@ -40,6 +40,7 @@ def faults(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_one_job_takes_what_the_formula_of_young_and_daly_gives():
     work, interval, save, restart, between = 20_000, 500, 40, 100, 2500
     failures = {"rate": 1000 * DAY / between / 2, "repair": 0}  # it has both nodes

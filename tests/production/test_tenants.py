@@ -64,6 +64,7 @@ def test_a_decision_that_ignores_the_quotas_is_cut_to_them():
 
 @pytest.mark.parametrize("borrow", [True, False])
 @pytest.mark.parametrize("quota", [4, 8])
+@pytest.mark.slow
 def test_a_policy_keeps_its_own_order_under_a_quota(quota, borrow):
     """With a quota of half the cluster, another tenant holds the other half."""
     jobs = [(0, quota, 10_000, "a"), (10, quota, 100, "a"), *[(0, 4, 20_000, "b")] * (quota == 4)]
@@ -78,6 +79,7 @@ def test_a_policy_keeps_its_own_order_under_a_quota(quota, borrow):
     assert own.max().to_numpy() == pytest.approx(10_100)
 
 
+@pytest.mark.slow
 def test_a_borrower_gives_back_no_more_than_is_claimed():
     jobs = [(0, 2, 100, "a")] * 3 + [(0, 2, 100, "c"), (10, 2, 20, "b")]
     results = run(jobs, ["fifo", "slurm"], COLUMNS[:4], tenants={"quotas": {"a": 2, "b": 4}})
