@@ -55,8 +55,6 @@ _POLICIES = {
 }
 _QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
 CASES = [(name, case) for case, names in _POLICIES.items() for name in names]
-IS_EXHAUSTIVE = True
-exhaustive = pytest.mark.slow
 
 
 def policy_of(name):

@@ -14,7 +14,7 @@ import pandas as pd
 
 from sched_jax.backend.compiler import guarded_jit
 from sched_jax.errors import InputError
-from sched_jax.learn.episodes import Episodes, Plan, stacked
+from sched_jax.learn.episodes import EpisodePlan, Episodes, stacked
 from sched_jax.learn.recipe import Recipe
 from sched_jax.methods.meta.belief import LINK_TERMS
 from sched_jax.methods.meta.controls import frozen, oracle_of, with_table
@@ -120,7 +120,7 @@ class FewSamples:
         for task, episodes in enumerate(self.episodes):
             policies = jax.tree.map(lambda a: np.repeat(a, self.repeats, 0), learner(task, seed))
             first = count * (task + UNSEEN_CLUSTERS * self.controls.seeds.index(seed) * self.share)
-            totals = episodes.run(Plan.of(policies, self.seed, first + np.arange(count)))
+            totals = episodes.run(EpisodePlan.of(policies, self.seed, first + np.arange(count)))
             if not totals.finished.all():
                 raise InputError(
                     f"a learner lets more than {_WINDOW} jobs queue in test task {task}"

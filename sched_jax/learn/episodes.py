@@ -39,7 +39,7 @@ class Totals(PyTreeNode):
     ended_share: Float[Array, "*batch"]
 
 
-class Plan(PyTreeNode):
+class EpisodePlan(PyTreeNode):
     """The policy, the seed and the load of each episode in a batch."""
 
     policy: Any  # with a leading axis on each knob and weight
@@ -49,10 +49,10 @@ class Plan(PyTreeNode):
     sim: Any = None  # each episode's own, if they differ
 
     @staticmethod
-    def of(policies: Any, seed: int, replicas: np.ndarray) -> "Plan":
+    def of(policies: Any, seed: int, replicas: np.ndarray) -> "EpisodePlan":
         """Plans one episode for each of some stacked policies, at the scenario's own load."""
         seeds, loads = np.full(len(replicas), seed, np.uint32), np.ones(len(replicas), np.float32)
-        return Plan(policies, seeds, replicas.astype(np.int32), loads)
+        return EpisodePlan(policies, seeds, replicas.astype(np.int32), loads)
 
 
 class Recorder:
@@ -63,7 +63,7 @@ class Recorder:
 
     rows_per_job: ClassVar[int]  # in a longer episode, neighbouring steps are merged
 
-    def row(self, sim: Sim, plan: Plan, before: Episode, after: Episode) -> Any:
+    def row(self, sim: Sim, plan: EpisodePlan, before: Episode, after: Episode) -> Any:
         raise NotImplementedError
 
     def merge(self, row: Any, later: Any) -> Any:
@@ -73,7 +73,7 @@ class Recorder:
         """Gives what is kept besides the rows, before the first step."""
         return ()
 
-    def keep(self, kept: Any, plan: Plan, after: Episode, step: Array, decided: Flag) -> Any:
+    def keep(self, kept: Any, plan: EpisodePlan, after: Episode, step: Array, decided: Flag) -> Any:
         return kept
 
     def result(self, ended: Episode, kept: Any, rows: Any, buffer: Buffer[Any, Any]) -> Any:
@@ -121,7 +121,7 @@ def totals(episode: Episode) -> Totals:
     )
 
 
-def rollout(recorder: Recorder | None, sim: Sim, plan: Plan, begun: Episode) -> Any:
+def rollout(recorder: Recorder | None, sim: Sim, plan: EpisodePlan, begun: Episode) -> Any:
     """Plays an episode to its end. Gives the recorder's result, or without one the `Totals`."""
     sim = plan.sim or sim
     if recorder is None:
@@ -150,7 +150,7 @@ def rollout(recorder: Recorder | None, sim: Sim, plan: Plan, begun: Episode) -> 
     return recorder.result(ended, kept, rows, buffer)
 
 
-def _begin(sim: Sim, plans: Plan, *, vectorised: bool, devices: int) -> Episode:
+def _begin(sim: Sim, plans: EpisodePlan, *, vectorised: bool, devices: int) -> Episode:
     def draw(plan: Any) -> Jobs:
         jobs = draw_jobs((plan.sim or sim).source, replica_key(plan.seed, plan.replica))
         return jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
@@ -166,7 +166,7 @@ def _begin(sim: Sim, plans: Plan, *, vectorised: bool, devices: int) -> Episode:
 
 def _play(
     sim: Sim,
-    plans: Plan,
+    plans: EpisodePlan,
     begun: Episode,
     *,
     recorder: Recorder | None,
@@ -177,7 +177,7 @@ def _play(
     return for_each_replica(play, vectorised, devices, plans, begun)
 
 
-def run_plans(sim: Sim, plans: Plan, recorder: Recorder | None = None) -> Any:
+def run_plans(sim: Sim, plans: EpisodePlan, recorder: Recorder | None = None) -> Any:
     """Runs a batch of episodes, in turn or side by side as `sim` says, as a pure function."""
     begun = _begin(sim, plans, vectorised=True, devices=1)
     return jax.vmap(sim.by_replica(functools.partial(rollout, recorder, sim)))(plans, begun)
@@ -201,7 +201,7 @@ class Episodes(HostLoop):
     chunk: int = 4  # episodes that a CPU core takes at a time
     variants: Sequence[Variant] = ()  # if any, replica r runs in number r modulo their count
 
-    def run(self, plans: Plan, recorder: Recorder | None = None) -> Any:
+    def run(self, plans: EpisodePlan, recorder: Recorder | None = None) -> Any:
         """Gives each episode's result of `rollout`."""
         plans, count = jax.tree.map(np.asarray, plans), len(plans.replica)
         # The jobs are drawn apart, so workloads of one shape share the longer program.
@@ -218,7 +218,7 @@ class Episodes(HostLoop):
         chunks = self.in_chunks({"episodes": run_chunk}, count, size)["episodes"]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *chunks)
 
-    def in_variants(self, plans: Plan) -> Plan:
+    def in_variants(self, plans: EpisodePlan) -> EpisodePlan:
         if not self.variants:
             return plans
         own = jax.tree.map(lambda array: array[plans.replica % len(self.variants)], self._stacked)

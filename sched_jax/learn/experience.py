@@ -16,7 +16,7 @@ from ..sim.interface import Decision, Observation, Policy, Services
 from .actor import Actor, Choices, log_probabilities, of_chosen
 from .buffer import Buffer
 from .costs import backlog, critic_features, step_costs
-from .episodes import Plan, Recorder, Totals, totals
+from .episodes import EpisodePlan, Recorder, Totals, totals
 
 _LEAST_CHANCE = 0.03  # that a choice is kept
 
@@ -133,7 +133,7 @@ class ExperienceRecorder(Recorder):
     size: int  # the rows of each sample, with its bin
     rows_per_job = 3
 
-    def row(self, sim: Sim, plan: Plan, before: Episode, after: Episode) -> Steps:
+    def row(self, sim: Sim, plan: EpisodePlan, before: Episode, after: Episode) -> Steps:
         features = critic_features(sim.world, before, plan.policy.horizon)
         left = backlog(sim.world, before.state)
         cleared = left - backlog(sim.world, before.state, after.state)

@@ -14,7 +14,7 @@ from ..sim.core import Sim
 from ..sim.interface import Policy
 from . import evolve
 from .advantages import Critics, advantages
-from .episodes import Plan, Totals, new_replicas, run_plans
+from .episodes import EpisodePlan, Totals, new_replicas, run_plans
 from .experience import Experience, ExperienceRecorder, Explorer, Sample
 from .goals import Goal, Goals, costly_bytes
 from .losses import cloning_loss, ppo_loss, soft_losses
@@ -82,21 +82,21 @@ class Trainer:
         rows = -(-self.recipe.choices * self.sim.source.num_jobs // updates) * updates
         return ExperienceRecorder(max(rows, 2 * updates))
 
-    def draw(self, key: PRNGKeyArray, groups: int, group: int) -> tuple[Plan, Goal]:
+    def draw(self, key: PRNGKeyArray, groups: int, group: int) -> tuple[EpisodePlan, Goal]:
         """Plans groups of episodes that have the same jobs and goal, as yet without a policy."""
         replica_key, goal_key, load_key = jax.random.split(key, 3)
         (low, high), (lot, place) = self.recipe.loads, jax.random.uniform(load_key, (2, groups))
-        plan = Plan(
+        plan = EpisodePlan(
             None,
             jnp.full(groups, self.seed, jnp.uint32),
             new_replicas(replica_key, groups),
             jnp.where(lot < _OWN_LOAD_SHARE, 1, low * (high / low) ** place),
         )
         drawn = (plan, self.goals.draw(goal_key, groups))
-        repeated: tuple[Plan, Goal] = jax.tree.map(lambda x: x.repeat(group, axis=0), drawn)
+        repeated: tuple[EpisodePlan, Goal] = jax.tree.map(lambda x: x.repeat(group, axis=0), drawn)
         return repeated
 
-    def _draw_batch(self, key: PRNGKeyArray) -> tuple[Plan, Goal]:
+    def _draw_batch(self, key: PRNGKeyArray) -> tuple[EpisodePlan, Goal]:
         groups = self.recipe.batch // self.recipe.group
         return self.draw(jax.random.fold_in(key, 0), groups, self.recipe.group)
 
@@ -104,7 +104,7 @@ class Trainer:
         sigma, pairs = self.recipe.spread, self.recipe.batch // 2
         return evolve.perturb(state.params, jax.random.fold_in(key, 1), sigma, pairs)
 
-    def plan(self, state: TrainState, key: PRNGKeyArray) -> Plan:
+    def plan(self, state: TrainState, key: PRNGKeyArray) -> EpisodePlan:
         count, (plan, goal) = self.recipe.batch, self._draw_batch(key)
         policies = self.goals.told(copies(self.policy.replace(params=state.params), count), goal)
         if self.recipe.method == "evolve":

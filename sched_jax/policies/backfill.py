@@ -68,7 +68,7 @@ class Ground(PyTreeNode):
         return jnp.floor((time + self.clock + 0.5) / step) * step - self.clock
 
 
-class Plan(PyTreeNode):
+class Reservations(PyTreeNode):
     """The allocation so far, and the whole nodes that are reserved for waiting jobs."""
 
     gpu_job: Int[Array, "nodes bays"]
@@ -79,10 +79,10 @@ class Plan(PyTreeNode):
     count: Int[Array, ""]
 
     @staticmethod
-    def of(ground: Ground, gpu_job: Array, size: int) -> "Plan":
+    def of(ground: Ground, gpu_job: Array, size: int) -> "Reservations":
         words = -(-size // _BITS)
         none, nowhere = jnp.zeros(words * _BITS), jnp.zeros((words, len(gpu_job)), jnp.uint32)
-        return Plan(gpu_job, ground.busy_until(gpu_job), none, none, nowhere, jnp.int32(0))
+        return Reservations(gpu_job, ground.busy_until(gpu_job), none, none, nowhere, jnp.int32(0))
 
     @property
     def free(self) -> Free:
@@ -102,7 +102,7 @@ class Plan(PyTreeNode):
             victims.any(), lambda: ground.busy_until(self._without(victims)), self.busy_until
         )
 
-    def with_start(self, ground: Ground, job: Candidate) -> "Plan":
+    def with_start(self, ground: Ground, job: Candidate) -> "Reservations":
         """Starts a job that can start, and preempts others if it must."""
         plan, usable = self, self.usable(job, 0, job.limit)
         if job.victims is not None:
@@ -120,7 +120,7 @@ class Plan(PyTreeNode):
 
     def with_reservation(
         self, ground: Ground, job: Candidate, busy_until: Times, horizon: Array | float
-    ) -> "Plan":
+    ) -> "Reservations":
         """Reserves nodes for a job that cannot start, if it could start by `horizon`."""
         time, nodes = self._earliest(ground, job, busy_until, horizon)
         reserves = time <= horizon
@@ -135,11 +135,13 @@ class Plan(PyTreeNode):
     def _without(self, jobs: Bool[Array, " slots"]) -> Int[Array, "nodes bays"]:
         return jnp.where(gather(jobs, self.gpu_job), IDLE, self.gpu_job)
 
-    def _with_room(self, ground: Ground, job: Candidate, usable: Nodes) -> tuple["Plan", Nodes]:
+    def _with_room(
+        self, ground: Ground, job: Candidate, usable: Nodes
+    ) -> tuple["Reservations", Nodes]:
         """Takes away victims until the job fits, and then spares those that were not in its way."""
         assert job.victims is not None
         slot = jnp.arange(len(job.victims))
-        Carry = tuple[Plan, Array, Array]
+        Carry = tuple[Reservations, Array, Array]
 
         def take_away(turn: Array, before: tuple[Carry, Nodes]) -> tuple[Carry, Nodes]:
             (_, among, last), nodes = before

@@ -10,10 +10,10 @@ from ..backend.rows import gather, greatest, least
 from ..backend.segments import occurring
 from ..cluster.site import Site
 from ..sim.interface import Decision, Observation, Policy, Services
-from .backfill import Ground, Plan
+from .backfill import Ground, Reservations
 from .base import knob, mapper_knob, static_knob
 from .fair_share import FairShare, Formula
-from .slurm_queue import Entries, Entry, Limits, Pending
+from .slurm_queue import Entries, Entry, Pending, SlurmLimits
 from .timers import Timer, last_tick, next_tick, slack
 
 _DAY = 86_400.0
@@ -89,7 +89,7 @@ class Slurm(Policy):
         pending = self._pending(observation, site)
         waiting = _listed_once(pending.entries, queued)
         is_due = self.backfill & memory.timer.is_due(now, self.bf_interval)
-        Carry = tuple[Plan, Array, Array, Array]
+        Carry = tuple[Reservations, Array, Array, Array]
 
         def schedule() -> tuple[Controller, Array, Array, Array]:
             informed, order = self._order(memory, observation, site, pending.entries, queued)
@@ -100,7 +100,7 @@ class Slurm(Policy):
                 has_hope = jnp.any(left & pending.may_fit(plan.free))
                 return plan, left, has_hope, has_hope | carry[3]
 
-            plan = Plan.of(pending.ground, observation.gpu_job, self.reservations)
+            plan = Reservations.of(pending.ground, observation.gpu_job, self.reservations)
             plan, _, *hopes = lax.fori_loop(0, 1 + is_due, one_pass, (plan, waiting, no, no))
             return informed, plan.gpu_job, hopes[0], hopes[1]
 
@@ -133,7 +133,7 @@ class Slurm(Policy):
             self.enforce_limits,
         )
 
-    def _limits(self) -> Limits:
+    def _limits(self) -> SlurmLimits:
         by_owner = {
             ("user",): self.bf_max_job_user,
             ("partition",): self.bf_max_job_part,
@@ -141,7 +141,7 @@ class Slurm(Policy):
             ("user", "account"): self.bf_max_job_assoc,
         }
         given: dict[tuple[str, ...], int] = {key: most for key, most in by_owner.items() if most}
-        return Limits(
+        return SlurmLimits(
             self.bf_window, self.bf_max_job_test, self.bf_max_job_start, self.reservations, given
         )
 

@@ -14,7 +14,7 @@ from ..backend.segments import occurring
 from ..cluster.site import Site
 from ..sim.interface import Observation
 from ..workload.jobs import NodeRequest
-from .backfill import Candidate, Ground, Nodes, Plan, Times
+from .backfill import Candidate, Ground, Nodes, Reservations, Times
 from .fair_share import account_of
 from .slurm_nodes import Free, Shape
 
@@ -74,7 +74,7 @@ class Entry(PyTreeNode):
         return is_rival & (self.limit >= other.limit) & (is_alike | is_larger)
 
 
-class Limits(NamedTuple):
+class SlurmLimits(NamedTuple):
     """How far backfill goes. The limits on each owner's jobs map columns of `Entry` to counts."""
 
     window: Float[Array, ""] | float
@@ -85,7 +85,7 @@ class Limits(NamedTuple):
 
 
 class _Pass(PyTreeNode):
-    plan: Plan
+    plan: Reservations
     waiting: Entries
     open: Entries  # not yet tried
     hopeful: Entries  # open, and not known to be unable to start now
@@ -117,8 +117,12 @@ class Pending(PyTreeNode):
         return fits | gather(jnp.any(preemption.may_stop & runs, axis=1), self.entries.kind)
 
     def served(
-        self, plan: Plan, waiting: Entries, limits: Limits, is_backfill: Bool[Array, ""]
-    ) -> tuple[Plan, Entries]:
+        self,
+        plan: Reservations,
+        waiting: Entries,
+        limits: SlurmLimits,
+        is_backfill: Bool[Array, ""],
+    ) -> tuple[Reservations, Entries]:
         """Tries the entries in order, while any of them might start. Gives those that still wait.
 
         The main scheduler closes a partition's nodes to all behind a job that must wait. Backfill
@@ -200,7 +204,7 @@ class Pending(PyTreeNode):
         among &= gather(stronger, self.entries.kind)
         return when(among.any(), lambda: first_best(among, *self.order), first)
 
-    def _barred(self, now: _Pass, at: Array, limits: Limits) -> Entries:
+    def _barred(self, now: _Pass, at: Array, limits: SlurmLimits) -> Entries:
         """Marks the entries that backfill's limits keep from being tried, from this one on."""
         entries, entry = self.entries, get_row(self.entries, at)
         ahead = now.counted & is_ahead(self.order, get_row(self.order, at))
@@ -218,7 +222,7 @@ class Pending(PyTreeNode):
         job: Candidate,
         busy_until: Times,
         fits: Array,
-        limits: Limits,
+        limits: SlurmLimits,
         is_backfill: Array,
     ) -> _Pass:
         """Starts a job, or else reserves nodes for it or closes its partition."""

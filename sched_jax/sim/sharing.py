@@ -113,7 +113,7 @@ def others_sending(
 
 
 def added_sending_time(
-    queue: Float[Array, "*shape"], reach: Float[Array, "*shape"]
+    queue: Float[Array, "*#shape"], reach: Float[Array, "*#shape"]
 ) -> Float[Array, "*shape"]:
     """Gives the share by which `queue` other senders lengthen a job's transfer.
 

@@ -14,7 +14,7 @@ import pytest
 
 import sched_jax as sj
 from sched_jax.backend import hosts
-from sched_jax.learn.episodes import Episodes, Plan, stacked
+from sched_jax.learn.episodes import EpisodePlan, Episodes, stacked
 from sched_jax.learn.resume import read_resume
 from sched_jax.run.comparison import Comparison
 
@@ -66,7 +66,9 @@ def on_two_devices():
     run = Comparison(sj.make_scenario(**SCENARIO), ["srtf"], replicas=5)
     run.run(vectorised=True, first_window=8).jobs.to_parquet("jobs.parquet")
     policies = stacked(Weighted(np.ones(2)), 3)
-    np.save("jct", episodes(vectorised=True).run(Plan.of(policies, 1, np.arange(3))).mean_jct)
+    np.save(
+        "jct", episodes(vectorised=True).run(EpisodePlan.of(policies, 1, np.arange(3))).mean_jct
+    )
     from sched_jax.sim.runner import Runner
 
     jobs = Runner(run.world, run.workload.source, 0, vectorised=True).draw(np.arange(6))
@@ -120,7 +122,7 @@ def test_two_devices_share_a_batch(tmp_path):
     expected = Comparison(sj.make_scenario(**SCENARIO), ["srtf"], replicas=5).run().jobs
     ends = pd.read_parquet(tmp_path / "jobs.parquet")["end_time"]
     np.testing.assert_allclose(ends, expected["end_time"], rtol=1e-5)
-    played = episodes().run(Plan.of(stacked(Weighted(np.ones(2)), 3), 1, np.arange(3)))
+    played = episodes().run(EpisodePlan.of(stacked(Weighted(np.ones(2)), 3), 1, np.arange(3)))
     np.testing.assert_allclose(np.load(tmp_path / "jct.npy"), played.mean_jct, rtol=1e-5)
 
 

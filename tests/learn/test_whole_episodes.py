@@ -10,7 +10,7 @@ import sched_jax as sj
 from sched_jax.backend.compiler import guarded_jit
 from sched_jax.learn.advantages import Critics, advantages
 from sched_jax.learn.buffer import record_loop
-from sched_jax.learn.episodes import Episodes, Plan, Totals, Variant, stacked
+from sched_jax.learn.episodes import EpisodePlan, Episodes, Totals, Variant, stacked
 from sched_jax.learn.experience import Experience, Steps
 from sched_jax.learn.goals import Goal
 from sched_jax.learn.recipe import Recipe
@@ -55,7 +55,7 @@ def small_sim(duration):
 
 
 def plans_of(replicas):
-    return Plan.of(stacked(sj.make_policy("srtf"), len(replicas)), 7, np.array(replicas))
+    return EpisodePlan.of(stacked(sj.make_policy("srtf"), len(replicas)), 7, np.array(replicas))
 
 
 def test_an_episode_is_the_replica_of_that_number_with_the_metrics_of_reports():

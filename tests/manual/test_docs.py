@@ -23,3 +23,10 @@ def test_links_lead_somewhere(page):
 def test_each_policy_is_documented(name):
     page = (ROOT / "docs/policies.md").read_text()
     assert all(f"`{word}" in page for word in (name, *knobs_of(POLICIES[name].default)))
+
+
+def test_no_two_classes_share_a_name():
+    files = [*ROOT.glob("sched_jax/**/*.py"), *ROOT.glob("experiments/**/*.py")]
+    text = "\n".join(path.read_text(encoding="utf-8") for path in files)
+    names = re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE)
+    assert len(names) > 100 and not {name for name in names if names.count(name) > 1}

@@ -12,7 +12,7 @@ from ...backend.compiler import guarded_jit
 from ...backend.lanes import select
 from ...errors import InputError
 from ...learn.buffer import Buffer
-from ...learn.episodes import Episodes, Plan, Recorder, new_replicas, stacked
+from ...learn.episodes import EpisodePlan, Episodes, Recorder, new_replicas, stacked
 from ...learn.recipe import Recipe
 from ...scenario.presets import Scenario
 from ...sim.core import Episode, Sim
@@ -35,7 +35,7 @@ class SampleRecorder(Recorder):
 
     rows_per_job = 2
 
-    def row(self, sim: Sim, plan: Plan, before: Episode, after: Episode) -> Samples:
+    def row(self, sim: Sim, plan: EpisodePlan, before: Episode, after: Episode) -> Samples:
         sample: Samples = after.state.memory.sample
         return sample.replace(taken=sample.taken & (after.state.decisions > before.state.decisions))
 
@@ -88,7 +88,7 @@ def take_samples(
             )
         replicas = np.asarray(new_replicas(jax.random.fold_in(key, run), sets))
         replicas = (replicas // sets + 1) * sets + np.arange(sets)
-        seen, evidence = episodes.run(Plan.of(policies, seed, replicas), SampleRecorder())
+        seen, evidence = episodes.run(EpisodePlan.of(policies, seed, replicas), SampleRecorder())
         position = have[:, None] + np.cumsum(seen.taken, axis=1) - 1
         row, step = np.nonzero(seen.taken & (position < count))
         for old, new in zip(jax.tree.leaves(kept), jax.tree.leaves(seen), strict=True):
