@@ -71,7 +71,7 @@ def pods_on_nodes(data: Path, workload: str) -> Sim:
         "num_gpus": pods["num_gpu"] * pods["gpu_milli"] / MILLI,
         "cpus": pods["cpu_milli"] / MILLI,
         "memory_gb": pods["memory_mib"] / MIB_PER_GB,
-        "gpu_type": pods["gpu_spec"].fillna(""),
+        "gpu_type": pods["gpu_spec"].astype("string").fillna("").astype(str),
     }
     scenario = make_scenario(
         trace=pd.DataFrame(jobs | {"submit_time": 0, "duration": 3600, "num_nodes": 1}),

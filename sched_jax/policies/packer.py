@@ -42,12 +42,10 @@ class Packer(PyTreeNode):
         unshared = cluster.has_gpu & (seen.packing.occupancy.gpu_milli == 0)
         # A policy never has to divide by a count of no GPUs. What it then wishes is held back.
         has_gpu = jnp.where(unshared.any(), unshared, cluster.has_gpu)
-        # A share that a failure has stopped may be one that the policy has never seen.
-        is_back = resources.is_small & (seen.run_time > 0)
         return seen.replace(
             cluster=cluster.with_gpus(has_gpu),
             present=shown,
-            is_new=shown & (seen.is_new | is_back),
+            is_new=shown & seen.is_new,
             gpus=seen.gpus * shown,
             speed=seen.speed * shown,
             packing=None,

@@ -235,12 +235,12 @@ def test_load_counts_fractions_and_the_bound_refuses_them():
 
 
 @pytest.mark.slow
-def test_fgd_allocates_what_its_authors_found(shared):
+def test_best_fit_allocates_what_fgd_s_authors_found(shared):
     data = shared / "data"
     sim = fgd.pods_on_nodes(data, "default")
     typical = jax.device_get(sim.world.packer.typical)
     pods = pd.read_csv(data / "fgd_openb/typical_pods_default.csv")["pods"]
     np.testing.assert_allclose(typical.weight[typical.weight > 0], pods / pods.sum(), rtol=1e-6)
-    for kind, ours in zip(fgd.KINDS, fgd.curves(sim, "fgd", (0, 0), Compiler()), strict=True):
-        theirs = np.nanmean(fgd.published(data, kind, "default", "fgd"), axis=0)
+    for kind, ours in zip(fgd.KINDS, fgd.curves(sim, "best_fit", (0, 0), Compiler()), strict=True):
+        theirs = np.nanmean(fgd.published(data, kind, "default", "best_fit"), axis=0)
         np.testing.assert_allclose(ours, theirs, atol=fgd.MARGIN)
