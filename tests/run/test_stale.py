@@ -60,6 +60,7 @@ def ran(monkeypatch):
         runs.append(self)
         (label,) = self.policies
         tables = [rows.query("policy == 'fifo'") for rows in (stored.replicas, stored.jobs)]
+        tables[0] = tables[0].assign(**dict.fromkeys(self.config.get("metrics", ()), 0.0))
         for name, metric in self.metrics.functions.items():
             tables[0] = tables[0].assign(
                 **{name: tables[1].groupby("replica").apply(metric).values}
