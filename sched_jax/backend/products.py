@@ -20,7 +20,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _BLOCK = 64  # terms of a sum
-_TOGETHER = 8  # rows or columns
+_TOGETHER = 24  # rows or columns, of which a kernel takes 8 at a time, or 6 with AVX2
 _UNSHARED = 2**14  # multiplications, which are too few for a second thread
 
 
