@@ -9,6 +9,8 @@ policies: null
 objective: null
 replicas: 128
 train: {}
+scenarios: null
+vary: {}
 tensorboard: false
 callback: null
 hosts: {}
@@ -30,7 +32,10 @@ hydra:
                           The same command with the same out goes on after a kill
       train.method=       ppo, sac, actor_critic, clone or evolve
       train.KEY=          episodes batch group updates choices rate temperature horizon bootstrap
-                          foresight spread utility_share loads window validations teacher
+                          foresight spread utility_share loads window episode_jobs validations teacher
+      scenarios=[A,B]     trains one network in all; an entry may also have keys of its own, as in
+                          {trace:FILE,load:0.8} or {scenario:genai,train:{window:96}}
+      vary.KEY=[LOW,HIGH] draws a setting for each episode, such as vary.cluster.nic_gbps=[2,20]
       tensorboard=true    logs each validation; callback._target_=FILE.py:NAME gets it too
       policy.space=terms  trains the other space of dars by evolve, from the network that ships
 

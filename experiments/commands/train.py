@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from sched_jax import InputError, Policy, Scenario, make_policy
 from sched_jax.backend import hosts
 from sched_jax.backend.compiler import reusing_traces
-from sched_jax.errors import as_tuple, check_flag
+from sched_jax.errors import as_tuple, check_choice, check_flag
 from sched_jax.io.versioned import write_file
 from sched_jax.learn.checkpoints import CHECKPOINT_FILE
 from sched_jax.learn.goals import Objective
@@ -20,10 +20,12 @@ from sched_jax.report.table import change, grid, with_interval
 from sched_jax.run.comparison import Comparison, runnable_policies
 from sched_jax.run.training import train
 from sched_jax.run.tuning import OBJECTIVES, tune
+from sched_jax.scenario.conf_files import flattened
 from sched_jax.scenario.knobs import CHECKPOINT_VERSION, knobs_of
+from sched_jax.scenario.presets import SCENARIOS
 
 from .common import new_file, out_folder, show
-from .config import keys_of, policy_from, scenario_from, settings
+from .config import SCENARIO_KEYS, keys_of, merged, policy_from, scenario_from, settings
 from .targets import built
 
 _TRAINED = names_where(lambda record: record.trainer)
@@ -33,27 +35,49 @@ _TRAINED = names_where(lambda record: record.trainer)
 def run(config: DictConfig) -> None:
     values = settings(config, keys_of("train"))
     hosts.join(values["hosts"])
-    scenario = scenario_from(values)
+    mixture = _mixture(values)
+    scenario = mixture[0][0]
     is_own = "_target_" in (values["policy"] or {})
     has_policy = is_own or HydraConfig.get().runtime.choices["policy"] is not None
     if has_policy == (values["policies"] is not None) or (values["policy"] and not has_policy):
         raise InputError("give either policy=NAME, with its knobs, or policies=[A,B] or all")
     if is_own or (has_policy and values["policy"].get("name") in _TRAINED):
-        _train(values, scenario)
-    elif values["train"] or values["tensorboard"]:
+        _train(values, mixture)
+    elif any(values[key] for key in ("train", "tensorboard", "vary", "scenarios")):
         raise InputError(
-            f"the train keys apply only to {', '.join(_TRAINED)} and networks of your own"
+            f"vary, scenarios and the train keys apply only to {', '.join(_TRAINED)} and networks "
+            "of your own"
         )
     else:
         _tune(values | {"objective": values["objective"] or "jct"}, scenario)
 
 
-def _train(values: dict[str, Any], scenario: Scenario) -> None:
+def _mixture(values: dict[str, Any]) -> list[tuple[Scenario, Any]]:
+    """Lays each entry of `scenarios` over the command's own keys."""
+    if (entries := values["scenarios"]) is None:
+        return [(scenario_from(values), {})]
+    mixture = []
+    for entry in as_tuple(entries):
+        keys = dict(entry) if isinstance(entry, dict) else {"scenario": entry}
+        own, scenario = keys.pop("train", {}), values["scenario"]
+        if (name := keys.pop("scenario", None)) is not None:
+            check_choice("scenario", name, SCENARIOS)
+            scenario = scenario | {"name": name, "preset": name}
+        for key in keys:
+            check_choice("key of an entry of scenarios", key, ("scenario", "train", *SCENARIO_KEYS))
+        changes = merged({key: values[key] for key in SCENARIO_KEYS}, keys)
+        mixture.append((scenario_from(changes | {"scenario": scenario}), own))
+    if not mixture:
+        raise InputError("scenarios must list at least one")
+    return mixture
+
+
+def _train(values: dict[str, Any], mixture: list[tuple[Scenario, Any]]) -> None:
     knobs, keys, objective = dict(values["policy"]), values["train"], values["objective"]
     if values["trim"]:
         raise InputError("trim does not apply to training a network")
     if "_target_" in knobs:
-        policy: Any = partial(policy_from, "policy", knobs, scenario)
+        policy: Any = partial(policy_from, "policy", knobs, mixture[0][0])
         knobs = {}
         if objective is not None and isinstance(keys, dict):
             keys = {"utility_share": Objective.named(objective).index, **keys}
@@ -68,7 +92,9 @@ def _train(values: dict[str, Any], scenario: Scenario) -> None:
     options = {key: values[key] for key in ("replicas", "seed", "overwrite", "tensorboard")}
     if values["callback"] is not None:
         options["callback"] = built("callback", values["callback"], {})
-    train(policy, scenario, folder, knobs=knobs, recipe=keys, progress=True, **options)
+    vary = values["vary"]
+    options["vary"] = flattened(vary) if isinstance(vary, dict) else vary
+    train(policy, mixture, folder, knobs=knobs, recipe=keys, progress=True, **options)
     show(f"Wrote {folder / CHECKPOINT_FILE}")
 
 

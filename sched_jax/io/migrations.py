@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .tensors import Arrays
 
 # Each knob that came after the first release, with the value that policies acted on until then.
@@ -45,6 +47,8 @@ def migrate_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 def migrate_weights(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
     """Version 1 kept DARS's space of terms in a layout of its own, without naming the space."""
+    if header["format_version"] < 3 and header["knobs"].get("space") == "allocation":
+        arrays = _with_conditions(arrays, "params/")
     if header["format_version"] > 1:
         return header, arrays
     if header.get("policy") == "dars" and header["knobs"].setdefault("space", "terms") == "terms":
@@ -57,17 +61,28 @@ def migrate_weights(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, A
 
 def migrate_resume(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
     """Version 1 had other layouts for the space of terms, and for the placers with an ensemble."""
+    policies = header["config"].get("policies", {})
+    if header["format_version"] < 3 and policies.get("dars", {}).get("space") == "allocation":
+        arrays = _with_conditions(arrays, "0/params/", "1/")
     if header["format_version"] > 1:
         return header, arrays
     _migrate_training_config(header["config"], False)
     moves: dict[str, str | None] = {}
-    policies = header["config"].get("policies", {})
     for at in ("0/params/", "0/optimiser/mu/", "0/optimiser/nu/", "1/"):
         if policies.get("dars", {}).get("space") == "terms":
             moves |= {f"{at}layers/": f"{at}params/", f"{at}log_spread": None}
         elif policies.keys() & {"meta", "harmony"}:
             moves |= {f"{at}network/": at, f"{at}findings/": None}
     return header, _moved(arrays, moves)
+
+
+def _with_conditions(arrays: Arrays, *weights: str) -> Arrays:
+    """Before version 3, DARS's allocation space saw no conditions, as if they embedded to 0."""
+    return arrays | {
+        f"{at}params/conditions/{part}": np.zeros((18, width), np.float32)
+        for at in weights
+        for part, width in (("sizes", 32), ("nodes", 36))
+    }
 
 
 def _migrate_training_config(config: dict[str, Any], is_adapted: bool) -> None:

@@ -73,16 +73,7 @@ class Actor(Policy):
             A record whose field `chosen` has each choice's option, or 0 where none is allowed.
         """
         allowed = jnp.asarray(allowed, bool)
-        scores = self._scores(inputs, allowed)
-        if key is not None:
-            scores += jax.random.gumbel(key, scores.shape, jnp.float32)
-
-        def best(scores: Array, allowed: Array) -> Array:
-            scores = jnp.nan_to_num(scores, nan=_RULED_OUT)
-            top = greatest(jnp.where(allowed, scores, -jnp.inf))
-            return first_true(allowed & (scores >= top - _TIE * jnp.abs(top))) % len(allowed)
-
-        return Choices(inputs, allowed, _over_choices(best, allowed)(scores, allowed))
+        return Choices(inputs, allowed, pick(self._scores(inputs, allowed), allowed, key))
 
     def decide(
         self, memory: Any, observation: Observation, key: PRNGKeyArray
@@ -90,6 +81,8 @@ class Actor(Policy):
         return self.act(memory, observation, None)[:2]
 
     def _scores(self, inputs: Any, allowed: Array) -> Float[Array, "*choices options"]:
+        """Is the first half of `choose`: it gives the checked `logits` of each choice."""
+
         def score(inputs: Any) -> Array:
             scores = jnp.asarray(self.logits(inputs), jnp.float32)
             if scores.shape != allowed.shape[-1:]:
@@ -109,6 +102,23 @@ class Actor(Policy):
                 allowed.any(axis=1), lambda i, _: (i, score(get_row(inputs, i))), blank
             )
         return jnp.asarray(_over_choices(score, allowed)(inputs))
+
+
+def pick(
+    scores: Float[Array, "*choices options"],
+    allowed: Bool[Array, "*choices options"],
+    key: PRNGKeyArray | None,
+) -> Int[Array, "*choices"]:
+    """Is the second half of `Actor.choose`, for logits that are known already."""
+    if key is not None:
+        scores += jax.random.gumbel(key, scores.shape, jnp.float32)
+
+    def best(scores: Array, allowed: Array) -> Array:
+        scores = jnp.nan_to_num(scores, nan=_RULED_OUT)
+        top = greatest(jnp.where(allowed, scores, -jnp.inf))
+        return first_true(allowed & (scores >= top - _TIE * jnp.abs(top))) % len(allowed)
+
+    return jnp.asarray(_over_choices(best, allowed)(scores, allowed))
 
 
 def _over_choices(function: Any, allowed: Array) -> Any:

@@ -17,7 +17,7 @@ from ..sim.interface import Policy
 
 Own = TypeVar("Own", bound=Policy)
 
-WEIGHTS_VERSION = 2
+WEIGHTS_VERSION = 3
 CHECKPOINT_FILE = "checkpoint.safetensors"
 OWN_POLICY = "own"  # in place of a built-in policy's name
 

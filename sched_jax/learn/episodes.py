@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
@@ -16,14 +17,20 @@ from ..backend.host_loop import HostLoop
 from ..backend.lanes import Flag, while_any
 from ..backend.pytree import PyTreeNode
 from ..backend.split import Split
+from ..errors import InputError
 from ..sim.core import Episode, Sim, draw_jobs, replica_key
 from ..sim.metrics import jct_so_far
 from ..sim.programs import start_replica
 from ..sim.sizing import default_window
 from ..sim.state import World
+from ..sim.varying import Changes
+from ..workload.custom import Custom
 from ..workload.jobs import Jobs
+from ..workload.replay import Replay
 from ..workload.sources import Source
 from .buffer import Buffer, record_loop
+
+_TRACE_EPISODE_JOBS = 256
 
 
 class Totals(PyTreeNode):
@@ -47,6 +54,14 @@ class EpisodePlan(PyTreeNode):
     replica: Int[np.ndarray | Array, "*batch"]
     load_factor: Float[np.ndarray | Array, "*batch"]
     sim: Any = None  # each episode's own, if they differ
+    settings: dict[str, Any] = struct.field(default_factory=dict)  # for `Sim.with_settings`
+    changes: Changes | None = None  # what those do to the world, once the jobs are drawn
+
+    def own_sim(self, shared: Sim) -> Sim:
+        sim: Sim = self.sim or shared
+        if self.changes is None:
+            return sim
+        return sim.replace(world=self.changes.applied(sim.world, self.policy)[0])
 
     @staticmethod
     def of(policies: Any, seed: int, replicas: np.ndarray) -> "EpisodePlan":
@@ -79,6 +94,16 @@ class Recorder:
     def result(self, ended: Episode, kept: Any, rows: Any, buffer: Buffer[Any, Any]) -> Any:
         """Gives the rollout's result. Past the last step, the rows describe the end."""
         raise NotImplementedError
+
+
+def shortened(source: Source, jobs: int) -> Source:
+    """Gives episodes of so many jobs. With 0, only a long trace is cut into excerpts."""
+    if isinstance(source, Replay):
+        jobs = jobs or _TRACE_EPISODE_JOBS
+        return source.replace(excerpt=jobs) if jobs < source.num_jobs else source
+    if isinstance(source, Custom) and jobs not in (0, source.num_jobs):
+        raise InputError("train.episode_jobs cannot change the jobs of your workload.generator")
+    return source.replace(num_jobs=jobs or source.num_jobs)
 
 
 def training_sim(world: World, source: Source, window: int) -> Sim:
@@ -123,7 +148,7 @@ def totals(episode: Episode) -> Totals:
 
 def rollout(recorder: Recorder | None, sim: Sim, plan: EpisodePlan, begun: Episode) -> Any:
     """Plays an episode to its end. Gives the recorder's result, or without one the `Totals`."""
-    sim = plan.sim or sim
+    sim = plan.own_sim(sim)
     if recorder is None:
         return totals(
             while_any(lambda now: ~now.done, lambda now, _: sim.step(plan.policy, now), begun)
@@ -150,18 +175,23 @@ def rollout(recorder: Recorder | None, sim: Sim, plan: EpisodePlan, begun: Episo
     return recorder.result(ended, kept, rows, buffer)
 
 
-def _begin(sim: Sim, plans: EpisodePlan, *, vectorised: bool, devices: int) -> Episode:
-    def draw(plan: Any) -> Jobs:
-        jobs = draw_jobs((plan.sim or sim).source, replica_key(plan.seed, plan.replica))
-        return jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
+def _begin(
+    sim: Sim, plans: EpisodePlan, *, vectorised: bool, devices: int
+) -> tuple[Episode, Changes | None]:
+    def draw(plan: Any) -> tuple[Jobs, Changes | None]:
+        usual = plan.own_sim(sim)
+        own = usual.with_settings(plan.settings) if plan.settings else usual
+        jobs = draw_jobs(own.source, replica_key(plan.seed, plan.replica))
+        jobs = jobs.replace(submit=Split.of(jobs.submit.high / plan.load_factor))
+        return jobs, Changes.between(usual.world, own.world) if plan.settings else None
 
     def start(plan: Any, jobs: Jobs) -> Episode:
-        state = start_replica(plan.sim or sim, plan.policy, jobs, plan.seed, plan.replica)
+        state = start_replica(plan.own_sim(sim), plan.policy, jobs, plan.seed, plan.replica)
         return Episode(jobs, state)
 
-    jobs = side_by_side(draw, devices, plans)
-    begun: Episode = for_each_replica(start, vectorised, devices, plans, jobs)
-    return begun
+    jobs, changes = side_by_side(draw, devices, plans)
+    plans = plans.replace(changes=changes)
+    return for_each_replica(start, vectorised, devices, plans, jobs), changes
 
 
 def _play(
@@ -179,7 +209,8 @@ def _play(
 
 def run_plans(sim: Sim, plans: EpisodePlan, recorder: Recorder | None = None) -> Any:
     """Runs a batch of episodes, in turn or side by side as `sim` says, as a pure function."""
-    begun = _begin(sim, plans, vectorised=True, devices=1)
+    begun, changes = _begin(sim, plans, vectorised=True, devices=1)
+    plans = plans.replace(changes=changes)
     return jax.vmap(sim.by_replica(functools.partial(rollout, recorder, sim)))(plans, begun)
 
 
@@ -210,7 +241,8 @@ class Episodes(HostLoop):
         def run_chunk(rows: np.ndarray, _: object) -> Any:
             chunk = self.in_variants(jax.tree.map(lambda array: array[rows], plans))
             chunk = chunk.replace(replica=np.where(rows < 0, rows, chunk.replica))
-            begun = self.prepare(_begin, self.sim, chunk)(self.sim, chunk)
+            begun, changes = self.prepare(_begin, self.sim, chunk)(self.sim, chunk)
+            chunk = chunk.replace(changes=changes)
             play = self.prepare(_play, stepped, chunk, begun, recorder=recorder)
             return jax.device_get(play(stepped, chunk, begun))
 

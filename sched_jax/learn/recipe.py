@@ -11,6 +11,8 @@ from ..scenario.knobs import with_checked
 MAX_SAMPLES = 16_384
 PRIORS = ("learned", "pooled", "oracle")
 _TIMES = ("horizon", "bootstrap", "foresight")
+# The keys that each scenario of a mixture may have its own value of.
+SCENARIO_KEYS = (*_TIMES, "choices", "loads", "window", "episode_jobs", "teacher")
 # The defaults that depend on the method.
 METHODS: dict[str, dict[str, Any]] = {
     "ppo": {"rate": 0.003, "temperature": 0.0},
@@ -55,6 +57,7 @@ class Recipe:
     utility_share: float = knob(0.0, high=1)
     loads: tuple[float, float] = (1.0, 1.0)
     window: int = knob(0, low=1, high=4096)  # 0: as in `make_sim`
+    episode_jobs: int = knob(0, low=2, high=10**6)  # 0: the scenario's, or an excerpt of a trace
     validations: int = knob(10, low=1, high=1000)
     teacher: str = "waterfill"  # the policy to clone, and to compare with in validation
     # From here on, the keys are only for the learned placers.

@@ -24,7 +24,7 @@ from ..scenario.conf_files import flattened
 from ..scenario.provenance import differing_setting, versions
 from .checkpoints import CHECKPOINT_FILE, OWN_POLICY, read_weights
 
-RESUME_VERSION = 2
+RESUME_VERSION = 3
 RESUME_FILE = "resume.safetensors"
 Header = dict[str, Any]
 
@@ -131,4 +131,6 @@ def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
         "read": config.get("read"),
         **flattened(config),
         **{key: bool(config.get(key)) for key in ("shift", "failures", "tenants", "effects")},
+        "mixture": [(own["scenario"], own["train"]) for own in config.get("mixture", ())],
+        "vary": config.get("vary"),
     }

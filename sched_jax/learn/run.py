@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,12 +35,19 @@ Callback = Callable[[dict[str, float]], object]
 WriteFn = Callable[[Path, Params, Mapping[str, Any]], None]
 
 
+class Setting(NamedTuple):
+    """A scenario to train in, with the `train.` keys that hold for it alone."""
+
+    scenario: Scenario
+    keys: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class TrainArgs:
     """The arguments of `train`, as each method's training function gets them."""
 
     name: str
-    scenario: Scenario
+    settings: Sequence[Setting]
     checkpoint: Path | None  # to start from
     knobs: Mapping[str, Any]
     keys: Mapping[str, Any]  # those under `train.`
@@ -50,7 +57,12 @@ class TrainArgs:
     overwrite: bool
     log: Callable[[str], None]
     callback: Callback  # gets each new row of the curve
-    find_policy: Callable[[str], Policy]  # gives a built-in one by name, as tuned for the scenario
+    find_policy: Callable[[Scenario, str], Policy]  # gives a built-in one, as tuned there
+    vary: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def scenario(self) -> Scenario:
+        return self.settings[0].scenario
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,13 @@ class Run:
         """
         replicas = check_count("replicas", args.replicas, 1, _MAX_VALIDATION_REPLICAS)
         options = {"replicas": replicas, "seed": args.seed, "trim": 0.0, "job_replicas": None}
-        config = json.loads(json.dumps({**describe(args.scenario, policies, {}, **options), **own}))
+        config = {**describe(args.scenario, policies, {}, **options), **own}
+        if args.settings[1:] or args.settings[0].keys:
+            config["mixture"] = [
+                describe(scenario, {}, {}, train=keys) | {"trace": None}
+                for scenario, keys in args.settings
+            ]
+        config = json.loads(json.dumps(config))
         hosts.check_same(config | {"trace": None})
         knobs = [*args.knobs, *["params"] * (args.checkpoint is not None)]
         given = [f"train.{key}" for key in args.keys]
@@ -97,28 +115,29 @@ class Run:
         """The entries of a file's header that say how it was made."""
         return {"config": self.config, "versions": versions()}
 
-    def train(self, driver: Driver, params: Params, teacher: Policy, write: WriteFn) -> None:
+    def train(self, driver: Driver, params: Params, write: WriteFn) -> None:
         """Trains from `params`, and writes the best of them by validation as it goes."""
-        args, trainer, recipe = self.args, driver.trainer, driver.trainer.recipe
+        args, recipe, batch = self.args, driver.trainer.recipe, driver.batch
+        teacher = ", ".join(dict.fromkeys(own.trainer.recipe.teacher for own in driver.courses))
         going_on = f"Going on with the run in {args.folder}"
-        args.log(going_on if self.resumes else f"Running {recipe.teacher} to compare")
+        args.log(going_on if self.resumes else f"Running {teacher} to compare")
         validation_seed = training_and_validation(args.seed)[1]
-        validate = validator(trainer, driver.episodes, teacher, args.replicas, validation_seed)
+        validate = validator(driver, args.replicas, validation_seed)
         start_key, key = jax.random.split(jax.random.key(args.seed))
-        state, began = trainer.init(params, start_key), time.perf_counter()
-        best, saved, iterations = state.params, began, -(-recipe.episodes // recipe.batch)
+        state, began = driver.init(params, start_key), time.perf_counter()
+        best, saved, iterations = state.params, began, -(-recipe.episodes // batch)
         progress: dict[str, Any] = {"iterations": -1, "curve": [], "seconds": 0.0, "best_row": None}
 
         def publish() -> None:
             write(self.checkpoint, best, self.about | {"curve": progress["curve"]})
-            write_curve(progress["curve"], args.folder, f"{recipe.teacher}'s")
-            args.log(_line(progress["curve"][-1], iterations * recipe.batch, recipe.teacher))
+            write_curve(progress["curve"], args.folder, f"{teacher}'s")
+            args.log(_line(progress["curve"][-1], iterations * batch, teacher))
 
         if self.resumes:
-            state, best, progress = self._resumed(state, recipe.batch, validate)
+            state, best, progress = self._resumed(state, batch, validate)
             publish()
         curve: Curve = progress["curve"]
-        began -= progress["seconds"]
+        told, began = began, began - progress["seconds"]
         due = set(np.linspace(0, iterations, recipe.validations + 1).round().astype(int))
 
         for iteration in range(progress["iterations"] + 1, iterations + 1):
@@ -129,7 +148,7 @@ class Run:
             state = hosts.firsts(state)
             self._check_finite(state, iteration)
             if iteration in due:
-                row = {"episodes": iteration * recipe.batch, **validate(state.params)}
+                row = {"episodes": iteration * batch, **validate(state.params)}
                 self._check_finite(row["loss"], iteration)
                 if not curve or row["loss"] < progress["best_row"]["loss"]:
                     best, progress["best_row"] = state.params, row
@@ -142,6 +161,10 @@ class Run:
             if iteration in due:
                 publish()
                 args.callback(dict(curve[-1]))
+            elif saved > told + _SECONDS_BETWEEN_SAVES:
+                done_so_far = f"{iteration * batch:,} of {iterations * batch:,} episodes"
+                args.log(f"{done_so_far}, {saved - began:,.0f} s")
+            told = saved
         self._describe_best(progress["best_row"])
 
     def _resumed(
@@ -198,6 +221,7 @@ def _with_weights_of(stored: Arrays, fresh: Arrays) -> Arrays:
 
 def _line(row: Mapping[str, float], total: int, teacher: str) -> str:
     metrics = sorted(row.keys() & {"mean_jct", "utility", "cross_rack_bytes"})
+    metrics += [key for key in row if key.startswith("mean_jct/")]
     changes = [f"against {teacher}", *(f"{key} {row[key]:+.1%}" for key in metrics)]
     if row.get("finished", 1) < 1:
         changes.append(f"{1 - row['finished']:.0%} of the episodes unfinished")

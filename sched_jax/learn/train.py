@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,22 @@ from ..backend.devices import is_vectorised
 from ..backend.digests import value_digest
 from ..errors import InputError
 from ..io.tensors import MAX_BYTES
-from ..scenario.matching import build_for
+from ..scenario.matching import build_for, checked_vary, for_varying
 from ..scenario.presets import Scenario
 from ..sim.interface import Observation, Policy
+from ..sim.stacking import form_of
 from .actor import Actor
 from .checkpoints import write_network_file
-from .driver import Driver
-from .episodes import Episodes, training_sim
+from .driver import Course, Driver
+from .episodes import Episodes, Variant, shortened, training_sim
 from .goals import Goals
 from .optimiser import TrainState
 from .recipe import Recipe
 from .run import Run, TrainArgs, training_and_validation
 from .trainer import Trainer
+
+# Gives the recipe for a scenario and the `train.` keys.
+RecipeFn = Callable[[Scenario, Mapping[str, Any]], Recipe]
 
 MAX_RECORDED_GB = 4
 # A resume file holds the parameters, their best values and Adam's moments, also of two critics.
@@ -42,6 +46,7 @@ def trainer_for(
     teacher: Policy,
     seed: int,
     batching: str = "auto",
+    vary: object = None,
 ) -> Trainer:
     """Checks that a method can train a policy in a scenario, and makes the trainer."""
     name, leaves = type(policy).__name__, jax.tree.leaves(getattr(policy, "params", None))
@@ -56,17 +61,20 @@ def trainer_for(
             f"train.method={recipe.method} needs a subclass of sj.Actor, which {name} is not; "
             "train.method=evolve trains any policy"
         )
-    world, workload = build_for(scenario, {name: policy, "train.teacher": teacher})
-    sim = training_sim(world, workload.source, recipe.window)
+    world, workload = build_for(
+        for_varying(scenario, vary), {name: policy, "train.teacher": teacher}
+    )
+    ranges = checked_vary(vary, world, workload, {})
+    sim = training_sim(world, shortened(workload.source, recipe.episode_jobs), recipe.window)
     sim = sim.replace(takes_turns=not is_vectorised(batching))
     cloned = recipe.method == "clone"
-    trainer = Trainer(sim, policy, recipe, goals, seed, teacher if cloned else None)
-    if recipe.method != "evolve":
-        _check_size(trainer)
-    return trainer
+    return Trainer(sim, policy, recipe, goals, seed, teacher if cloned else None, ranges)
 
 
-def _check_size(trainer: Trainer) -> None:
+def check_size(trainer: Trainer) -> None:
+    if trainer.recipe.method == "evolve":
+        return
+
     def record() -> Any:
         key = jax.random.key(0)
         plan = jax.tree.map(lambda x: x[0], trainer.plan(TrainState.of(trainer.policy.params), key))
@@ -83,12 +91,34 @@ def _check_size(trainer: Trainer) -> None:
         )
 
 
+def _courses(args: TrainArgs, policy: Policy, recipe_for: RecipeFn, goals: Goals) -> list[Course]:
+    """Makes a course of the scenarios that have the same shapes, keys and teacher."""
+    seed, courses = training_and_validation(args.seed)[0], []
+    alike: dict[Any, list[tuple[Scenario, Trainer, Policy]]] = {}
+    for scenario, keys in args.settings:
+        recipe = recipe_for(scenario, {**args.keys, **keys})
+        teacher = args.find_policy(scenario, recipe.teacher)
+        trainer = trainer_for(policy, scenario, recipe, goals, teacher, seed, vary=args.vary)
+        kind = (form_of(trainer.sim), recipe, value_digest(teacher))
+        alike.setdefault(kind, []).append((scenario, trainer, teacher))
+    for number, members in enumerate(alike.values()):
+        scenario, trainer, teacher = members[0]
+        check_size(trainer)
+        variants = [Variant(member[1].sim, {}) for member in members] if members[1:] else []
+        name = scenario.name if scenario.trace is None else Path(scenario.trace.path).stem
+        if name in (course.name for course in courses):
+            name = f"{name}_{number}"
+        trainer = dataclasses.replace(trainer, number=number)
+        episodes = Episodes(trainer.sim, variants=variants)
+        courses.append(Course(trainer, episodes, teacher, name, len(members)))
+    return courses
+
+
 def train_policy(
     args: TrainArgs,
     policy: Policy,
-    recipe: Recipe,
+    recipe_for: RecipeFn,
     goals: Goals,
-    teacher: Policy,
     header: Mapping[str, Any],
     drawn: Any = None,
 ) -> None:
@@ -97,9 +127,11 @@ def train_policy(
     `header` goes into the checkpoint. It must have `knobs`, and `own_parts` if a user wrote any.
     Training starts from the parameters `drawn` for its seed, or else from the policy's own.
     """
-    seed = training_and_validation(args.seed)[0]
-    trainer = trainer_for(policy, args.scenario, recipe, goals, teacher, seed)
-    own: dict[str, Any] = {"train": recipe.settings() | dataclasses.asdict(goals)}
+    driver = Driver(_courses(args, policy, recipe_for, goals))
+    trainer, teacher = driver.trainer, driver.courses[0].teacher
+    own: dict[str, Any] = {"train": trainer.recipe.settings() | dataclasses.asdict(goals)}
+    if trainer.vary:
+        own["vary"] = trainer.vary
     if header.get("own_parts"):
         own["policy_code"] = _digest_of_decisions(trainer)
     if drawn is not None:
@@ -110,7 +142,7 @@ def train_policy(
 
     if run := Run.begin(args, {args.name: policy, "teacher": teacher}, own):
         params = trainer.policy.params if drawn is None else drawn
-        run.train(Driver(trainer, Episodes(trainer.sim)), params, teacher, write)
+        run.train(driver, params, write)
 
 
 def _digest_of_decisions(trainer: Trainer) -> str:

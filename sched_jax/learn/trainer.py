@@ -1,6 +1,7 @@
 """One iteration of training for any policy, as pure functions that can be jitted and vmapped."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -38,13 +39,19 @@ class Trainer:
     goals: Goals
     seed: int  # of the jobs
     teacher: Policy | None = None
+    vary: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    number: int = 0  # among the trainers of one network, each of which has a critic of its own
 
-    def init(self, params: Any, key: PRNGKeyArray) -> TrainState:
+    @property
+    def critic(self) -> str:
+        return f"critic{self.number or ''}"
+
+    def init(self, params: Any, key: PRNGKeyArray, others: Sequence["Trainer"] = ()) -> TrainState:
         """Gives the state before the first iteration. Its field `params` holds the parameters."""
         params = jax.tree.map(jnp.asarray, params)
         if self.recipe.method in ("evolve", "clone"):
             return TrainState.of(params)
-        extras: dict[str, Any] = {"critic": Critics.empty()}
+        extras: dict[str, Any] = {each.critic: Critics.empty() for each in (self, *others)}
         if self.recipe.method != "ppo":
             flat, unravel = ravel_pytree(params)
             noise = 0.01 * jax.random.normal(key, (2, len(flat)))
@@ -72,7 +79,8 @@ class Trainer:
     ) -> tuple[TrainState, Totals]:
         with jax.enable_x64(False):
             played = run_plans(self.sim, self.plan(state, key), self.recorder)
-            return self.update(state, played, key, done), totals_of(played)
+            state, lesson = self.lesson(state, played, key)
+            return self.update(state, [lesson], [1.0], key, done), totals_of(played)
 
     @property
     def recorder(self) -> ExperienceRecorder | None:
@@ -86,11 +94,16 @@ class Trainer:
         """Plans groups of episodes that have the same jobs and goal, as yet without a policy."""
         replica_key, goal_key, load_key = jax.random.split(key, 3)
         (low, high), (lot, place) = self.recipe.loads, jax.random.uniform(load_key, (2, groups))
+        settings = {
+            name: jax.random.uniform(jax.random.fold_in(load_key, at), (groups,), float, *ends)
+            for at, (name, ends) in enumerate(self.vary.items())
+        }
         plan = EpisodePlan(
             None,
             jnp.full(groups, self.seed, jnp.uint32),
             new_replicas(replica_key, groups),
             jnp.where(lot < _OWN_LOAD_SHARE, 1, low * (high / low) ** place),
+            settings=settings,
         )
         drawn = (plan, self.goals.draw(goal_key, groups))
         repeated: tuple[EpisodePlan, Goal] = jax.tree.map(lambda x: x.repeat(group, axis=0), drawn)
@@ -98,7 +111,7 @@ class Trainer:
 
     def _draw_batch(self, key: PRNGKeyArray) -> tuple[EpisodePlan, Goal]:
         groups = self.recipe.batch // self.recipe.group
-        return self.draw(jax.random.fold_in(key, 0), groups, self.recipe.group)
+        return self.draw(jax.random.fold_in(key, 2 * self.number), groups, self.recipe.group)
 
     def _perturbed(self, state: TrainState, key: PRNGKeyArray) -> tuple[Any, Any]:
         sigma, pairs = self.recipe.spread, self.recipe.batch // 2
@@ -114,25 +127,47 @@ class Trainer:
         shared = copies((self.recipe.horizon, self.teacher), count)
         return plan.replace(policy=Explorer(policies, jnp.arange(count), *shared))
 
-    def update(self, state: TrainState, played: Any, key: PRNGKeyArray, done: Any) -> TrainState:
+    def lesson(self, state: TrainState, played: Any, key: PRNGKeyArray) -> tuple[TrainState, Any]:
+        """Refits the critic. Gives the episodes' losses, or their choices with the advantages."""
         recipe, goal = self.recipe, self._draw_batch(key)[1]
-        rate = decayed(recipe.rate, done)
         if recipe.method == "evolve":
-            losses = ranked_last(_episode_losses(played, goal).reshape(-1, 2), played)
-            return evolve.update(state, self._perturbed(state, key)[0], losses, rate)
+            return state, ranked_last(_episode_losses(played, goal).reshape(-1, 2), played)
         gains = jnp.zeros_like(played.steps.time)
         if recipe.method != "clone":
-            gains, critic = advantages(state.extras["critic"], played, goal, recipe)
-            state = state.replace(extras=state.extras | {"critic": critic})
+            gains, critic = advantages(state.extras[self.critic], played, goal, recipe)
+            state = state.replace(extras=state.extras | {self.critic: critic})
         total = sum(sample.weight.sum() for sample in played.samples) / recipe.updates + 1e-6
-        data = [(s, jnp.take_along_axis(gains, s.step, axis=1)) for s in played.samples]
+        return state, [
+            (s.replace(weight=s.weight / total), jnp.take_along_axis(gains, s.step, axis=1))
+            for s in played.samples
+        ]
+
+    def update(
+        self,
+        state: TrainState,
+        lessons: Sequence[Any],
+        shares: Sequence[float],
+        key: PRNGKeyArray,
+        done: Any,
+    ) -> TrainState:
+        """Learns from the lessons of some trainers at once, each with its share of the loss."""
+        recipe, rate = self.recipe, decayed(self.recipe.rate, done)
+        weighted = list(zip(lessons, shares, strict=True))
+        if recipe.method == "evolve":
+            losses = jnp.asarray(sum(share * lesson for lesson, share in weighted))
+            return evolve.update(state, self._perturbed(state, key)[0], losses, rate)
+        data = [
+            (sample.replace(weight=share * sample.weight), gains)
+            for lesson, share in weighted
+            for sample, gains in lesson
+        ]
 
         def descend(number: Array, state: TrainState) -> TrainState:
             def share(array: Array) -> Any:
                 parts = array.reshape(-1, recipe.updates, *array.shape[2:])
                 return lax.dynamic_index_in_dim(parts, number % recipe.updates, 1, keepdims=False)
 
-            return self._descend(state, jax.tree.map(share, data), total, rate, done)
+            return self._descend(state, jax.tree.map(share, data), rate, done)
 
         learnt: TrainState = lax.fori_loop(0, _EPOCHS * recipe.updates, descend, state)
         return learnt
@@ -141,7 +176,6 @@ class Trainer:
         self,
         state: TrainState,
         data: list[tuple[Sample, Array]],
-        total: Any,
         rate: Array,
         done: Any,
     ) -> TrainState:
@@ -161,7 +195,7 @@ class Trainer:
                 jnp.where(s.weight > 0, s.weight * by_choice(params, critics, s, gains), 0).sum()
                 for s, gains in data
             ]
-            return jnp.asarray(sum(sums) / total)
+            return jnp.asarray(sum(sums))
 
         own, of_critics = jax.grad(loss, (0, 1))(state.params, twins and twins.params)
         if twins is not None:

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from ..errors import InputError
-from ..sim.interface import Policy
-from .episodes import Episodes, Totals, stacked
+from .driver import Course, Driver
+from .episodes import Totals, stacked
 from .goals import costly_bytes
-from .trainer import Trainer
 from .unfinished import check_faults, validation_losses
+
+Validate = Callable[[Any], dict[str, float]]
 
 
 def _costs(totals: Totals) -> Float[np.ndarray, "episodes 3"]:
@@ -21,20 +23,36 @@ def _costs(totals: Totals) -> Float[np.ndarray, "episodes 3"]:
     return np.stack([totals.mean_jct, -totals.utility - 1e-6, sent + 1], axis=1)
 
 
-def validator(
-    trainer: Trainer, episodes: Episodes, teacher: Policy, count: int, seed: int
-) -> Callable[[Any], dict[str, float]]:
-    """Makes a function that compares some parameters with the teacher, on the same episodes.
+def validator(driver: Driver, count: int, seed: int) -> Validate:
+    """Makes a function that compares some parameters with the teachers, on the same episodes.
 
-    It gives the difference in loss, and the change in each metric where that is the goal.
+    It gives the difference in loss, and the change in each metric where that is the goal. With
+    several courses these are means, and each course's change in mean JCT follows.
     """
+    each = {course.name: _course_validator(course, count, seed) for course in driver.courses}
+
+    def validate(params: Any) -> dict[str, float]:
+        rows = pd.DataFrame([own(params) for own in each.values()], list(each), dtype=float)
+        shares = pd.Series(driver.shares, rows.index)
+        row = dict(rows.mul(shares, axis=0).sum(min_count=1) / (shares @ rows.notna()))
+        row["loss"] = shares @ rows["loss"]  # which must show a NaN
+        if len(each) > 1 and "mean_jct" in rows:
+            row |= dict(rows["mean_jct"].dropna().add_prefix("mean_jct/"))
+        return {str(key): round(float(value), 5) for key, value in row.items()}
+
+    return validate
+
+
+def _course_validator(course: Course, count: int, seed: int) -> Validate:
+    trainer, episodes, teacher = course.trainer, course.episodes, course.teacher
     plans, goal = dataclasses.replace(trainer, seed=seed).draw(jax.random.key(seed), count, 1)
     plans, window = plans.replace(load_factor=np.ones(count, np.float32)), trainer.sim.window
     theirs = episodes.run(plans.replace(policy=stacked(teacher, count)))
     if theirs.finished.mean() < 0.5:
         raise InputError(
-            f"most episodes have more than train.window={window} jobs present at once, "
-            f"even under {trainer.recipe.teacher}; raise it, or lower the load"
+            f"most episodes{course.name and ' of '}{course.name} have more than "
+            f"train.window={window} jobs present at once, even under "
+            f"{trainer.recipe.teacher}; raise it, or lower the load"
         )
     for_utility, weighted = np.asarray(goal.for_utility) > 0, np.asarray(goal.bandwidth_weight) > 0
     where = {
@@ -56,6 +74,6 @@ def validator(
             if base := getattr(theirs, metric)[rows].sum():
                 row[metric] = getattr(ours, metric)[rows].sum() / base - 1
         row["finished"] = ours.finished[theirs.finished].mean()
-        return {key: round(float(value), 5) for key, value in row.items()}
+        return row
 
     return validate

@@ -1,6 +1,5 @@
 """Runs policies on the same replicas of a scenario."""
 
-import dataclasses
 import functools
 import math
 import time
@@ -26,7 +25,7 @@ from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
 from ..report.stats import BOUND
 from ..scenario.building import make_scenario
-from ..scenario.matching import build_for, why_unfit
+from ..scenario.matching import build_for, checked_vary, for_varying, why_unfit
 from ..scenario.presets import Scenario
 from ..scenario.provenance import describe, versions
 from ..scenario.simulator import build
@@ -35,11 +34,8 @@ from ..sim.interface import Policy
 from ..sim.metrics import optional_metrics
 from ..sim.runner import Runner
 from ..sim.timeline import Timeline, racks_of
-from ..sim.varying import BANDWIDTHS, KNOB, checked_ranges, draw_settings
+from ..sim.varying import BANDWIDTHS, KNOB, draw_settings
 from ..workload.catalog import shipped
-from ..workload.generate import Generator
-from ..workload.replay import Replay
-from ..workload.sources import Workload, check_span
 from .own_metrics import MetricFn, OwnMetrics
 from .results import FORMAT_VERSION, Results
 from .tables import JobNames, job_table, replica_table, timeline_tables
@@ -52,7 +48,6 @@ MAX_REPLICAS = 1_000_000
 MAX_JOB_ROWS = 100_000_000  # policies times replicas times jobs
 _BYTES_A_JOB_ROW = 130  # at the peak, while the table of jobs is put together
 _BYTES_A_REPLICA = 500
-_NETWORK = {*BANDWIDTHS, "physics.contention", "physics.interference"}
 _LONG_RUN = 500_000  # jobs under one policy, past which running outweighs compiling
 
 
@@ -127,10 +122,8 @@ class Comparison:
     ) -> None:
         self.sources = sources or {}
         self.vectorised = is_vectorised(batching)
-        self.scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
-        if self.scenario.unused_physics and isinstance(vary, Mapping) and vary.keys() & _NETWORK:
-            physics = self.scenario.unused_physics
-            self.scenario = dataclasses.replace(self.scenario, physics=physics, unused_physics=None)
+        scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+        self.scenario = for_varying(scenario, vary)
         self.policies = _resolve(policies, self.scenario)
         if replicas is None:
             replicas = DEFAULT_REPLICAS if self.scenario.trace is None else 1
@@ -141,9 +134,7 @@ class Comparison:
         self.bound = check_flag("bound", bound)
         if self.bound:
             check_provable(self.world, self.policies)
-        self.vary = checked_ranges(vary, self.world, self.workload.source, self.policies)
-        if "load" in self.vary:
-            _check_least_load(self.workload, self.vary["load"][0])
+        self.vary = checked_vary(vary, self.world, self.workload, self.policies)
         trace = self.scenario.trace
         self._names = JobNames(
             self.workload.models or tuple(shipped()["server_models"]),
@@ -288,14 +279,6 @@ class Comparison:
                     rule = OpenRule.of(policy.rule, blank_observation(self.world, runner.source))
                 policies[label] = policy.replace(rule=rule)
         return policies
-
-
-def _check_least_load(workload: Workload, load: float) -> None:
-    source, factor = workload.source, workload.offered_load / load
-    if isinstance(source, Generator):
-        check_span(source.mean_gap * source.num_jobs * factor, load)
-    elif isinstance(source, Replay):
-        check_span(float(np.asarray(source.jobs.submit.high)[-1]) * factor, load)
 
 
 def runnable_policies(scenario: Scenario) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,10 @@ from ..io.folders import claimed
 from ..learn.actor import Actor
 from ..learn.checkpoints import CHECKPOINT_FILE, OWN_POLICY, load_params, read_network_file
 from ..learn.goals import Goals
-from ..learn.recipe import Recipe
-from ..learn.run import TrainArgs, checked_seed, training_and_validation
+from ..learn.recipe import SCENARIO_KEYS, Recipe
+from ..learn.run import Setting, TrainArgs, checked_seed, training_and_validation
 from ..learn.tensorboard import tensorboard_writer
-from ..learn.train import train_policy, trainer_for
+from ..learn.train import check_size, train_policy, trainer_for
 from ..learn.trainer import Trainer
 from ..methods.meta.adaptation import adapted, recipe_for_adapting
 from ..methods.meta.checkpoints import make_learned, shipped_file
@@ -30,14 +30,19 @@ from ..scenario.building import make_scenario
 from ..scenario.presets import Scenario
 from ..sim.interface import Policy
 
+# A scenario, perhaps with some keys of the recipe that hold for it alone.
+Entry = Scenario | str | tuple[Scenario | str, Mapping[str, Any]]
+
+MAX_SCENARIOS = 1024
 _SEED_OFFSET = "jax_random_seed_offset"
 
 
 def train(
     name: str | Policy | Callable[[], Policy],
-    scenario: Scenario | str,
+    scenario: Scenario | str | Sequence[Entry],
     out: str | os.PathLike[str],
     *,
+    vary: Mapping[str, Sequence[float]] | None = None,
     knobs: Mapping[str, Any] | None = None,
     recipe: Mapping[str, Any] | None = None,
     replicas: int = 128,
@@ -56,8 +61,12 @@ def train(
             have a field `params`. If it is an `Actor`, every method applies, and else `evolve`.
             Give the function that makes it to start from new weights for each `seed`, or the
             policy itself to go on from the weights that it has.
-        scenario: A preset's name, or a `Scenario` from `make_scenario`.
+        scenario: A preset's name, or a `Scenario` from `make_scenario`. Given a list of them,
+            one network trains in all. An entry may be a pair of a scenario and keys of the recipe
+            that hold for it alone, such as `window` and `episode_jobs`.
         out: The folder for the checkpoint, the resume file and the learning curve.
+        vary: A range for each of some settings, such as `{"cluster.nic_gbps": (2, 20)}`, from
+            which each episode draws its own value. The keys are those of `Sim.with_settings`.
         knobs: The command line's `policy.` keys. With `checkpoint`, training starts from that file.
         recipe: The command line's `train.` keys, such as `episodes` and `method`.
         replicas: The number of episodes in each validation.
@@ -79,7 +88,7 @@ def train(
             check_choice("learned policy", name, names_where(lambda record: record.trainer))
     if not (callback is None or callable(callback)):
         raise InputError(f"callback must be a function, not {callback!r}")
-    scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+    settings = _settings(scenario)
     folder, knobs, keys = Path(out).expanduser(), dict(knobs or {}), _keys(recipe)
     start = as_path(knobs.pop("checkpoint", None))
     with ExitStack() as stack, jax.enable_x64(False), reusing_traces():
@@ -94,17 +103,34 @@ def train(
 
         args = TrainArgs(
             OWN_POLICY if isinstance(name, Policy) else name,
-            *(scenario, start, knobs, keys, folder, seed, replicas),
+            *(settings, start, knobs, keys, folder, seed, replicas),
             overwrite=check_flag("overwrite", overwrite),
             log=log if progress else lambda line: None,
             callback=tell,
-            find_policy=partial(_teacher, scenario),
+            find_policy=_teacher,
+            vary={} if vary is None else vary,
         )
         if isinstance(name, Policy):
             return _train_own(name, make, args)
         pkgutil.resolve_name(f"sched_jax.methods.{POLICIES[name].trainer}")(args)
         trained = knobs | {"checkpoint": folder / CHECKPOINT_FILE}
-        return hosts.by_first(lambda: make_policy(name, scenario, **trained))
+        return hosts.by_first(lambda: make_policy(name, args.scenario, **trained))
+
+
+def _settings(given: object) -> list[Setting]:
+    entries = given if isinstance(given, list | tuple) else [given]
+    if not 1 <= len(entries) <= MAX_SCENARIOS:
+        raise InputError(f"train takes 1 to {MAX_SCENARIOS:,} scenarios, not {len(entries):,}")
+    settings = []
+    for entry in entries:
+        scenario, keys = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, {})
+        if not isinstance(scenario, Scenario | str):
+            raise InputError(f"train takes scenarios or their names, not {scenario!r}")
+        for key in _keys(keys):
+            check_choice("train key for one scenario", key, SCENARIO_KEYS)
+        scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
+        settings.append(Setting(scenario, dict(_keys(keys))))
+    return settings
 
 
 def _keys(recipe: object) -> Mapping[str, Any]:
@@ -150,7 +176,7 @@ def _train_own(policy: Policy, make: Callable[[], Policy] | None, args: TrainArg
     header = {"knobs": {}, "own_parts": [type(policy).__name__]}
     # Only the weights are drawn anew, since a checkpoint holds none of the policy's other fields.
     drawn = _drawn_params(make, args.seed) if make and args.seed and not args.checkpoint else None
-    train_policy(args, start, recipe, goals, args.find_policy(recipe.teacher), header, drawn)
+    train_policy(args, start, partial(_own_recipe, policy), goals, header, drawn)
     trained = hosts.by_first(lambda: load_params(policy, args.folder).params)  # type: ignore[attr-defined]
     return policy.replace(params=trained)
 
@@ -160,6 +186,7 @@ def make_trainer(
     scenario: Scenario | str = "pollux",
     recipe: Mapping[str, Any] | None = None,
     *,
+    vary: Mapping[str, Sequence[float]] | None = None,
     batching: str = "auto",
 ) -> Trainer:
     """Makes the pure functions that `train` repeats, for a training loop of your own.
@@ -168,6 +195,7 @@ def make_trainer(
         policy: A policy with a field `params`, as for `train`.
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         recipe: The command line's `train.` keys. Those about a whole run have no effect.
+        vary: The ranges of the settings that each episode draws, as for `train`.
         batching: How the episodes of a batch run, as for `make_sim`.
 
     Returns:
@@ -179,9 +207,10 @@ def make_trainer(
     scenario = make_scenario(scenario) if isinstance(scenario, str) else scenario
     settings, seed = _own_recipe(policy, scenario, _keys(recipe)), training_and_validation(0)[0]
     teacher = _teacher(scenario, settings.teacher)
-    return trainer_for(
-        policy, scenario, settings, Goals(settings.utility_share), teacher, seed, batching
-    )
+    goals = Goals(settings.utility_share)
+    trainer = trainer_for(policy, scenario, settings, goals, teacher, seed, batching, vary)
+    check_size(trainer)
+    return trainer
 
 
 def adapt(

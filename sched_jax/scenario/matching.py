@@ -1,5 +1,6 @@
-"""Checks that a policy can run a scenario, before anything is compiled."""
+"""Checks that a policy can run a scenario, and that its settings can vary, before compiling."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,11 +12,15 @@ from ..policies.quotas import Quotas
 from ..policies.slurm import Slurm
 from ..sim.interface import Policy
 from ..sim.state import World
+from ..sim.varying import BANDWIDTHS, checked_ranges
 from ..workload.generate import Generator
-from ..workload.sources import Workload
+from ..workload.replay import Replay
+from ..workload.sources import Workload, check_span
 from .levels import room_when_empty
 from .presets import Scenario
 from .simulator import build
+
+_NETWORK = {*BANDWIDTHS, "physics.contention", "physics.interference"}
 
 
 def build_for(scenario: Scenario, policies: Mapping[str, Policy]) -> tuple[World, Workload]:
@@ -25,6 +30,28 @@ def build_for(scenario: Scenario, policies: Mapping[str, Policy]) -> tuple[World
         if reason := why_unfit(policy, world, workload):
             raise InputError(f"policy {label} cannot run this scenario: {reason}")
     return world, workload
+
+
+def for_varying(scenario: Scenario, vary: object) -> Scenario:
+    """Turns on the network for a trace's jobs, if one of its settings is to vary."""
+    if scenario.unused_physics and isinstance(vary, Mapping) and vary.keys() & _NETWORK:
+        return dataclasses.replace(scenario, physics=scenario.unused_physics, unused_physics=None)
+    return scenario
+
+
+def checked_vary(
+    vary: object, world: World, workload: Workload, policies: Mapping[str, Policy]
+) -> dict[str, tuple[float, float]]:
+    source = workload.source
+    ranges = checked_ranges(vary, world, source, policies)
+    if "load" in ranges:
+        load = ranges["load"][0]
+        factor = workload.offered_load / load
+        if isinstance(source, Generator):
+            check_span(source.mean_gap * source.num_jobs * factor, load)
+        elif isinstance(source, Replay):
+            check_span(float(np.asarray(source.jobs.submit.high)[-1]) * factor, load)
+    return ranges
 
 
 def why_unfit(policy: Policy, world: World, workload: Workload) -> str | None:

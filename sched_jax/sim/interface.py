@@ -93,6 +93,7 @@ class Observation(PyTreeNode):
     time_scale: Float[Array, ""] | float = 1.0
     pairs: Pairs | None = None  # None unless the policy asks for pairs, and some of the jobs fit
     packing: Packing | None = None  # shown only to effects, and to a policy that `packs`
+    quotas: Int[Array, " tenants"] | None = None  # the GPUs that each tenant is promised
 
     @property
     def num_slots(self) -> int:

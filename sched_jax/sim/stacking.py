@@ -31,9 +31,9 @@ def stack(items: Sequence[Tree]) -> Tree:
         raise InputError("stack needs at least one item")
     if all(isinstance(tree, Sim) for tree in trees):
         trees = _with_equal_laws(_alike(trees))
-    first = _form(trees[0])
+    first = form_of(trees[0])
     for number, tree in enumerate(trees):
-        if _form(tree) != first:
+        if form_of(tree) != first:
             raise InputError(
                 f"cannot stack items 0 and {number}: they differ in {_difference(trees[0], tree)}, "
                 "which changes the compiled program"
@@ -53,9 +53,10 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _form(tree: Any) -> Any:
+def form_of(tree: Any) -> Any:
+    """Gives what pytrees must have in common to share a compiled program."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, [np.shape(leaf) for leaf in leaves]
+    return structure, tuple(np.shape(leaf) for leaf in leaves)
 
 
 def _difference(one: Any, other: Any, name: str = "") -> str:
@@ -66,7 +67,7 @@ def _difference(one: Any, other: Any, name: str = "") -> str:
             if not field.metadata.get("pytree_node", True):
                 if own != theirs:
                     return f"{name}{key} ({own!r} and {theirs!r})"
-            elif _form(own) != _form(theirs):
+            elif form_of(own) != form_of(theirs):
                 return _difference(own, theirs, f"{name}{key}.")
     return f"the kind or shape of {name.rstrip('.') or 'their contents'}"
 
@@ -78,7 +79,7 @@ def _alike(sims: list[Sim]) -> list[Sim]:
         return sims  # batches already
     if any(cluster.topology.measured is not None for cluster in clusters):
         clusters = [_with_matrix(cluster) for cluster in clusters]
-    if any(_form(cluster) != _form(clusters[0]) for cluster in clusters):
+    if any(form_of(cluster) != form_of(clusters[0]) for cluster in clusters):
         clusters = _padded(clusters)
     # The widest range of sizes, and the most seats for servers, also suit the others.
     sizes = {key: max(getattr(world, key) for world in worlds) for key in ("num_sizes", "seats")}
@@ -91,7 +92,7 @@ def _alike(sims: list[Sim]) -> list[Sim]:
 def _with_equal_laws(sims: list[Any]) -> list[Any]:
     """Pads the laws of generated jobs' nodes, with empty sets and with sizes that no job has."""
     laws: list[Any] = [getattr(getattr(sim.source, "terms", None), "nodes", None) for sim in sims]
-    if any(law is None for law in laws) or all(_form(law) == _form(laws[0]) for law in laws):
+    if any(law is None for law in laws) or all(form_of(law) == form_of(laws[0]) for law in laws):
         return sims
 
     shapes = jax.tree.map(lambda *tables: np.max([*map(np.shape, tables)], axis=0), *laws)

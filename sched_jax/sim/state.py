@@ -186,6 +186,9 @@ class StandIn(Protocol):
 class Arbiter(Protocol):
     """Stands between the engine and a policy, which it may ask several times. It is a pytree."""
 
+    @property
+    def gpus(self) -> Int[Array, " tenants"]: ...
+
     def init(self, observation: Observation) -> Any: ...
 
     def decide(

@@ -1,5 +1,6 @@
 """A run's loop, on a task with a known answer: the best gain is 2."""
 
+import copy
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 import sched_jax as sj
 from sched_jax.errors import TrainingError
 from sched_jax.learn import resume, run
-from sched_jax.learn.driver import Driver
+from sched_jax.learn.driver import Course, Driver
 from sched_jax.learn.episodes import Totals
 from sched_jax.learn.goals import Goals
 from sched_jax.learn.optimiser import TrainState, decayed
@@ -38,7 +39,7 @@ class Bowl:
 START = np.float32(0)
 RECIPE = {"method": "evolve", "episodes": 12 * 32, "batch": 32, "rate": 0.4, "validations": 4}
 TRAINER = Trainer(SimpleNamespace(window=1), Gain(START), Recipe.of(RECIPE), Goals(), seed=0)
-DRIVER = Driver(TRAINER, Bowl())
+DRIVER = Driver([Course(TRAINER, Bowl(), Gain(START))])
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +56,9 @@ def unlucky(at, *, nan=False):
         state = DRIVER.iterate(state, key, done)
         return jax.tree.map(lambda x: x * np.nan, state) if done >= at else state
 
-    return SimpleNamespace(trainer=TRAINER, episodes=DRIVER.episodes, iterate=iterate)
+    driver = copy.copy(DRIVER)
+    driver.iterate = iterate
+    return driver
 
 
 def train(folder, driver=DRIVER):
@@ -63,7 +66,7 @@ def train(folder, driver=DRIVER):
     nothing, config, published = lambda _: None, {"seed": 3}, []
     args = run.TrainArgs("toy", None, None, {}, {}, folder, 3, 8, False, *[nothing] * 3)
     going = run.Run(args, config, resume.must_resume(folder, config))
-    going.train(driver, START, Gain(START), lambda _, best, about: published.append(float(best)))
+    going.train(driver, START, lambda _, best, about: published.append(float(best)))
     header, arrays = resume.read_resume(folder)
     return published, pd.DataFrame(header["progress"]["curve"]).drop(columns="seconds"), arrays
 

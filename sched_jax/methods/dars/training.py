@@ -1,5 +1,6 @@
 """Trains DARS in either of its spaces."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from ...learn.recipe import METHODS, Recipe
 from ...learn.run import TrainArgs, training_and_validation
 from ...learn.train import train_policy
 from ...scenario.knobs import knobs_of
+from ...scenario.presets import Scenario
 from .checkpoints import make_dars, space_of, untrained
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -24,7 +26,11 @@ def train_dars(args: TrainArgs) -> None:
     """
     space = space_of(args.checkpoint, args.knobs)
     methods = ["evolve"] if space == "terms" else list(METHODS)
-    recipe = Recipe.of(_DEFAULTS[space] | dict(args.keys), args.scenario.scale.time, methods)
+
+    def recipe_for(scenario: Scenario, keys: Mapping[str, Any]) -> Recipe:
+        return Recipe.of(_DEFAULTS[space] | dict(keys), scenario.scale.time, methods)
+
+    recipe = recipe_for(args.scenario, args.keys)
     dars: Any
     if space == "allocation" and args.checkpoint is None:
         dars = untrained(args.scenario, args.knobs)
@@ -39,4 +45,4 @@ def train_dars(args: TrainArgs) -> None:
     )
     own_parts = [name for name in ("denoiser", "schedule") if getattr(dars, name, None) is not None]
     header = {"knobs": knobs_of(dars), "own_parts": own_parts}
-    train_policy(args, dars, recipe, goals, args.find_policy(recipe.teacher), header)
+    train_policy(args, dars, recipe_for, goals, header)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from ...learn.driver import Driver
+from ...learn.driver import Course, Driver
 from ...learn.episodes import Episodes, Variant, training_sim
 from ...learn.goals import Goals
 from ...learn.recipe import Recipe
@@ -19,6 +19,7 @@ from ...scenario.presets import Scenario
 from ...sim.core import Sim
 from ...sim.interface import Decision, Observation, Policy, Services
 from ...workload import tasks
+from .placers import no_correction
 from .samples import MEMBERS
 from .slowdown import SlowdownModel
 
@@ -49,7 +50,9 @@ def driver_in(variants: Sequence[Variant], policy: Any, recipe: Recipe, seed: in
     """Makes the driver that trains the network of a policy's placer by `evolve`."""
     sim, trained = variants[0].sim, WithPlacerParams(policy, policy.placer.params)
     recipe = dataclasses.replace(recipe, method="evolve", teacher="the greedy rule")
-    return Driver(Trainer(sim, trained, recipe, Goals(), seed), Episodes(sim, CHUNK, variants))
+    trainer = Trainer(sim, trained, recipe, Goals(), seed)
+    greedy = trained.replace(params=no_correction())
+    return Driver([Course(trainer, Episodes(sim, CHUNK, variants), greedy)])
 
 
 def sim_for(scenario: Scenario, policy: Policy, window: int) -> Sim:

@@ -96,6 +96,8 @@ def train_least_interference(args: TrainArgs) -> None:
 
 
 def _begin(args: TrainArgs, settings: dict[str, Any]) -> Run | None:
+    if args.settings[1:] or args.settings[0].keys or args.vary:
+        raise InputError(f"{args.name} trains across tasks: give it one scenario, and no vary")
     allocator = allocator_of(args.name, args.scenario, args.knobs)
     start = args.checkpoint and file_digest(args.checkpoint)
     return Run.begin(args, {args.name: allocator}, {"train": settings, "start": start})
@@ -105,8 +107,7 @@ def _train_network(run: Run, driver: Driver, placer: Any, **beside: Any) -> None
     def write(path: Path, params: Params, about: Mapping[str, Any]) -> None:
         write_placer(path, run.args.name, placer.replace(params=params), about, **beside)
 
-    greedy = driver.trainer.policy.replace(params=no_correction())
-    run.train(driver, placer.params, greedy, write)
+    run.train(driver, placer.params, write)
 
 
 def _adapt(args: TrainArgs, recipe: Recipe) -> None:

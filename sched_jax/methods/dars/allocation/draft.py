@@ -116,15 +116,14 @@ class Draft(PyTreeNode):
             load=jnp.maximum(self.load - own, 0),
         )
 
-    def given(self, turn: Int[Array, ""], node: Int[Array, ""], gpus: Int[Array, ""]) -> "Draft":
-        """Gives a job that many of a node's free GPUs."""
-        rows, is_here = [], jnp.arange(self.turn.shape[1]) == node
-        left = jnp.where(is_here, gpus, 0)
+    def given(self, turn: Int[Array, ""], gpus: Int[Array, " nodes"]) -> "Draft":
+        """Gives a job that many of each node's free GPUs."""
+        rows, left = [], gpus
         for row in self.turn:
             takes = (row == FREE) & (left > 0)
             rows.append(jnp.where(takes, turn, row))
             left -= takes
-        held = get_row(self.gpus, turn) + gpus
+        held = get_row(self.gpus, turn) + gpus.sum()
         return self.replace(turn=jnp.stack(rows), gpus=set_row(self.gpus, turn, held))
 
     def with_traffic(

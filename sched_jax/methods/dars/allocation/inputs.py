@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ....backend.lanes import materialised
 from ....backend.pytree import PyTreeNode
@@ -27,6 +27,7 @@ class Inputs(PyTreeNode):
 
     context: Float[Array, "*choices context"]
     options: Float[Array, "*choices features options"]
+    conditions: Float[Array, "*choices conditions"]
     part: str = struct.field(pytree_node=False)  # "sizes" or "nodes"
 
 
@@ -53,6 +54,7 @@ class JobInputs(PyTreeNode):
     best_speed: Float[Array, ""]
     type_slowness: Float[Array, " types"]
     node_slowness: Float[Array, " nodes"]
+    may_use: Bool[Array, " nodes"] | bool
 
     @staticmethod
     def of(observation: Observation, turn: Int[Array, ""], slot: Int[Array, ""]) -> "JobInputs":
@@ -68,9 +70,11 @@ class JobInputs(PyTreeNode):
         by_node = gather(slowness, observation.cluster.gpu_type)
         per_gpu = scaling[0] / request.min_gpus
         remaining = jnp.maximum(remaining, 1)
-        return JobInputs(
-            turn, slot, request, remaining, per_gpu, greatest(scaling), slowness, by_node
-        )
+        may_use: Array | bool = True
+        if request.nodes is not None and (sets := observation.cluster.node_sets) is not None:
+            may_use = gather(sets, request.nodes.sets).any(axis=0)
+        speeds = (per_gpu, greatest(scaling), slowness, by_node)
+        return JobInputs(turn, slot, request, remaining, *speeds, may_use)
 
 
 def stage(

@@ -18,6 +18,7 @@ class Masked(PyTreeNode):
     slots: Int[Array, " turns"]  # in the queue's order; entries past `count` mean nothing
     count: Int[Array, ""]
     omits_waiting: Array  # whether some jobs without GPUs were left out
+    gpus: Int[Array, ""]  # that are in play: the free ones, and those of the masked jobs
 
 
 def mask_jobs(observation: Observation, queue: Queue, decisions: Int[Array, ""]) -> Masked:
@@ -45,7 +46,10 @@ def mask_jobs(observation: Observation, queue: Queue, decisions: Int[Array, ""])
         start = (zero, zero, zero, decisions % period * of_running % period, slots)
         return lax.while_loop(lambda c: (c[1] < count) & (c[0] < queue.length), visit, start)[4]
 
-    return Masked(visit_all(), count, of_waiting < waiting)
+    slots = visit_all()
+    held = jnp.where(jnp.arange(MOST_MASKED) < count, gather(observation.gpus, slots), 0).sum()
+    in_play = observation.cluster.num_gpus - observation.gpus.sum() + held
+    return Masked(slots, count, of_waiting < waiting, jnp.maximum(in_play, 1))
 
 
 class Behind(PyTreeNode):

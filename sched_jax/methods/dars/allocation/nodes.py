@@ -1,6 +1,7 @@
 """A job's later choices: the next node to take GPUs from.
 
-A node gives its free GPUs. If it has none, the job there that is revealed last is evicted.
+A node gives its free GPUs. If it has none, the job there that is revealed last is evicted. A job
+that takes all of a node also takes as many as it needs of the empty ones beside it.
 """
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from ....backend.lanes import materialised, when
 from ....backend.pytree import PyTreeNode
 from ....backend.rows import gather, get_row, greatest
+from ....backend.segments import running_sums
 from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....placement.forecast import Pace
 from ....sim.sharing import bandwidth_beside
@@ -109,11 +111,28 @@ def node_features(
 
 
 def take_from(
-    fabric: Fabric, draft: Draft, turn: Int[Array, ""], node: Int[Array, ""], most: Int[Array, ""]
+    cluster: Cluster,
+    fabric: Fabric,
+    draft: Draft,
+    turn: Int[Array, ""],
+    node: Int[Array, ""],
+    need: NodeNeed,
 ) -> tuple[Draft, Int[Array, ""]]:
-    """Gives a job at most `most` GPUs of a node, and says how many."""
+    """Gives a job GPUs of a node and of those like it, and says how many."""
     victim = get_row(draft.turn.max(axis=0), node)
     evicts = (get_row(draft.free, node) == 0) & (victim > turn)
     draft = when(evicts, lambda: draft.without(fabric, victim), draft)
-    gpus = jnp.minimum(get_row(draft.free, node), most)
-    return draft.given(turn, node, gpus), gpus
+    free, size = materialised((draft.free, draft.count(cluster.has_gpu.T)), turn)
+    is_here, gpus = jnp.arange(len(free)) == node, jnp.minimum(get_row(free, node), need.lacking)
+
+    def with_neighbours() -> Array:
+        is_like = need.in_pool & (free == size) & ~is_here
+        for trait in (fabric.rack, cluster.gpu_type, size):
+            is_like &= trait == get_row(trait, node)
+        return gpus * (is_here | is_like & (gpus * (1 + running_sums(1 * is_like)) <= need.lacking))
+
+    taken = gpus * is_here
+    if fabric.topology.measured is None:  # in a matrix, no two nodes are alike
+        is_whole = (gpus == get_row(size, node)) & (2 * gpus <= need.lacking)
+        taken = when(is_whole, with_neighbours, taken)
+    return draft.given(turn, taken), taken.sum()

@@ -73,7 +73,7 @@ def _lay_out(sim: Sim, dars: AllocationDars, key: PRNGKeyArray) -> tuple[Array, 
     ends = jnp.append(0, dars.revealed_after(reverse.masked.count))
     revealed = ends[np.linspace(0, dars.steps, _PANELS).round().astype(int)]
     drafts = lax.map(
-        lambda turns: reverse.run(start, None, records=False, turns=turns)[0], revealed
+        lambda turns: reverse.run(start, None, records=False, jobs=turns)[0].draft, revealed
     )
     return revealed, drafts.turn, drafts.load[:, RACK_LEVEL]
 

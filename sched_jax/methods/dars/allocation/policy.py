@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from ....backend.lanes import select
 from ....backend.pytree import PyTreeNode
 from ....errors import PolicyError
 from ....learn.actor import Actor
 from ....learn.goals import Objective
+from ....learn.nets.sets import times
 from ....placement.placers import Following
 from ....policies.base import knob, static_knob
 from ....policies.grant import Grant
@@ -24,9 +25,10 @@ from ....policies.views import counts_of
 from ....policies.weights import Weights
 from ....sim.interface import Decision, Observation, Services
 from .best_of_k import merit
+from .conditions import NUM_CONDITIONS, Conditions
 from .draft import Draft, Fabric
 from .inputs import Inputs
-from .masking import MOST_MASKED, Behind, mask_jobs
+from .masking import Behind, mask_jobs
 from .network import Denoiser
 from .reverse import Reverse
 
@@ -44,12 +46,13 @@ class AllocationDars(Actor):
     space: str = static_knob("allocation", choices=("allocation",))
     objective: Objective = knob(Objective.named("jct"))
     bandwidth_weight: float = knob(0.0, high=1)
-    steps: int = static_knob(MOST_MASKED, low=1, high=100)
+    steps: int = static_knob(4, low=1, high=100)
+    order: str = static_knob("queue", choices=("queue", "confidence"))
     samples: int = static_knob(1, low=1, high=1024)
     topology: bool = knob(True)  # if not, all nodes look equally close and all links idle
     adapt_batch: bool = static_knob(True)
     denoiser: Any = struct.field(pytree_node=False, default=None)  # a flax module
-    schedule: Schedule | None = struct.field(pytree_node=False, default=None)  # None is linear
+    schedule: Schedule | None = struct.field(pytree_node=False, default=None)
 
     def services(self) -> Services:
         return Services(self.adapt_batch, resizes=True)
@@ -61,7 +64,8 @@ class AllocationDars(Actor):
         if self.params is None:
             raise PolicyError("has no weights; make it with make_policy")
         own = {"params": self.params.params[inputs.part]}
-        return jnp.asarray(self._network.apply(own, inputs.context, inputs.options))
+        embedded = times(inputs.conditions, self.params.params["conditions"][inputs.part])
+        return jnp.asarray(self._network.apply(own, inputs.context + embedded, inputs.options))
 
     @property
     def _network(self) -> Any:
@@ -69,15 +73,13 @@ class AllocationDars(Actor):
 
     def initial_params(self, key: PRNGKeyArray) -> Weights:
         """Draws random weights: a copy of the denoiser for sizes, and another for nodes."""
-        keys = dict(zip(INPUT_WIDTHS, jax.random.split(key), strict=True))
-        return Weights(
-            {
-                part: self._network.init(keys[part], jnp.zeros(context), jnp.zeros((features, 1)))[
-                    "params"
-                ]
-                for part, (context, features) in INPUT_WIDTHS.items()
-            }
-        )
+        params: dict[str, Any] = {"conditions": {}}
+        for part, own_key in zip(INPUT_WIDTHS, jax.random.split(key), strict=True):
+            context, features = INPUT_WIDTHS[part]
+            blank = (jnp.zeros(context), jnp.zeros((features, 1)))
+            params[part] = self._network.init(own_key, *blank)["params"]
+            params["conditions"][part] = jnp.zeros((NUM_CONDITIONS, context))
+        return Weights(params)
 
     def mask(
         self, memory: AllocationMemory, observation: Observation
@@ -88,15 +90,23 @@ class AllocationDars(Actor):
         masked = mask_jobs(observation, queue, memory.decisions)
         fabric = Fabric.of(observation, self.topology)
         goal = {"for_utility": self.objective.index, "bandwidth_weight": 4 * self.bandwidth_weight}
-        behind, begins_step = Behind.of(observation, masked, work), self._begins_step(masked.count)
+        behind = Behind.of(observation, masked, work)
+        about = (behind, goal, Conditions.of(observation, fabric, masked))
+        by_confidence = self.order == "confidence"
+        is_scheduled = self.schedule is not None or by_confidence
+        steps = (
+            self.steps,
+            self.revealed_after(masked.count) if is_scheduled else None,
+            by_confidence,
+        )
         return (
             AllocationMemory(queue, memory.decisions + 1),
-            Reverse(self, observation, fabric, masked, behind, goal, begins_step),
+            Reverse(self, observation, fabric, masked, *about, *steps),
             Draft.of(observation, fabric, masked.slots, masked.count),
         )
 
     def revealed_after(self, count: Int[Array, ""]) -> Int[Array, " steps"]:
-        """Gives the number of jobs that are revealed after each step."""
+        """Counts the jobs that the schedule, or else a linear one, reveals by each step."""
         done = jnp.arange(1, self.steps + 1, dtype=jnp.float32) / self.steps
         share = done if self.schedule is None else jnp.asarray(self.schedule(done))
         if share.shape != done.shape:
@@ -104,17 +114,12 @@ class AllocationDars(Actor):
         share = jnp.where(jnp.arange(self.steps) < self.steps - 1, jnp.clip(share, 0, 1), 1)
         return jnp.ceil(share * count - 1e-3).astype(jnp.int32)
 
-    def _begins_step(self, count: Int[Array, ""]) -> Bool[Array, " turns"] | None:
-        if self.schedule is None and self.steps >= MOST_MASKED:
-            return None
-        return (self.revealed_after(count)[:, None] == jnp.arange(MOST_MASKED)).any(axis=0)
-
     def act(
         self, memory: AllocationMemory, observation: Observation, key: PRNGKeyArray | None
     ) -> tuple[AllocationMemory, Decision, Any]:
         memory, reverse, start = self.mask(memory, observation)
-        draft, choices = reverse.run(start, key, records=key is not None)
-        gpu_job = draft.gpu_job(observation, reverse.masked.slots)
+        last, choices = reverse.run(start, key, records=key is not None)
+        gpu_job = last.draft.gpu_job(observation, reverse.masked.slots)
         return memory, _decision(reverse, memory.queue, gpu_job), choices
 
     def decide(
@@ -125,8 +130,8 @@ class AllocationDars(Actor):
         memory, reverse, start = self.mask(memory, observation)
 
         def sample(key: PRNGKeyArray | None) -> tuple[Array, Array]:
-            draft, _ = reverse.run(start, key, records=False)
-            gpu_job = draft.gpu_job(observation, reverse.masked.slots)
+            last, _ = reverse.run(start, key, records=False)
+            gpu_job = last.draft.gpu_job(observation, reverse.masked.slots)
             return merit(observation, gpu_job), gpu_job
 
         def better(best: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -143,7 +148,7 @@ class AllocationDars(Actor):
 def _decision(reverse: Reverse, queue: Queue, gpu_job: Int[Array, "nodes bays"]) -> Decision:
     """Asks for another decision at once if GPUs are left for jobs that were not masked."""
     seen = reverse.observation
-    if seen.request.nodes is not None:  # which the denoiser is not shown
+    if seen.request.nodes is not None:  # of which the draft keeps only the sets of nodes
         grant = Grant(counts_of(gpu_job, seen.num_slots), queue=queue)
         return Decision(
             grant.admitted(seen, seen.request.min_gpus).placed(seen, Following(gpu_job))

@@ -13,9 +13,9 @@ from ....cluster.cluster import NIC_LEVEL, RACK_LEVEL, Cluster
 from ....placement.forecast import Pace, pace_of
 from ....sim.interface import Observation
 from ....sim.sharing import bandwidth_beside
-from .draft import Draft, Fabric
+from .draft import FREE, Draft, Fabric
 from .inputs import Features, JobInputs, stacked, stage
-from .masking import Behind
+from .masking import Behind, Masked
 
 # The options form a table. Its rows are the GPU types, and then any mix of them. These are its
 # first columns, and a ladder of sizes follows.
@@ -29,14 +29,17 @@ _LOAD_CLASSES = ((0.05, 0.25), (0.4, 0.35), (0.9, 0.6))
 
 class Sizes(PyTreeNode):
     gpus: Int[Array, " options"]
-    pool: Int[Array, " options"]  # a GPU type, or one past the last for any mix
-    is_keep: Bool[Array, " options"]
     features: Float[Array, "features options"]
     context: Float[Array, " context"]
 
 
 def num_pools(cluster: Cluster) -> int:
     return len(cluster.gpu_types) + (len(cluster.gpu_types) > 1)
+
+
+def pool_and_column(seen: Observation, option: Array) -> tuple[Array, Array]:
+    """Finds an option in the table. Its pool is a GPU type, or one past the last for any mix."""
+    return jnp.divmod(option, _num_columns(seen))
 
 
 def in_pools(cluster: Cluster) -> Bool[Array, "pools nodes"]:
@@ -111,7 +114,7 @@ class _Outlook(PyTreeNode):
 @stage
 def _gpus_by_node(job: JobInputs, draft: Draft) -> tuple[Array, Array, Array]:
     """Counts the GPUs that the job holds, those that are free, and those that it could take."""
-    return draft.held_by(job.turn), draft.free, draft.open_to(job.turn)
+    return draft.held_by(job.turn), draft.free * job.may_use, draft.open_to(job.turn) * job.may_use
 
 
 @stage
@@ -212,7 +215,7 @@ def size_options(
     draft: Draft,
     job: JobInputs,
     behind: Behind,
-    masked: Int[Array, ""],
+    masked: Masked,
     goal: Features,
 ) -> Sizes:
     """Describes the options of a job, given the jobs that are revealed in `draft`."""
@@ -240,7 +243,7 @@ def size_options(
     log_speed = runs * jnp.log(jnp.maximum(speed, 1e-3))
     worth = gpus * job.per_gpu / job.best_speed  # its GPUs, in units that compare with `speed`
     cheapness = job.type_slowness.min() / slowness
-    later, total = masked - job.turn - 1, opened.total[-1, 0]
+    later, total = masked.count - job.turn - 1, opened.total[-1, 0]
     left, has_later = jnp.float32(total - gpus), later > 0
     log_share = runs * _log_share(job, gpus, later, total)
 
@@ -285,10 +288,9 @@ def size_options(
         "others_move": jnp.tanh(jnp.maximum(gpus - free.total, 0) * evicts * later / (4 * bays)),
     }
     holds = get_row(draft.gpus, job.turn)
-    context = _context(observation, job, behind, later, holds, speed[0, KEEP], free, opened)
+    context = _context(observation, job, behind, masked, holds, speed[0, KEEP], free, opened)
     table = stacked(features)
-    gpus, pool, is_keep = (x.ravel() for x in jnp.broadcast_arrays(gpus, pool, is_keep))
-    return Sizes(gpus, pool, is_keep, table.reshape(len(table), -1), stacked({**context, **goal}))
+    return Sizes(gpus.ravel(), table.reshape(len(table), -1), stacked({**context, **goal}))
 
 
 def _speed_on(
@@ -312,7 +314,7 @@ def _context(
     observation: Observation,
     job: JobInputs,
     behind: Behind,
-    later: Array,
+    masked: Masked,
     holds: Array,
     kept_speed: Array,
     free: _Room,
@@ -324,6 +326,7 @@ def _context(
         (seen.gpus, seen.age, seen.speed, seen.pause_left, seen.progress, seen.traffic), job.slot
     )
     bays, total, present = cluster.node_size, opened.total[-1, 0], seen.present.sum()
+    later = masked.count - job.turn - 1
     log_work, shortest = jnp.log(job.remaining / job.per_gpu), job.remaining / job.best_speed
     is_measured = (holds > 0) & (pause_left == 0) & (speed > 0)
     fastest = jnp.where(job.type_slowness == 1, jnp.arange(len(job.type_slowness)), 0).max()
@@ -331,7 +334,7 @@ def _context(
     ratios = {
         "work": (job.remaining / job.per_gpu / 10_000, 0.4),
         "shortest_time": (shortest / 1000, 0.5),
-        "jobs_behind": ((later + 1) / 4 * 128 / cluster.num_gpus, 0.7),
+        "jobs_behind": ((later + 1) / 4 * 128 / masked.gpus, 0.7),
         "crowding": (16 * present / cluster.num_gpus, 1),
         "gpus_for_each": ((total + 1) / (later + 1) / (2 * bays), 0.7),
         "gpus_for_requests": ((total + bays) / (behind.requested_gpus + request.gpus + bays), 1),
@@ -353,8 +356,8 @@ def _context(
         "next_work": 0.5 * (behind.next_log_work - log_work),
         "work_behind": 0.4 * (later > 0) * (behind.log_work / some - log_work),
         "scaling_behind": (later > 0) * (behind.scaling / some - jnp.log(2.0 * bays)),
-        "free_share": 3 * free.total[-1, 0] / cluster.num_gpus,
-        "open_share": 2 * total / cluster.num_gpus - 1,
+        "free_share": 3 * free.total[-1, 0] / masked.gpus,
+        "open_share": 2 * total / masked.gpus - 1,
         "fast_share": 2 * get_row(opened.total[:, 0], fastest) / jnp.maximum(total, 1) - 1,
         "runs": holds > 0,
         "was_evicted": (had > 0) & (holds == 0),
@@ -368,7 +371,7 @@ def _context(
 
 @stage
 def _gpus_within_reach(job: JobInputs, draft: Draft) -> Int[Array, " nodes"]:
-    return draft.open_to(job.turn - 1)
+    return draft.open_to(job.turn - 1) * job.may_use
 
 
 @stage
@@ -377,11 +380,12 @@ def _by_pool(job: JobInputs, cluster: Cluster, gpus: Int[Array, " nodes"]) -> In
 
 
 def allowed_sizes(
-    cluster: Cluster, draft: Draft, job: JobInputs, sizes: Sizes, others_run: Bool[Array, ""]
+    seen: Observation, draft: Draft, job: JobInputs, gpus: Int[Array, " options"]
 ) -> Bool[Array, " options"]:
     """Rules out what no longer fits. A job may not wait if that would leave the cluster idle."""
-    holds = get_row(draft.gpus, job.turn)
+    cluster, holds, options = seen.cluster, get_row(draft.gpus, job.turn), jnp.arange(len(gpus))
+    others_run = jnp.sum(cluster.has_gpu.T & (draft.turn != FREE)) > holds
     room = _by_pool(job, cluster, _gpus_within_reach(job, draft))
-    fits = (sizes.gpus >= job.request.min_gpus) & (sizes.gpus <= gather(room, sizes.pool))
-    fits = jnp.where(sizes.is_keep, (sizes.gpus > 0) & (holds > 0), fits)
-    return jnp.where(jnp.arange(len(fits)) == WAIT, others_run | ~fits.any(), fits)
+    fits = (gpus >= job.request.min_gpus) & (gpus <= room.repeat(_num_columns(seen)))
+    fits = jnp.where(options == KEEP, (gpus > 0) & (holds > 0), fits)
+    return jnp.where(options == WAIT, others_run | ~fits.any(), fits)

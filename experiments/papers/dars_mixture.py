@@ -1,0 +1,62 @@
+"""The scenarios that DARS is trained in, and those that are set aside to test it."""
+
+from pathlib import Path
+from typing import Any
+
+from sched_jax.run.training import Entry
+from sched_jax.scenario.building import make_scenario
+from sched_jax.scenario.presets import Scenario
+
+PHILLY = "philly/philly.csv.gz"
+_HELIOS = "helios/helios_venus_2vc_sept.csv"
+_TRAINING_VCS = ["6c71a0", "11cb48", "0e4a51", "103959", "7f04ca", "2869ce"]
+# With the nodes of 8 GPUs on which each offers a load of about three quarters.
+_HELD_OUT_VCS = {"b436b2": 8, "ee9e8c": 16}
+
+
+def _trace(path: Path, nodes: int, **changes: Any) -> Scenario:
+    cluster = {"nodes": nodes, "gpus_per_node": 8, "gpu_type": "v100"}
+    return make_scenario(trace=path, cluster=cluster, knowledge="online", **changes)
+
+
+def mixture(data: Path) -> list[Entry]:
+    """Lists each scenario with its own keys. One that stands twice counts twice."""
+
+    def entries(name: str, keys: dict[str, Any], *clusters: Any, **changes: Any) -> list[Entry]:
+        return [(make_scenario(name, cluster=own, **changes), keys) for own in clusters or [{}]]
+
+    rival, online = {"teacher": "forecaster"}, {"knowledge": "online"}
+    contended = rival | {"episode_jobs": 200, "window": 96, "loads": [1, 1.3]}
+    contended |= {"horizon": 2500, "foresight": 40_000}
+    small = rival | {"window": 48, "loads": [1, 2.5], "horizon": 4000, "foresight": 100_000}
+    large = rival | {"episode_jobs": 256, "window": 128, "loads": [1, 2], "horizon": 3000}
+    rigid = {"episode_jobs": 256, "window": 128, "loads": [1, 1.5]}
+    slow = {"horizon": 15_000, "bootstrap": 30_000, "foresight": 400_000}
+    # An excerpt begins on an empty cluster, and needs a high load to fill it.
+    philly = _trace(data / PHILLY, 4, read={"vc": _TRAINING_VCS}, load=1.5)
+    excerpts = {"teacher": "srsf", "episode_jobs": 160, "loads": [1, 3], "horizon": 6000}
+    return [
+        *entries("contended", contended, {}, {}, {"nic_gbps": 200, "uplink_gbps": 200}),
+        *entries("genai", rival | {"window": 96, "loads": [0.8, 1.3]}, {}, {"uplink_gbps": 200}),
+        *entries("pollux", small | {"loads": [1, 1.6]}, {}, {}),
+        *entries("pollux", small, {}, {"nic_gbps": 10, "uplink_gbps": 10}, **online),
+        *entries("pollux", large, {"nodes": 64}, **online),
+        *entries("production", rigid | slow),
+        *entries("llm", rigid | {"teacher": "themis", "window": 192, "horizon": 3000}),
+        (philly, excerpts),
+    ]
+
+
+def held_out(data: Path) -> dict[str, list[Scenario]]:
+    """Gives the settings that no training or tuning has met. Some consist of several files."""
+    workloads = sorted(data.glob("pollux/workloads/workload-*.csv"))
+    large = {"cluster": {"nodes": 128}, "workload": {"jobs": 1280}}
+    return {
+        "Pollux workloads": [make_scenario(trace=own, knowledge="online") for own in workloads],
+        **{
+            f"Philly {vc}": [_trace(data / PHILLY, nodes, read={"vc": [vc]})]
+            for vc, nodes in _HELD_OUT_VCS.items()
+        },
+        "Helios slice": [_trace(data / _HELIOS, 22)],
+        "pollux, 8 times as large": [make_scenario("pollux", knowledge="online", **large)],
+    }
