@@ -23,6 +23,7 @@ hydra:
       placers=[P,Q,...]   runs each policy with each of these placers; by default only fifo_skip
       knobs.A.KNOB=       a setting of policy A, such as knobs.srtf.placer=pack
                           A policy may be your own, as FILE.py:NAME
+      knobs.A.checkpoint= a list of files, or the out of a sweep over seeds, pools them in one row
       vary.KEY=[LOW,HIGH] draws a setting for each replica, such as vary.cluster.nic_gbps=[10,100]
       metrics.NAME._target_=
                           a metric of your own, as FILE.py:NAME

@@ -13,5 +13,5 @@ hydra:
     template: |
       sched-jax report: join runs into report.html, with PDF plots and leaderboard.tex
 
-      runs=DIR   the out of a run or a sweep
+      runs=DIR   the out of a run or a sweep. Of trainings, it draws the learning curves' mean and band
       out=DIR    runs by default, where an earlier report is renewed; elsewhere overwrite=true does that

@@ -3,6 +3,7 @@ import os
 import sys
 
 import jax
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 from paths import ROOT, SHARED
@@ -33,6 +34,8 @@ LONGEST = [
     "reference",
     "hosts",
 ]
+
+MOST_BYTES = 5e9
 
 # Tracing is quicker without frequent searches for cycles, and without source locations.
 gc.set_threshold(200_000)
@@ -83,6 +86,17 @@ def optimisation(request):
     """Compiling takes most of the time, so only files that set `OPTIMISED` get users' code."""
     is_quick = not (getattr(request.module, "OPTIMISED", False) or "ALL_OPTIMISED" in os.environ)
     set_for_subprocesses_too("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_memory():
+    """A worker would keep every program that it has compiled, and grow past 7 GB."""
+    yield
+    if psutil.Process().memory_info().rss > MOST_BYTES and len(compiler.Compiler._by_content) > 32:
+        for programs in (compiler.Compiler._by_content, compiler.Compiler._shared or {}):
+            programs.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ SCENARIOS = {
         "tenants": {"shares": [0.6, 0.4], "quotas": [64, 48]},
         "energy": {"measure": True},
     },
-    "rounds": {"name": "pollux_paper", "physics": {"round": 600}},
+    "rounds": {"name": "pollux_paper", "physics": {"round": 600, "contention": 1}},
 }
 # A covering set: every policy meets all effects at once, and each other scenario runs with the
 # policies that have code of their own for it.
@@ -51,15 +51,14 @@ _POLICIES = {
     "llm": ["asrpt_wc"],
     "servers": ["optimus", "drf", "tetris"],
     "rounds": ["tiresias", "pollux"],
-    "effects": [*POLICIES, "dars_allocation"],
+    "effects": [*POLICIES, "dars_terms"],
 }
 _QUICK = {("srtf", "pollux"), ("optimus", "pollux")}
 CASES = [(name, case) for case, names in _POLICIES.items() for name in names]
 
 
 def policy_of(name):
-    is_allocation = name == "dars_allocation"
-    return sj.make_policy("dars", space="allocation") if is_allocation else sj.make_policy(name)
+    return sj.make_policy("dars", space="terms") if name == "dars_terms" else sj.make_policy(name)
 
 
 def cases(pairs, quick=_QUICK):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_module
@@ -11,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from sched_jax import InputError
 from sched_jax.errors import as_tuple
 from sched_jax.registry import POLICIES
+from sched_jax.report.stats import member_label
+from sched_jax.run.trainings import seeds_in
 
 from .common import run_and_save
 from .config import check_knobs, keys_of, merged, settings
@@ -29,7 +32,7 @@ _BY_SCENARIO = {
 
 def run(config: DictConfig) -> None:
     values = settings(config, keys_of("compare"))
-    run_and_save(values, _with_placers(policy_configs(values), values["placers"]))
+    run_and_save(values, _with_seeds(_with_placers(policy_configs(values), values["placers"])))
 
 
 def policy_configs(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -62,6 +65,26 @@ def _with_placers(configs: dict[str, dict[str, Any]], listed: Any) -> dict[str, 
         for label, config in configs.items()
         for placer in placers
     }
+
+
+def _with_seeds(configs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Gives a policy once with each checkpoint, if it has a list of them or a sweep's folder."""
+    each = {}
+    for label, config in configs.items():
+        paths = config.get("checkpoint")
+        if isinstance(paths, str) and (folder := Path(paths).expanduser()).is_dir():
+            paths = [*map(str, seeds_in(folder))]
+        if not isinstance(paths, list):
+            each[label] = config
+            continue
+        if not paths:
+            raise InputError(f"knobs.{label}.checkpoint lists no file")
+        _check_distinct(f"knobs.{label}.checkpoint", paths)
+        for number, path in enumerate(paths, 1):
+            each[member_label(label, number) if paths[1:] else label] = config | {
+                "checkpoint": path
+            }
+    return each
 
 
 def _check_distinct(key: str, names: list[str]) -> None:

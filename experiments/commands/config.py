@@ -76,7 +76,8 @@ def _named(own: dict[str, Any], shipped: Any) -> dict[str, Any]:
         check_choice("scenario key", key, ("name", "preset", "conventions", *SCENARIO_KEYS))
     if shipped is not None and shipped not in [read_conf(f"scenario/{n}") for n in SCENARIOS]:
         raise InputError(
-            "a preset's values cannot be set: write cluster.KEY, not preset.cluster.KEY"
+            "a preset's values cannot be set or merged: write cluster.KEY, not preset.cluster.KEY. "
+            "To train in several, write scenarios=[A,B]"
         )
     chosen = HydraConfig.get().runtime.choices["scenario"]
     name, preset = own.get("name", chosen), own.get("preset") or (shipped and shipped["name"])

@@ -1,106 +1,124 @@
-"""DARS with `space=allocation`, against the best heuristics, its other space and its controls."""
+"""DARS against the best heuristics: where it was trained, where it was not, and its controls."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import pandas as pd
 
 from sched_jax.errors import InputError
-from sched_jax.policies.base import Elastic
-from sched_jax.registry import POLICIES, make_policy
+from sched_jax.registry import make_policy
 from sched_jax.report import markdown
 from sched_jax.report.stats import against
 from sched_jax.report.table import change, mean_of
-from sched_jax.scenario.building import make_scenario
+from sched_jax.scenario.presets import Scenario
 from sched_jax.sim.interface import Policy
 
-from . import pollux
 from .dars_controls import controls_section, find_controls
+from .dars_mixture import held_out
 from .experiment import Setup
 
 Runs = dict[Any, pd.DataFrame]
 
-# The leading heuristics in each scenario.
+# The leading heuristics of each scenario's leaderboard.
 _RIVALS = {
-    "pollux": ("waterfill", "forecaster", "sia"),
-    "genai": ("waterfill", "forecaster"),
+    "pollux": ("forecaster", "waterfill"),
+    "genai": ("forecaster", "waterfill"),
     "contended": ("forecaster",),
+    "production": ("waterfill", "srsf"),
+    "llm": ("themis", "waterfill", "tiresias"),
 }
+_FOR_ELASTIC_JOBS = ("forecaster", "waterfill", "sia")
+_FOR_RIGID_JOBS = ("srsf", "srtf", "tiresias", "gittins", "themis")
 _WEIGHTS = (0.1,)
-_SAMPLES = 4
+_STEPS = (1, 2, 32)
+_LONG_SHARE = 1 / 16  # of the replicas, where one has over a thousand jobs
+_HEADER = ["", "heuristic", "replicas", "its JCT (s)", "dars (s)", "change"]
 COSTS = {"Mean JCT": "mean_jct", "Bytes across racks": "cross_rack_bytes"}
 
 
-def allocating(setup: Setup, scenario: str, **knobs: Any) -> Policy:
-    return setup.networks.policy("dars", scenario, space="allocation", **knobs)
+def allocating(setup: Setup, scenario: Scenario | str, **knobs: Any) -> Policy:
+    return setup.networks.policy("dars", scenario, **knobs)
 
 
 def study(setup: Setup, scenario: str, controls: Path | None) -> list[str]:
     if scenario not in _RIVALS:
         raise InputError(f"study=allocation needs one of the scenarios {', '.join(_RIVALS)}")
     trained = find_controls(controls, scenario) if controls else {}
-    return [
-        *_conditions_section(setup, scenario),
-        *(_traffic_section(setup, scenario) if scenario == "contended" else []),
-        *(_controls_section(setup, scenario, trained) if trained else []),
+    runs = _with_rivals(setup, scenario, _RIVALS[scenario])
+    lines = [
+        "## Mean JCT",
+        f"The heuristic is the best of {_listed(_RIVALS[scenario])} on these same replicas.",
+        markdown.table(_HEADER, [_row(f"`{scenario}`", runs)], 2),
     ]
+    if scenario == "contended":
+        lines += [*_steps_section(setup, scenario), *_traffic_section(setup, scenario)]
+    if scenario == "pollux" and setup.data:
+        lines += _held_out_section(setup, setup.data)
+    return lines + (
+        controls_section(setup, scenario, _RIVALS[scenario][0], trained) if trained else []
+    )
 
 
 def best_of(runs: Runs) -> str:
     return str(min(runs, key=lambda name: runs[name]["mean_jct"].mean()))
 
 
-def _against_the_best(setup: Setup, scenario: str, **changes: Any) -> Runs:
-    rivals = _RIVALS[scenario]
-    rival = best_of(setup.divided(16).run(scenario, rivals, **changes)) if rivals[1:] else rivals[0]
-    policies = {"dars": allocating(setup, scenario), rival: make_policy(rival, scenario)}
-    return setup.run(scenario, policies, **changes)
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def _conditions_section(setup: Setup, scenario: str) -> list[str]:
-    larger = {"nodes": 2 * make_scenario(scenario).cluster.nodes}
-    few = setup.divided(32) if scenario == "contended" else setup  # where a replica costs seconds
-    conditions = {
-        "as trained": _against_the_best(setup, scenario),
-        "twice the nodes": _against_the_best(few, scenario, cluster=larger),
-    }
-    if setup.data and scenario == "pollux":
-        conditions |= on_workloads(setup, allocating(setup, scenario))
-    home, rows = conditions["as trained"]["dars"], []
-    for label, runs in conditions.items():
-        dars, best = runs.pop("dars"), best_of(runs)
-        means = [mean_of(runs[best]), mean_of(dars), change(against(runs[best], dars))]
-        rows.append([label, best, f"{len(dars):,}", *means])
-    lines = [
-        "## Mean JCT",
-        "Nothing is retrained or retuned. The heuristic is the best of "
-        f"`{'`, `'.join(_RIVALS[scenario])}`, chosen on a sixteenth of the replicas"
-        + ("; on the Pollux workloads, the best of all elastic ones." if rows[2:] else "."),
-        markdown.table(["", "heuristic", "replicas", "its JCT (s)", "dars (s)", "change"], rows, 2),
+def _with_rivals(setup: Setup, scenario: Scenario | str, rivals: Sequence[str]) -> Runs:
+    policies = {name: make_policy(name, scenario) for name in rivals}
+    return setup.run(scenario, {"dars": allocating(setup, scenario)} | policies)
+
+
+def _row(label: str, runs: Runs) -> list[str]:
+    dars, best = runs.pop("dars"), best_of(runs)
+    means = [mean_of(runs[best]), mean_of(dars), change(against(runs[best], dars))]
+    return [label, best, f"{len(dars):,}", *means]
+
+
+def _held_out_section(setup: Setup, data: Path) -> list[str]:
+    rows = []
+    for label, scenarios in held_out(data).items():
+        rivals = _FOR_RIGID_JOBS if scenarios[0].has_durations else _FOR_ELASTIC_JOBS
+        each = setup.divided(len(scenarios)) if scenarios[1:] else setup.scaled(_LONG_SHARE)
+        # Files that share a seed would be resampled alike.
+        runs = [
+            _with_rivals(replace(each, seed=setup.seed + number), scenario, rivals)
+            for number, scenario in enumerate(scenarios)
+        ]
+        joined = {
+            name: pd.concat([run[name] for run in runs], ignore_index=True) for name in runs[0]
+        }
+        rows.append(
+            _row(label, {name: own.assign(replica=own.index) for name, own in joined.items()})
+        )
+    return [
+        "## Set aside before training",
+        "With `knowledge=online`. A trace's replicas are the trace and resamples of it. The "
+        f"heuristic is the best of {_listed(_FOR_ELASTIC_JOBS)} for elastic jobs, with the knobs "
+        f"tuned in `pollux`, and of {_listed(_FOR_RIGID_JOBS)} for rigid ones, with knobs that "
+        "follow the trace's scale. No policy is tuned on these settings.",
+        markdown.table(_HEADER, rows, 2),
     ]
-    if scenario == "contended":  # for which `terms` has no network
-        return lines
-    terms = {"terms": setup.networks.policy("dars", scenario, space="terms")}
-    gap = change(against(setup.run(scenario, terms)["terms"], home))
-    return [*lines, f"Against `space=terms`, as trained: {gap}."]
 
 
-def on_workloads(setup: Setup, dars: Policy) -> dict[str, Runs]:
-    """Runs DARS and every elastic heuristic on the Pollux workloads."""
-    workloads = pollux.workloads(setup)
-    each = replace(setup, replicas=max(setup.replicas // len(workloads), 1))
-    elastic = (name for name in POLICIES if isinstance(POLICIES[name].default, Elastic))
-    policies = {"dars": dars} | {n: make_policy(n, "pollux") for n in elastic}
-    runs = [each.run("pollux", policies, trace=path) for path in workloads]
-    joined = {name: pd.concat([run[name] for run in runs], ignore_index=True) for name in policies}
-    resampled = {name: rows.assign(replica=rows.index) for name, rows in joined.items()}
-    as_they_are = {name: resampled[name][joined[name]["replica"] == 0] for name in policies}
-    return {
-        f"the {len(workloads)} Pollux workloads as they are": as_they_are,
-        "the same, resampled": resampled,
-    }
+def _steps_section(setup: Setup, scenario: str) -> list[str]:
+    usual = allocating(setup, scenario)
+    others = {f"`steps={steps}`": usual.replace(steps=steps) for steps in _STEPS}
+    others["`order=confidence`"] = usual.replace(order="confidence")
+    runs = setup.divided(2).run(scenario, {"usual": usual} | others)
+    return [
+        "## Steps",
+        "The same network, run in other ways than the four steps that it was trained with.",
+        markdown.table(
+            ["", "change in mean JCT"],
+            [[label, change(against(runs["usual"], runs[label]))] for label in others],
+        ),
+    ]
 
 
 def _traffic_section(setup: Setup, scenario: str) -> list[str]:
@@ -120,18 +138,4 @@ def _traffic_section(setup: Setup, scenario: str) -> list[str]:
         f"One network under several goals, against `{name}`, whose utility is "
         f"{mean_of(rival, 'utility')} at {mean_of(rival, 'cross_rack_bytes')} TB across racks.",
         markdown.table(titles, rows),
-    ]
-
-
-def _controls_section(setup: Setup, scenario: str, trained: dict[str, list[Any]]) -> list[str]:
-    groups, several = dict(trained), f"`samples={_SAMPLES}`"
-    for label in [label for label in trained if "`ppo`" in label and "topology" not in label]:
-        groups[f"{label}, {several}"] = [dars.replace(samples=_SAMPLES) for dars in trained[label]]
-    usual = next(iter(groups.values()))[0]
-    uniform = jax.tree.map(lambda weights: 0 * weights, usual.params)
-    groups[f"random search, {several}"] = [usual.replace(params=uniform, samples=_SAMPLES)]
-    return [
-        *controls_section(setup, scenario, groups),
-        "One sample calls the network equally often with any number of steps, so each row with "
-        "several samples has a larger budget than the first row.",
     ]

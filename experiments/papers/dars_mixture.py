@@ -19,38 +19,52 @@ def _trace(path: Path, nodes: int, **changes: Any) -> Scenario:
     return make_scenario(trace=path, cluster=cluster, knowledge="online", **changes)
 
 
-def mixture(data: Path) -> list[Entry]:
-    """Lists each scenario with its own keys. One that stands twice counts twice."""
+def mixture(data: Path | None, *, stresses_elastic: bool = False) -> list[Entry]:
+    """Lists each scenario with its own keys. Without `data`, Philly's jobs are left out.
+
+    Where jobs are rigid the network imitates a heuristic, because reinforcement learning did not
+    cure it of leaving them waiting. With the stress, each elastic scenario counts twice, and the
+    presets have further courses.
+    """
 
     def entries(name: str, keys: dict[str, Any], *clusters: Any, **changes: Any) -> list[Entry]:
-        return [(make_scenario(name, cluster=own, **changes), keys) for own in clusters or [{}]]
+        return [(make_scenario(name, cluster=own, **changes), keys) for own in clusters or [None]]
 
     rival, online = {"teacher": "forecaster"}, {"knowledge": "online"}
     contended = rival | {"episode_jobs": 200, "window": 96, "loads": [1, 1.3]}
     contended |= {"horizon": 2500, "foresight": 40_000}
+    genai = rival | {"window": 96, "loads": [0.8, 1.3]}
     small = rival | {"window": 48, "loads": [1, 2.5], "horizon": 4000, "foresight": 100_000}
     large = rival | {"episode_jobs": 256, "window": 128, "loads": [1, 2], "horizon": 3000}
-    rigid = {"episode_jobs": 256, "window": 128, "loads": [1, 1.5]}
-    slow = {"horizon": 15_000, "bootstrap": 30_000, "foresight": 400_000}
-    # An excerpt begins on an empty cluster, and needs a high load to fill it.
-    philly = _trace(data / PHILLY, 4, read={"vc": _TRAINING_VCS}, load=1.5)
-    excerpts = {"teacher": "srsf", "episode_jobs": 160, "loads": [1, 3], "horizon": 6000}
-    return [
+    elastic = [
         *entries("contended", contended, {}, {}, {"nic_gbps": 200, "uplink_gbps": 200}),
-        *entries("genai", rival | {"window": 96, "loads": [0.8, 1.3]}, {}, {"uplink_gbps": 200}),
+        *entries("genai", genai, {}, {"uplink_gbps": 200}),
         *entries("pollux", small | {"loads": [1, 1.6]}, {}, {}),
         *entries("pollux", small, {}, {"nic_gbps": 10, "uplink_gbps": 10}, **online),
         *entries("pollux", large, {"nodes": 64}, **online),
-        *entries("production", rigid | slow),
-        *entries("llm", rigid | {"teacher": "themis", "window": 192, "horizon": 3000}),
-        (philly, excerpts),
     ]
+    if stresses_elastic:
+        elastic += [
+            *entries("contended", contended | {"loads": [1, 1.2]}, {}, {}, {}),
+            *entries("contended", contended | {"loads": [1, 1.4]}, {}, {}, {}),
+            *entries("genai", genai | {"loads": [1, 1.2]}, {}, {}),
+            *entries("pollux", small | {"loads": [1, 1.2]}, {}, {}),
+        ]
+        elastic *= 2
+    cloned = {"method": "clone", "episode_jobs": 256, "loads": [1, 1.5]}
+    rigid = entries("production", cloned | {"window": 128})
+    rigid += entries("llm", cloned | {"episode_jobs": 192})
+    if data is not None:
+        # An excerpt begins on an empty cluster, and needs a high load to fill it.
+        philly = _trace(data / PHILLY, 4, read={"vc": _TRAINING_VCS}, load=1.5)
+        rigid.append((philly, cloned | {"teacher": "srsf", "episode_jobs": 160, "loads": [1, 3]}))
+    return elastic + rigid
 
 
 def held_out(data: Path) -> dict[str, list[Scenario]]:
     """Gives the settings that no training or tuning has met. Some consist of several files."""
     workloads = sorted(data.glob("pollux/workloads/workload-*.csv"))
-    large = {"cluster": {"nodes": 128}, "workload": {"jobs": 1280}}
+    large: dict[str, Any] = {"cluster": {"nodes": 128}, "workload": {"jobs": 1280}}
     return {
         "Pollux workloads": [make_scenario(trace=own, knowledge="online") for own in workloads],
         **{

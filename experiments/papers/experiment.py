@@ -12,6 +12,7 @@ from sched_jax.policies.weights import digest
 from sched_jax.registry import make_policy
 from sched_jax.run.comparison import Comparison
 from sched_jax.scenario.building import make_scenario
+from sched_jax.scenario.presets import Scenario
 from sched_jax.sim.interface import Policy
 
 from .networks import Shipped
@@ -50,16 +51,21 @@ class Setup:
         return self.data / name
 
     def run(
-        self, preset: str, policies: Mapping[Any, Policy] | Iterable[str], **changes: Any
+        self, preset: Scenario | str, policies: Mapping[Any, Policy] | Iterable[str], **changes: Any
     ) -> dict[Any, pd.DataFrame]:
         """Gives each policy's replicas by its label. No policy is simulated twice on the same jobs.
 
         `policies` lists names, or maps labels to policies. `changes` go to `make_scenario`.
         """
-        scenario = make_scenario(preset, **changes)
+        scenario = make_scenario(preset, **changes) if isinstance(preset, str) else preset
         if not isinstance(policies, Mapping):
             policies = {name: make_policy(name, scenario) for name in policies}
-        jobs = (repr(scenario), changes.get("trace"), self.replicas, self.seed)
+        jobs = (
+            repr(scenario),
+            scenario.trace and str(scenario.trace.path),
+            self.replicas,
+            self.seed,
+        )
         keys = {label: (jobs, jax.tree.structure(p), digest(p)) for label, p in policies.items()}
         if new := {key: label for label, key in keys.items() if key not in self._runs}:
             missing = {str(label): policies[label] for label in new.values()}

@@ -85,11 +85,12 @@ class Gallery:
         check_flag("overwrite", self.overwrite)
         check_writable(self.out)
         replicas = _REPLICAS[self.budget] if self.replicas is None else self.replicas
+        data = Path(str(self.data)).expanduser() if self.data else None
         return Setup(
             check_count("replicas", replicas, 2, _MAX_REPLICAS),
             check_count("seed", self.seed, 0, 2**30 - 1),
-            Retrained(self.out / "training") if self.budget == "full" else Shipped(),
-            Path(str(self.data)).expanduser() if self.data else None,
+            Retrained(self.out / "training", data) if self.budget == "full" else Shipped(),
+            data,
         )
 
     def _names(self) -> list[str]:

@@ -12,7 +12,7 @@ MAX_SAMPLES = 16_384
 PRIORS = ("learned", "pooled", "oracle")
 _TIMES = ("horizon", "bootstrap", "foresight")
 # The keys that each scenario of a mixture may have its own value of.
-SCENARIO_KEYS = (*_TIMES, "choices", "loads", "window", "episode_jobs", "teacher")
+SCENARIO_KEYS = (*_TIMES, "choices", "loads", "window", "episode_jobs", "teacher", "method")
 # The defaults that depend on the method.
 METHODS: dict[str, dict[str, Any]] = {
     "ppo": {"rate": 0.003, "temperature": 0.0},

@@ -93,10 +93,19 @@ def check_size(trainer: Trainer) -> None:
 
 def _courses(args: TrainArgs, policy: Policy, recipe_for: RecipeFn, goals: Goals) -> list[Course]:
     """Makes a course of the scenarios that have the same shapes, keys and teacher."""
-    seed, courses = training_and_validation(args.seed)[0], []
+    seed = training_and_validation(args.seed)[0]
+    courses: list[Course] = []
+    method = recipe_for(args.scenario, args.keys).method
     alike: dict[Any, list[tuple[Scenario, Trainer, Policy]]] = {}
     for scenario, keys in args.settings:
-        recipe = recipe_for(scenario, {**args.keys, **keys})
+        recipe = recipe_for(scenario, {**args.keys, **keys, "method": method})
+        if keys.get("method", method) != method:
+            if keys["method"] != "clone" or method == "evolve" or not alike:
+                raise InputError(
+                    "a scenario's own train.method must be clone, beside a method with a critic, "
+                    "and it cannot be the first scenario"
+                )
+            recipe = dataclasses.replace(recipe, method="clone")
         teacher = args.find_policy(scenario, recipe.teacher)
         trainer = trainer_for(policy, scenario, recipe, goals, teacher, seed, vary=args.vary)
         kind = (form_of(trainer.sim), recipe, value_digest(teacher))

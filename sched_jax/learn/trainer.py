@@ -132,14 +132,17 @@ class Trainer:
         recipe, goal = self.recipe, self._draw_batch(key)[1]
         if recipe.method == "evolve":
             return state, ranked_last(_episode_losses(played, goal).reshape(-1, 2), played)
-        gains = jnp.zeros_like(played.steps.time)
+        gains = None  # for choices that are a teacher's
         if recipe.method != "clone":
             gains, critic = advantages(state.extras[self.critic], played, goal, recipe)
             state = state.replace(extras=state.extras | {self.critic: critic})
         total = sum(sample.weight.sum() for sample in played.samples) / recipe.updates + 1e-6
         return state, [
-            (s.replace(weight=s.weight / total), jnp.take_along_axis(gains, s.step, axis=1))
-            for s in played.samples
+            (
+                sample.replace(weight=sample.weight / total),
+                None if gains is None else jnp.take_along_axis(gains, sample.step, axis=1),
+            )
+            for sample in played.samples
         ]
 
     def update(
@@ -175,7 +178,7 @@ class Trainer:
     def _descend(
         self,
         state: TrainState,
-        data: list[tuple[Sample, Array]],
+        data: list[tuple[Sample, Array | None]],
         rate: Array,
         done: Any,
     ) -> TrainState:
@@ -183,8 +186,8 @@ class Trainer:
         temperature = self.recipe.temperature * (1 - done)
         twins = state.extras.get("twins") if method != "clone" else None
 
-        def by_choice(params: Any, critics: Any, sample: Sample, gains: Array) -> Array:
-            if method == "clone":
+        def by_choice(params: Any, critics: Any, sample: Sample, gains: Array | None) -> Array:
+            if gains is None:
                 return cloning_loss(actor, params, sample)
             if method == "ppo":
                 return ppo_loss(actor, params, sample, gains, temperature)

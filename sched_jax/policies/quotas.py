@@ -31,6 +31,7 @@ from .views import counts_of, limited_to, only, with_jobs, within
 Ask = Callable[[Any, Observation], tuple[Any, Decision]]
 # What the policy is asked next.
 _FREELY, _FOR_A_TENANT, _TO_PLACE, _TO_RECLAIM, _NOTHING = range(5)
+_MOST_RETRIES = 2
 
 
 class Rationing(PyTreeNode):
@@ -39,6 +40,7 @@ class Rationing(PyTreeNode):
     queue: Queue  # by arrival
     wished_wake: Float[Array, ""]  # of the policy's last free decision
     patience: Float[Array, ""]  # the factor on that
+    retries: Int[Array, ""]  # the overruled decisions in a row that asked for another at once
 
 
 class _Talks(PyTreeNode):
@@ -61,7 +63,8 @@ class Quotas(PyTreeNode):
     borrow: bool
 
     def init(self, observation: Observation) -> Rationing:
-        return Rationing(Queue.empty(observation.num_slots), jnp.float32(jnp.inf), jnp.float32(1))
+        never, one = jnp.float32(jnp.inf), jnp.float32(1)
+        return Rationing(Queue.empty(observation.num_slots), never, one, jnp.int32(0))
 
     def decide(
         self, ask: Ask, services: Services, memory: Any, before: Rationing, seen: Observation
@@ -99,8 +102,15 @@ class Quotas(PyTreeNode):
         is_vain &= jnp.all(talks.decision.gpu_job == seen.gpu_job)
         patience = jnp.where(is_vain, 2 * before.patience, 1)
         wished = jnp.maximum(talks.wished_wake, INSTANT) * patience
-        decision = talks.decision.replace(wake_after=jnp.minimum(wished, talks.wake_after))
-        return memory, Rationing(case.queue, talks.wished_wake, patience), decision
+        wake_after = jnp.minimum(wished, talks.wake_after)
+        # A policy that keeps undoing what the quotas did would otherwise be asked for ever.
+        retries = jnp.where(
+            talks.is_promised.any() & (wake_after <= INSTANT), before.retries + 1, 0
+        )
+        gives_up = (retries > _MOST_RETRIES) & (talks.decision.gpu_job.max() >= 0)
+        decision = talks.decision.replace(wake_after=jnp.where(gives_up, jnp.inf, wake_after))
+        rationing = Rationing(case.queue, talks.wished_wake, patience, retries * ~gives_up)
+        return memory, rationing, decision
 
 
 def _firm(memory: Any, decision: Decision) -> tuple[Any, Decision]:

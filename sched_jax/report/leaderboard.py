@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from .stats import BOUND, against, summarise
+from .stats import BOUND, MEMBER, against, pooled, summarise
 from .table import GAP_HEADING, METRICS, change, gap, mean_of
 
 _METRICS = ("p99_jct", "mean_wait", "utility", "gpu_utilization", "cross_rack_bytes")
@@ -31,7 +31,7 @@ _LATEX = {
 
 
 def _bound_cells(rows: pd.DataFrame) -> list[str]:
-    rows = rows.loc[rows[BOUND].notna(), ["policy", "replica", "mean_jct", BOUND]]
+    rows = rows[rows[BOUND].notna()].filter(["policy", "replica", MEMBER, "mean_jct", BOUND])
     return ["", ""] if rows.empty else [mean_of(rows, BOUND), gap(summarise(rows).iloc[-1])]
 
 
@@ -41,7 +41,7 @@ def ranked(
     """Makes a row for each policy, paired with the best on the replicas that both have run."""
     metrics = [*_METRICS, *own_metrics]
     columns = ["policy", "replica", "mean_jct", *metrics, *[BOUND] * bound]
-    tables = [rows[columns] for _, rows in replicas.groupby("policy", sort=False)]
+    tables = [rows for _, rows in pooled(replicas[columns]).groupby("policy", sort=False)]
     tables.sort(key=lambda rows: rows["mean_jct"].mean())
     best = tables[0]
 
@@ -55,7 +55,7 @@ def ranked(
     return [
         [
             rows["policy"].iloc[0],
-            f"{len(rows):,}",
+            f"{rows['replica'].nunique():,}",
             mean_of(rows),
             "" if rows is best else paired(rows),
             # In a sweep, some runs may lack a user's metric.

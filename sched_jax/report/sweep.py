@@ -100,6 +100,15 @@ def shown(value: object) -> str:
     return "null" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
+def labels_of(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Names each config by the settings that tell it from the others."""
+    table = pd.DataFrame([_flat(config) for config in configs], dtype=object)
+    keys = _telling(table, sorted(table.columns, key=lambda key: _is_digest(table[key])))
+    return [
+        " ".join(f"{key}={shown(row[key])}" for key in keys) for row in table.to_dict("records")
+    ]
+
+
 @dataclass(frozen=True)
 class Sweep:
     table: pd.DataFrame  # a row for each run, policy and replica

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..errors import printable
-from .stats import BOUND, GAP, summarise
+from .stats import BOUND, GAP, MEMBER, summarise
 
 
 def _number(value: float) -> str:
@@ -77,7 +77,7 @@ def look_of(metric: str) -> tuple[str, Callable[[float], str]]:
 
 
 def mean_of(replicas: pd.DataFrame, metric: str = "mean_jct") -> str:
-    mean = summarise(replicas[["policy", "replica", metric]]).iloc[0]
+    mean = summarise(replicas.filter(["policy", "replica", MEMBER, metric])).iloc[0]
     return with_interval(mean, look_of(metric)[1])
 
 
@@ -110,7 +110,7 @@ def render(
     run: Mapping[str, Any], summary: pd.DataFrame, paired: pd.DataFrame, more: Sequence[str] = ()
 ) -> str:
     config = run["config"]
-    policies = list(config["policies"])
+    policies = list(summary["policy"].unique())
     means, changes = (table.set_index(["policy", "metric"]) for table in (summary, paired))
 
     def cell(policy: str, metric: str) -> str:
@@ -140,6 +140,8 @@ def render(
         footer = "One replica gives no intervals; set replicas=N for them."
     elif config["trace"] and not config["resample"]:
         footer = "Every replica is the same trace, so the intervals say nothing about other jobs."
+    if len(policies) < len(config["policies"]):
+        footer += " Where a row pools several trainings, they include the chance in training."
     timing = f"Compiled in {run['compile_seconds']:.1f} s, ran in {run['run_seconds']:.1f} s."
     ending = "\n".join(map(printable, [*notes, footer, timing]))
     return "\n\n".join([printable(title_of(run)), *tables, *more, ending])

@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -18,12 +19,13 @@ from ..backend.memory import check_memory
 from ..bound.replicas import PROGRESS_LABEL, lower_bounds, size_note
 from ..bound.speeds import check_provable
 from ..errors import InputError, check_count, check_flag, check_number
+from ..methods.dars.checkpoints import network_note
 from ..policies.constants import OpenRule
 from ..policies.merging import merged
 from ..policies.priority import Priority
 from ..registry import make_policy, names_where
 from ..report.progress import progress_bars
-from ..report.stats import BOUND
+from ..report.stats import BOUND, member_label
 from ..scenario.building import make_scenario
 from ..scenario.matching import build_for, checked_vary, for_varying, why_unfit
 from ..scenario.presets import Scenario
@@ -40,7 +42,7 @@ from .own_metrics import MetricFn, OwnMetrics
 from .results import FORMAT_VERSION, Results
 from .tables import JobNames, job_table, replica_table, timeline_tables
 
-Policies = Sequence[str] | Mapping[str, str | Policy]
+Policies = Sequence[str] | Mapping[str, str | Policy | Sequence[Policy]]
 Ranges = Mapping[str, Sequence[float]]
 
 DEFAULT_REPLICAS = 256
@@ -76,7 +78,8 @@ def compare(
     Args:
         scenario: A preset's name, or a `Scenario` from `make_scenario`.
         policies: Names of built-in policies, or a dict from labels to names or `Policy` objects.
-            The first is the baseline.
+            The first is the baseline. A list of policies stands for several trainings of one
+            method. They run as `LABEL#1`, `LABEL#2` and so on, and share a row of the summary.
         replicas: How many to run: by default 256, or 1 with a trace.
         seed: Fixes the jobs and all other randomness.
         trim: The share of jobs that the built-in per-job metrics leave out at each end.
@@ -250,7 +253,7 @@ class Comparison:
                 **({"tenants": len(self.workload.tenants)} if "tenant" in jobs else {}),
                 **({"real_waits": True} if "real_wait" in jobs else {}),
             },
-            "notes": notes,
+            "notes": [*notes, *filter(None, starmap(network_note, self.policies.items()))],
             "versions": made_by,
             "device": {
                 "platform": device.platform,
@@ -297,7 +300,13 @@ def _resolve(policies: Policies, scenario: Scenario) -> dict[str, Policy]:
         policies = {str(name): name for name in names}
     if not policies:
         raise InputError("policies is empty")
+    each: dict[str, Any] = {}
+    for label, given in policies.items():
+        if isinstance(given, list | tuple) and given:
+            each |= {member_label(label, number): own for number, own in enumerate(given, 1)}
+        else:
+            each[str(label)] = given
     return {
-        str(label): policy if isinstance(policy, Policy) else make_policy(policy, scenario)
-        for label, policy in policies.items()
+        label: policy if isinstance(policy, Policy) else make_policy(policy, scenario)
+        for label, policy in each.items()
     }

@@ -49,6 +49,7 @@ class Results:
         """The mean of each metric under each policy, with its 95% interval.
 
         With `bound=True`, the metric `gap_to_bound` is the mean JCT over the mean bound, less 1.
+        Several trainings of one policy share a row, whose interval includes their differences.
         """
         return stats.summarise(self._metrics)
 
@@ -83,7 +84,8 @@ class Results:
 
     @property
     def _metrics(self) -> pd.DataFrame:
-        return self.replicas.drop(columns=list(self.run["config"].get("vary", ())), errors="ignore")
+        varied = list(self.run["config"].get("vary", ()))
+        return stats.pooled(self.replicas.drop(columns=varied, errors="ignore"))
 
     def __repr__(self) -> str:
         more = [
@@ -118,8 +120,8 @@ class Results:
                     raise _occupied(folder)
                 is_rerun = True
         with staged(folder, marker=RUN_FILE) as scratch:
-            _write_csv(self.summary, scratch / "summary.csv")
-            _write_csv(self.paired, scratch / "paired.csv")
+            write_csv(self.summary, scratch / "summary.csv")
+            write_csv(self.paired, scratch / "paired.csv")
             for name in _TABLES:
                 if (rows := getattr(self, name)) is not None:
                     _write_parquet(rows, scratch / f"{name}.parquet")
@@ -190,9 +192,9 @@ def _occupied(folder: Path) -> InputError:
     return InputError(f"{folder} holds other results; choose another out, or set overwrite=true")
 
 
-def _write_csv(rows: pd.DataFrame, path: Path) -> None:
+def write_csv(rows: pd.DataFrame, path: Path) -> None:
     # A leading apostrophe keeps a spreadsheet from running a user's name or label as a formula.
-    names = rows.columns.intersection(["policy", "baseline", "metric"])
+    names = rows.columns.intersection(["policy", "baseline", "metric", "training"])
     safe = {name: rows[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True) for name in names}
     rows.assign(**safe).to_csv(path, index=False)
 

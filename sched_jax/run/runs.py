@@ -9,13 +9,17 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError
-from ..io.folders import claimed, staged
+from ..io.folders import check_new, claimed, staged
+from ..report.curves import bands_of, draw_bands
 from ..report.page import OWN_FILES, PAGE, Report
+from ..report.plots import save
 from ..report.sweep import Sweep
-from .results import load_results, read_replicas
+from .results import load_results, read_replicas, write_csv
 from .run_file import RUN_FILE, read_run, write_run
+from .trainings import curves_of, find_trainings
 
 MAX_RUNS = 10_000
+CURVES = "curves.csv"
 
 
 def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -54,6 +58,26 @@ def _write_report(folder: Path, out: Path, overwrite: bool) -> Report:
             if "files" in (run := read_run(out)):
                 write_run(scratch, run)  # so that the new report does not pass for a damaged one
     return report
+
+
+def has_runs(folder: Path) -> bool:
+    return next(folder.rglob(RUN_FILE), None) is not None
+
+
+def write_training_report(folder: Path, out: Path, *, overwrite: bool) -> pd.DataFrame | None:
+    """Writes the learning curves of the trainings in `folder`, and gives their bands, if any."""
+    _check_folder(folder)
+    if (curves := curves_of(find_trainings(folder))).empty:
+        return None
+    bands = bands_of(curves)
+    with claimed(out / CURVES):
+        check_new(out / CURVES, overwrite=overwrite or out.resolve() == folder.resolve())
+        with staged(out, marker=CURVES) as scratch:
+            write_csv(bands, scratch / CURVES)
+            caption = ["Means over the seeds of training, with 95% intervals."]
+            png = save(draw_bands(bands), scratch / "curves.pdf", caption)
+            (scratch / "curves.png").write_bytes(png)
+    return bands
 
 
 def _check_folder(folder: Path) -> None:

@@ -18,10 +18,10 @@ from ..cluster.cluster import Cluster
 from ..errors import InputError, check_count
 from ..workload.jobs import Jobs
 from ..workload.sources import Source
-from . import dispatch, engine, metrics, varying
+from . import dispatch, engine, metrics, planning, varying
 from .decisions import observe
 from .derivatives import undifferentiable
-from .interface import Observation, Policy
+from .interface import Decision, Observation, Policy, Services
 from .state import State, World
 
 Arguments = ParamSpec("Arguments")
@@ -68,6 +68,7 @@ class Episode(PyTreeNode):
 
     jobs: Jobs
     state: State
+    services: Services | None = None  # of the policy that it began with, for `Sim.apply`
 
     @property
     def now(self) -> Float[Array, ""]:
@@ -151,7 +152,41 @@ class Sim(PyTreeNode):
             The replica's state, a pytree with the properties `now`, `finished` and `done`.
         """
         with jax.enable_x64(False):
-            return start(self, policy, draw_jobs(self.source, key), key)
+            begun = start(self, policy, draw_jobs(self.source, key), key)
+            return begun.replace(services=jax.tree.map(jnp.asarray, policy.services()))
+
+    def init_from(self, observation: Observation, policy: Policy, key: PRNGKeyArray) -> Episode:
+        """Gives the cluster as it is observed, so that a policy can simulate ahead.
+
+        Args:
+            observation: Of a cluster with this simulator's nodes and kinds of jobs. Each job keeps
+                its slot, and is new to `policy`.
+            policy: The scheduler that later steps ask. It starts with an empty memory.
+            key: Draws all later jobs and the effects' events. With `knowledge=online` it also
+                draws each job's true work left, lognormally around its estimate.
+
+        Returns:
+            A state that awaits a decision. Its jobs are those present and then the later ones.
+        """
+        _check_policy(policy)
+        with jax.enable_x64(False):
+            arguments = undifferentiable((self.world, self.source, observation, policy))
+            jobs, state = self.by_replica(planning.rebuilt)(*arguments, key)
+            return Episode(jobs, state, jax.tree.map(jnp.asarray, policy.services()))
+
+    def apply(self, state: Episode, decision: Decision) -> Episode:
+        """Is `step` with a decision in place of the policy's, whose memory stays as it is.
+
+        Args:
+            state: What `init`, `init_from` or an earlier step gave.
+            decision: The whole allocation. It is ignored where `step` would not ask the policy.
+
+        Returns:
+            The next state. If the decision is infeasible, that state is `done`.
+        """
+        if not isinstance(decision, Decision):
+            raise InputError(f"apply takes a Decision, not {type(decision).__name__}")
+        return self.step(planning.Given(decision, state.services or Services()), state)
 
     def step(self, policy: Policy, state: Episode) -> Episode:
         """Lets the policy decide, and moves on to the next arrival, completion or wake-up.
@@ -214,10 +249,14 @@ class Sim(PyTreeNode):
             return shown | {"decisions": found["decisions"], "finished": state.finished}
 
 
-def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
-    """Is `Sim.init` for jobs that are drawn already, as they are when policies share them."""
+def _check_policy(policy: object) -> None:
     if not isinstance(policy, Policy):
         raise InputError(f"a Sim takes a Policy, such as make_policy gives, not {policy!r}")
+
+
+def start(sim: Sim, policy: Policy, jobs: Jobs, key: PRNGKeyArray) -> Episode:
+    """Is `Sim.init` for jobs that are drawn already, as they are when policies share them."""
+    _check_policy(policy)
     policy_key, _ = replica_stream(key, _POLICY_STREAM)
     return Episode(jobs, engine.init(sim.world, policy, jobs, policy_key, sim.window))
 

@@ -92,7 +92,7 @@ def true_observation(world: World, state: State) -> Observation:
         time_scale=world.time_scale,
         pairs=shown_pairs(world, state),
         packing=shares.shown_packing(world, state),
-        quotas=world.quotas and world.quotas.gpus,
+        quotas=None if world.quotas is None else world.quotas.gpus,
         **{"servers": None, "stages": None} | world.job_model.roles(world, state, profile),
     )
 

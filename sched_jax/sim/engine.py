@@ -158,7 +158,7 @@ def _step(
     """Decides, lets time pass, and then handles completions, arrivals and the effects' events."""
     before, ready = state, active & ~_is_admitting(jobs, state)
     state = _decide_if(active & awaits_decision(world, jobs, state), world, policy, state)
-    rates = when(state.rates_stale & ready, lambda: _rates(world, policy, state), state.rates)
+    rates = when(state.rates_stale & ready, lambda: rates_of(world, policy, state), state.rates)
     decided = state.replace(rates=rates, rates_stale=state.rates_stale & ~ready)
     if world.has_own_parts:
         decided = _with_speeds_checked(decided, ready)
@@ -185,7 +185,7 @@ def _decide_if(due: Bool[Array, ""], world: World, policy: Policy, state: State)
     return when(due, decide, state)
 
 
-def _rates(world: World, policy: Policy, state: State) -> Rates:
+def rates_of(world: World, policy: Policy, state: State) -> Rates:
     if world.stand_in is not None:
         return world.stand_in.rates(world, state)
     slots = state.slots

@@ -43,7 +43,7 @@ def _looked_up(
     )
 
 
-def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Slots:
+def arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""]) -> Slots:
     facts = _looked_up(world, get_row(jobs, index), index, get_row)
     facts = world.job_model.on_arrival(world, services, facts, facts.profile)
     return Slots(
@@ -63,7 +63,7 @@ def _arriving(world: World, services: Services, jobs: Jobs, index: Int[Array, ""
 
 def empty_slots(world: World, services: Services, jobs: Jobs, num_slots: int) -> Slots:
     """Filled with ones, not zeros, so that formulas stay finite in unused slots."""
-    like = jax.eval_shape(_arriving, world, services, jobs, jnp.int32(0))
+    like = jax.eval_shape(arriving, world, services, jobs, jnp.int32(0))
     slots: Slots = jax.tree.map(lambda x: jnp.ones((num_slots, *x.shape), x.dtype), like)
     nobody, none = jnp.zeros(num_slots, bool), jnp.zeros(num_slots, jnp.int32)
     return slots.replace(
@@ -112,7 +112,7 @@ def admit(world: World, services: Services, jobs: Jobs, state: State) -> State:
         return has_room & (time_to_arrival(jobs, carry.arrived, carry.now) <= 0)
 
     def admit_one(carry: State, due: Flag) -> State:
-        job = _arriving(world, services, jobs, carry.arrived)
+        job = arriving(world, services, jobs, carry.arrived)
         slots = set_row(carry.slots, first_true(~carry.slots.present), job, where=due)
         return carry.replace(arrived=carry.arrived + due, slots=slots)
 

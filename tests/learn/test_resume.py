@@ -14,6 +14,8 @@ from sched_jax.learn.driver import Driver
 
 DARS = "policy=dars policy.space=terms workload.jobs=16 cluster.nodes=8 replicas=32"
 DARS += " train.episodes=128 train.rate=0.02 train.window=16 train.validations=1"
+ALLOCATION = "policy=dars workload.jobs=16 cluster.nodes=8 replicas=32 train.window=16"
+ALLOCATION += " train.episodes=32 train.rate=0.02 train.validations=1"
 META = "policy=meta scenario=interference replicas=54"
 OWN = "policy._target_=sizer.py:sizer workload.jobs=32 replicas=16 seed=1 train.episodes=48"
 OWN += " train.window=32 train.validations=3 train.teacher=optimus"
@@ -24,7 +26,8 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    ("stored", "keys"), [("dars_v1", DARS), ("dars_v2", DARS), ("meta_belief_v1", META)]
+    ("stored", "keys"),
+    [("dars_v1", DARS), ("dars_v2", DARS), ("allocation_v3", ALLOCATION), ("meta_belief_v1", META)],
 )
 def test_a_finished_run_gives_its_checkpoint(stored, keys, command, tmp_path):
     shutil.copytree(STORED / stored, tmp_path / "old")

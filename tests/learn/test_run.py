@@ -142,6 +142,6 @@ def test_another_release_s_optimiser_and_losses_are_not_relied_on(tmp_path, monk
     before = resume.read_resume(tmp_path)[1]["1"]
     monkeypatch.setattr(resume, "versions", lambda: {"sched_jax_digest": "later"})
     monkeypatch.setattr(run, "validator", scored_by(lambda gain: -gain))
-    monkeypatch.setattr(Trainer, "init", lambda _, params, key: TrainState.of(params, np.ones(2)))
+    monkeypatch.setattr(Trainer, "init", lambda _, params, *__: TrainState.of(params, np.ones(2)))
     published, curve, arrays = train(tmp_path)
     assert len(curve) == 5 and published[0] == before < published[-1] and "0/extras" in arrays

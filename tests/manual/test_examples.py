@@ -32,6 +32,7 @@ FILES = {
     "shares.txt": "Account|User|RawShares\nroot||\n vision||2\n",
     "qos.txt": "Name|Priority|Preempt\nnormal|1|\n",
     "jobs.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\n",
+    "log.csv": "job_id,submit_time,num_gpus,duration\na,0,2,50\nb,90,4,10\nc,1500090,1,10\n",
     "philly.csv.gz": "timestamp,duration,num_gpus\n2017-10-09 07:01:55,66.0,1\n",
     "openb_pod_list_default.csv": "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,"
     "pod_phase,creation_time,deletion_time,scheduled_time\n"
@@ -114,7 +115,9 @@ def test_commands(page, command, tmp_path, monkeypatch):
     for words in commands(page):
         keys = dict(word.split("=", 1) for word in words if "=" in word)
         if words[0] == "compare" and "trace" in keys:
-            words.append("policies=[srtf]")
+            words.append(
+                "policies=[srtf,dars]" if "knobs.dars.checkpoint" in keys else "policies=[srtf]"
+            )
         if words[0] in ("compare", "simulate"):
             words = [word for word in words if word != "cluster.nodes=250"]
             words.append("report=false")

@@ -19,14 +19,17 @@ from sched_jax.cluster.spec import ClusterSpec
 from sched_jax.experiments.papers.dars_allocation import study
 from sched_jax.experiments.papers.experiment import Setup
 from sched_jax.experiments.papers.stages import STAGES
+from sched_jax.learn.actor import Choices
 from sched_jax.learn.checkpoints import read_network_file
 from sched_jax.methods.dars.allocation.best_of_k import merit
 from sched_jax.methods.dars.allocation.masking import MOST_MASKED, mask_jobs
 from sched_jax.methods.dars.allocation.picture import draw_allocations
 from sched_jax.methods.dars.allocation.policy import AllocationDars
+from sched_jax.methods.dars.allocation.reverse import Scored, _most_confident
 from sched_jax.methods.dars.checkpoints import shipped_file
 from sched_jax.placement.forecast import forecast
 from sched_jax.policies.queue import Queue
+from sched_jax.workload.jobs import NodeRequest
 
 
 @functools.cache
@@ -45,7 +48,8 @@ def with_random_weights(dars, seed, scale):
 def sample(dars, seen, seed):
     """Gives an allocation, the draft's link loads and the forecast's, and the choices."""
     _, reverse, start = dars.mask(dars.init(seen), seen)
-    draft, choices = reverse.run(start, jax.random.key(seed), records=True)
+    last, choices = reverse.run(start, jax.random.key(seed), records=True)
+    draft = last.draft
     gpu_job = draft.gpu_job(seen, reverse.masked.slots)
     gpus = (gpu_job == jnp.arange(SLOTS)[:, None, None]).sum(axis=(1, 2))
     loads = forecast(seen, gpu_job, gpus).link_load[seen.cluster.topology.link_above]
@@ -56,15 +60,19 @@ def chatty():
     return busy().replace(traffic=jnp.full(SLOTS, 2e8))
 
 
-@pytest.mark.parametrize("steps", [MOST_MASKED, 1])
+@pytest.mark.parametrize(
+    "knobs",
+    [{}, {"steps": 1}, pytest.param({"order": "confidence"}, marks=pytest.mark.slow)],
+    ids=str,
+)
 @settings(max_examples=100)
 @given(seed=st.integers(0, 2**30), scale=st.sampled_from([0, 0.3, 1e20]), crowd=st.booleans())
-def test_every_sample_is_feasible_and_keeps_its_link_loads_right(steps, seed, scale, crowd):
+def test_every_sample_is_feasible_and_keeps_its_link_loads_right(knobs, seed, scale, crowd):
     seen = chatty()
     if crowd:  # more than fits
         sizes = {"min_gpus": jnp.array([3, 8, 8, 3, 1, 1]), "max_gpus": jnp.full(SLOTS, 14)}
         seen = seen.replace(request=seen.request.replace(**sizes))
-    dars = with_random_weights(shipped(steps=steps), seed, scale)
+    dars = with_random_weights(shipped(**knobs), seed, scale)
     gpu_job, gpus, loads, _ = jax.device_get(sample(dars, seen, seed))
     assert gpu_job.min() >= -1 and gpus.any() and not gpus[4:].any()
     assert ((gpus == 0) | ((seen.request.min_gpus <= gpus) & (gpus <= seen.request.max_gpus))).all()
@@ -77,7 +85,58 @@ def test_a_job_sees_those_revealed_in_earlier_steps_and_no_others():
         records = (sample(dars, chatty(), seed)[3][0].inputs for seed in range(8))
         return {np.asarray(record.options[3]).tobytes() for record in records}
 
-    assert len(last_job_s_inputs(MOST_MASKED)) > 4 and len(last_job_s_inputs(1)) == 1
+    assert len(last_job_s_inputs(4)) > 4 and len(last_job_s_inputs(1)) == 1
+
+
+@pytest.mark.slow
+def test_steps_that_each_make_one_change_decide_as_one_job_at_a_time_does():
+    one_by_one = shipped(steps=MOST_MASKED, schedule=lambda share: share)
+    decide = jax.jit(lambda dars: sj.decide(dars, chatty()).gpu_job)
+    found = set()
+    for seed in range(30):
+        pair = (shipped(steps=MOST_MASKED), one_by_one)
+        ours, theirs = (np.asarray(decide(with_random_weights(own, seed, 0.3))) for own in pair)
+        np.testing.assert_array_equal(ours, theirs)
+        found.add(ours.tobytes())
+    assert len(found) > 10
+
+
+def test_the_most_confident_are_revealed_first():
+    logits = jnp.array([[0, 0.0], [0, 3], [9, 0], [0, 1], [3, 0]])
+    scored = Scored(Choices(None, jnp.ones((5, 2), bool), None), None, logits, None)
+    among = jnp.array([1, 1, 0, 1, 1], bool)
+    marked = [np.flatnonzero(_most_confident(scored, among, but)).tolist() for but in (3, 2, 1)]
+    assert marked == [[1], [1, 4], [1, 3, 4]]
+
+
+def test_it_sees_deadlines_quotas_and_the_nodes_that_a_job_may_use():
+    seen = chatty()
+    request, none = seen.request, jnp.zeros(SLOTS, jnp.int32)
+    nodes = NodeRequest(none[:, None] + 1, none, none + 4, none > 0)
+    sets = np.array([[1] * 6, [1, 0, 1, 1, 0, 0]], bool)
+    variants = [
+        seen,
+        seen.replace(request=request.replace(deadline=jnp.full(SLOTS, 100.0))),
+        seen.replace(request=request.replace(tenant=none), quotas=jnp.array([2, 9])),
+        seen.replace(
+            request=request.replace(nodes=nodes), cluster=seen.cluster.with_node_sets(sets)
+        ),
+    ]
+
+    @jax.jit
+    def shown(seen):
+        _, reverse, _ = shipped().mask(shipped().init(seen), seen)
+        job = reverse._job(jnp.int32(0))
+        need = reverse._need(job, jnp.int32(1), jnp.int32(0))
+        return reverse.conditions.of_job(seen, job), need.in_pool
+
+    conditions, pools = zip(*map(shown, variants), strict=True)
+    assert [np.flatnonzero(own != conditions[0]).tolist() for own in conditions[1:]] == [
+        [11, 12],
+        [15],
+        [16],
+    ]
+    assert (pools[3] == pools[0] & sets[1]).all() and (pools[3] != pools[0]).any()
 
 
 def test_the_inputs_follow_the_goal_and_the_network_unless_it_is_hidden():
@@ -154,16 +213,9 @@ def test_a_denoiser_and_a_schedule_of_one_s_own_train_and_load(tmp_path):
         sj.make_policy("dars", checkpoint=path, denoiser=Linear())
 
 
-def test_the_space_follows_the_scenario_the_checkpoint_and_the_knobs():
-    old, large = (
-        STORED / "dars_v1/checkpoint.safetensors",
-        sj.make_scenario(cluster={"nodes": 2048}),
-    )
-    assert sj.make_policy("dars").space == "terms"
-    assert sj.make_policy("dars", large).space == "allocation"
-    assert sj.make_policy("dars", samples=2).space == "allocation"
-    for scenario in ("genai", "contended"):
-        assert isinstance(sj.make_policy("dars", scenario), AllocationDars)
+def test_the_space_follows_the_checkpoint_and_the_knobs():
+    old = STORED / "dars_v1/checkpoint.safetensors"
+    assert isinstance(sj.make_policy("dars"), AllocationDars)
     assert sj.make_policy("dars", "contended", checkpoint=old).space == "terms"
     assert sj.make_policy("dars", "contended", sampler="ddpm").space == "terms"
     for knobs, message in [
@@ -177,18 +229,19 @@ def test_the_space_follows_the_scenario_the_checkpoint_and_the_knobs():
             sj.make_policy("dars", **knobs)
 
 
-@pytest.mark.parametrize("scenario", ["pollux", "genai", "contended"])
-def test_what_ships_was_trained_by_the_recorded_last_stage(scenario):
-    config = read_network_file(shipped_file("allocation", scenario), "dars")[0]["config"]
-    stage = STAGES["allocation", scenario][-1]
-    assert config["scenario"] == scenario and config["seed"] == stage.get("seed", 0)
-    assert config["train"].items() >= stage["recipe"].items()
+def test_what_ships_was_trained_by_the_recorded_last_stage():
+    config = read_network_file(shipped_file("allocation", None), "dars")[0]["config"]
+    stage = STAGES["dars", "mixture"][-1]
+    assert config["seed"] == stage["seed"] and config["train"].items() >= stage["recipe"].items()
+    trained_in = {own["scenario"] for own in config["mixture"]}
+    assert trained_in >= {"contended", "genai", "pollux", "production", "llm"}
     assert 0 < config["train"]["utility_share"] < 1 and config["train"]["bandwidth_weight"] is None
 
 
 def test_stored_weights_still_mean_the_same():
     dars = sj.make_policy("dars", checkpoint=STORED / "allocation_v1/checkpoint.safetensors")
-    sizes, nodes = sample(dars, chatty(), 0)[3]
+    samples = (sample(dars, chatty(), seed)[3] for seed in range(20))
+    sizes, nodes = next(own for own in samples if own[0].chosen[0] == 8)  # of two that nearly tie
     first = [jax.tree.map(lambda leaf: leaf[0], kind.inputs) for kind in (sizes, nodes)]
     logits = np.concatenate([dars.logits(inputs) for inputs in first])
     np.testing.assert_allclose(logits, np.loadtxt(STORED / "allocation_v1/logits.txt"), atol=0.02)
@@ -196,10 +249,9 @@ def test_stored_weights_still_mean_the_same():
 
 def test_the_study_reads_its_runs_rightly(monkeypatch):
     def made_up(policy):
-        """This space takes a fifth off every JCT, and the other a tenth. A weight saves bytes."""
+        """DARS takes a fifth off every JCT, but with one step a tenth. A weight saves bytes."""
         base = np.linspace(90, 110, 20)
-        factor = {"allocation": 0.8, "terms": 0.9}.get(getattr(policy, "space", ""), 1)
-        factor += 0.1 * (getattr(policy, "samples", 1) > 1)
+        factor = {None: 1, 1: 0.9}.get(getattr(policy, "steps", None), 0.8)
         sent = base * (1 - getattr(policy, "bandwidth_weight", 0))
         columns = {"mean_jct": factor * base, "utility": base, "cross_rack_bytes": sent}
         return pd.DataFrame({"policy": "it", "replica": range(20), **columns})
@@ -209,15 +261,23 @@ def test_the_study_reads_its_runs_rightly(monkeypatch):
         return {label: made_up(policy) for label, policy in given.items()}
 
     monkeypatch.setattr(Setup, "run", run)
-    _, conditions, traffic = "\n".join(study(Setup(2, 0), "contended", None)).split("## ")
-    assert conditions.count("-20.0% [") == 2
+    _, home, steps, traffic = "\n".join(study(Setup(2, 0), "contended", None)).split("## ")
+    assert "-20.0% [" in home and "`steps=1` | +12.5% [" in steps
     assert "| `utility` | 0.1 | +0.0% [+0.0%, +0.0%] | -10.0% [" in traffic
-    page = "\n".join(study(Setup(2, 0), "pollux", STORED))
-    assert "`space=terms`, as trained: -11.1%" in page
-    assert "`steps=32` | -20.0% |" in page and page.count("+12.5% [") == 2
+    page = "\n".join(study(Setup(2, 0), "pollux", STORED / "allocation_v1"))
+    assert "`steps=32` | -20.0% |" in page
 
 
 def test_the_picture_numbers_a_job_only_on_its_own_gpus():
     gpus = pd.DataFrame({"bay": range(4), "job": [0, 1, 1, 0]})
-    steps = gpus.assign(step=0, revealed=2, rack=0, node=0, gpu_type="t4", uplink_load=0.0)
+    steps = gpus.assign(
+        step=0,
+        masked=0,
+        is_masked=False,
+        is_new=False,
+        rack=0,
+        node=0,
+        gpu_type="t4",
+        uplink_load=0.0,
+    )
     assert [text.get_text() for text in draw_allocations(steps).axes[0].texts] == ["2"]

@@ -86,6 +86,23 @@ def test_a_borrower_gives_back_no_more_than_is_claimed():
     assert ends(results, "fifo") == ends(results, "slurm") == [100, 100, 120, 100, 30]
 
 
+class Restless(sj.Policy):
+    """Serves the first job alone, and keeps moving it if it is the very first."""
+
+    def decide(self, memory, seen, key):
+        ranks = jnp.where(seen.present, seen.arrival_rank, 99)
+        node = jnp.where(seen.gpu_job[0, 0] == ranks.argmin(), 1, 0)
+        gpu_job = jnp.where(jnp.arange(2)[:, None] == node, ranks.argmin(), -jnp.ones((2, 4), int))
+        wake_after = jnp.where(ranks.min() == 0, 0, jnp.inf)
+        return memory, sj.Decision(jnp.where(seen.present.any(), gpu_job, -1), None, wake_after)
+
+
+def test_a_policy_that_keeps_undoing_the_quotas_is_not_asked_for_ever():
+    jobs = [(0, 4, 10, "a", NONE, NONE), (0, 4, 10, "a", NONE, NONE), (0, 4, 10, "b", NONE, NONE)]
+    results = run(jobs, {"it": Restless()}, tenants={"quotas": {"a": 4, "b": 4}})
+    assert results.replicas["decisions"][0] < 30
+
+
 def test_a_killed_job_scores_as_one_that_must_run_again():
     jobs = [*BORROWING, (200, 1, 50, "a", 50, NONE)]
     results = run(jobs, ["fifo"], physics={"kill_at_limit": True})

@@ -34,7 +34,7 @@ class Conditions(PyTreeNode):
         # What rigid jobs have lost shows how much pauses and placement matter here.
         lost = jnp.maximum(1 - seen.progress / jnp.maximum(seen.run_time, 1e-3), 0)
         nic, uplink = (fabric.topology.widest(level) for level in (NIC_LEVEL, RACK_LEVEL))
-        shared = {
+        shared: Features = {
             "time_scale": 0.5 * jnp.log(seen.time_scale),
             "in_play": jnp.log(masked.gpus / cluster.num_gpus),
             "node_size": jnp.log(cluster.node_size / 4),

@@ -29,6 +29,9 @@ class Inputs(PyTreeNode):
     options: Float[Array, "*choices features options"]
     conditions: Float[Array, "*choices conditions"]
     part: str = struct.field(pytree_node=False)  # "sizes" or "nodes"
+    # What a recorded choice of sizes is about, so that it can be compared with a teacher's.
+    slot: Int[Array, "*choices"] | None = None
+    gpus: Int[Array, "*choices options"] | None = None
 
 
 def stacked(features: Features) -> Float[Array, " features *options"]:

@@ -25,18 +25,20 @@ from ....scenario.matching import build_for
 from ....scenario.presets import Scenario
 from ....sim.core import Episode, Sim
 from .policy import AllocationDars
+from .reverse import ReverseState
 
 MAX_GPUS = 4096
 _MOST_JOBS = 20  # present, for a decision that is still legible
 _EVENTS = 200  # among which the decision is chosen
-_PANELS = 4
+_PANELS = 5
 _MASKED, _LOAD = "0.78", "firebrick"  # colours
+_NEW: dict[str, Any] = {"ec": "black", "lw": 0.7, "zorder": 1.5}
 
 
 def revealing_steps(scenario: Scenario, dars: AllocationDars, seed: int) -> pd.DataFrame:
-    """Tabulates, by step and GPU, the early decision that moves the most jobs.
+    """Tabulates, by step and GPU, the early decision that changes the most.
 
-    `job` is the turn of the GPU's holder, or -1. Jobs from `revealed` on are still masked.
+    `job` is the turn of the GPU's holder, or -1. `is_new` marks a holder that the step has brought.
     """
     world, workload = build_for(scenario, {"dars": dars})
     cluster, key = world.cluster, jax.random.key(check_count("seed", seed, 0, 2**32 - 1))
@@ -44,14 +46,23 @@ def revealing_steps(scenario: Scenario, dars: AllocationDars, seed: int) -> pd.D
         raise InputError(f"a picture takes at most {MAX_GPUS:,} GPUs, not {cluster.num_gpus:,}")
     sim = Sim(world, workload.source, min(workload.source.num_jobs, 128))
     with serial() if on_cpu() else nullcontext():
-        revealed, turn, load = jax.device_get(guarded_jit(partial(_lay_out, sim))(dars, key))
+        steps, is_masked, turn, load = jax.device_get(
+            guarded_jit(partial(_lay_out, sim))(dars, key)
+        )
+    steps, shown = np.unique(steps, return_index=True)
+    is_masked, turn, load = is_masked[shown], turn[shown], load[shown]
     step, bay, node = np.indices(turn.shape).reshape(3, -1)
+    is_new = (np.diff(turn, axis=0, prepend=turn[:1]) != 0) & (turn >= 0)
     rack, kind, exists = map(np.asarray, (cluster.rack, cluster.gpu_type, cluster.has_gpu))
-    table = pd.DataFrame({"step": step, "revealed": revealed[step], "rack": rack[node]}).assign(
+    table = pd.DataFrame(
+        {"step": steps[step], "masked": is_masked.sum(axis=1)[step], "rack": rack[node]}
+    ).assign(
         node=node,
         bay=bay,
         gpu_type=np.array(cluster.gpu_types)[kind[node]],
         job=np.maximum(turn.ravel(), -1),
+        is_masked=is_masked[step, turn.ravel()] & (turn.ravel() >= 0),
+        is_new=is_new.ravel(),
         uplink_load=load[step, node].round(3),
     )
     return table[exists[node, bay]].reset_index(drop=True)
@@ -64,30 +75,40 @@ def _lay_out(sim: Sim, dars: AllocationDars, key: PRNGKeyArray) -> tuple[Array, 
         before, best, most = carry
         after, slots = sim.step(dars, before), before.state.slots
         moved = jnp.sum(slots.present & (after.state.slots.account.starts > slots.account.starts))
-        score = (moved + slots.present.sum() / 4) * (slots.present.sum() <= _MOST_JOBS)
+        changed = jnp.mean(
+            (after.state.gpu_job != before.state.gpu_job) & (after.state.gpu_job >= 0)
+        )
+        score = (jnp.minimum(moved, 6) + 4 * changed + slots.present.sum() / 8) * (
+            slots.present.sum() <= _MOST_JOBS
+        )
         return after, *select(score > most, (before, score), (best, most))
 
     first = sim.init(dars, key)
     _, episode, _ = lax.fori_loop(0, _EVENTS, step, (first, first, jnp.float32(0)))
     _, reverse, start = dars.mask(episode.state.memory, sim.observe(episode))
-    ends = jnp.append(0, dars.revealed_after(reverse.masked.count))
-    revealed = ends[np.linspace(0, dars.steps, _PANELS).round().astype(int)]
-    drafts = lax.map(
-        lambda turns: reverse.run(start, None, records=False, jobs=turns)[0].draft, revealed
-    )
-    return revealed, drafts.turn, drafts.load[:, RACK_LEVEL]
+
+    def after(steps: Array) -> ReverseState:
+        return reverse.run(start, None, records=False, steps=steps)[0]
+
+    def show(done: Array, panel: Array) -> tuple[Array, ReverseState]:
+        # The first turn finds how many steps there are, and its state is not shown.
+        state = after(jnp.where(panel < 0, dars.steps, -(-panel * done // (_PANELS - 1))))
+        return jnp.maximum(done, state.steps), state
+
+    states = lax.scan(show, jnp.int32(0), jnp.arange(-1, _PANELS))[1]
+    shown = (states.steps, states.is_masked, states.draft.turn, states.draft.load[:, RACK_LEVEL])
+    return tuple(array[1:] for array in shown)
 
 
 def draw_allocations(steps: pd.DataFrame) -> Figure:
     """Draws each step as a map of the cluster, with a row of nodes for each rack."""
     figure = new_figure(TWO_COLUMNS, 3.2)
     panels = figure.subplots(1, steps["step"].nunique(), sharey=True, squeeze=False)[0]
-    jobs = int(steps["revealed"].max())
-    for axes, (_, gpus) in zip(panels, steps.groupby("step"), strict=True):
-        revealed = int(gpus["revealed"].iloc[0])
-        _draw_cluster(axes, gpus, revealed)
-        title = {0: "all masked: as it runs now", jobs: "all revealed: the decision"}
-        axes.set_title(title.get(revealed, f"{revealed} of {jobs} jobs revealed"), fontsize=10)
+    for axes, (step, gpus) in zip(panels, steps.groupby("step"), strict=True):
+        _draw_cluster(axes, gpus)
+        masked = int(gpus["masked"].iloc[0])
+        title = f"step {step}" if step else "as it runs"
+        axes.set_title(f"{title}: {masked} masked" if masked else f"{title}: decided", fontsize=9)
     panels[0].set_ylabel("rack")
     keys: dict[str, Any] = {
         "free GPU": "white",
@@ -96,7 +117,8 @@ def draw_allocations(steps: pd.DataFrame) -> Figure:
         "load on the rack's uplink": _LOAD,
     }
     handles = [Patch(label=label, edgecolor="0.4", facecolor=keys[label]) for label in keys]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(keys), frameon=False)
+    handles.insert(3, Patch(label="taken in this step", fc="white", **_NEW))
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure
 
 
@@ -107,22 +129,24 @@ def _colour(job: int) -> tuple[float, ...]:
     return tuple(hues[job % len(hues)])
 
 
-def _draw_cluster(axes: Axes, gpus: pd.DataFrame, revealed: int) -> None:
+def _draw_cluster(axes: Axes, gpus: pd.DataFrame) -> None:
     # Within a rack, the nodes of one type stand together.
     nodes = gpus.drop_duplicates("node").sort_values(["rack", "gpu_type", "node"])
     column = dict(zip(nodes["node"], nodes.groupby("rack").cumcount(), strict=True))
     bays, width = gpus["bay"].max() + 1, max(column.values()) + 1
     for (rack, node, job), cells in gpus.groupby(["rack", "node", "job"]):
-        colour = "white" if job < 0 else _colour(job) if job < revealed else _MASKED
-        for bay in cells["bay"]:
+        is_masked = cells["is_masked"].any()
+        colour = "white" if job < 0 else _MASKED if is_masked else _colour(job)
+        for bay, is_new in zip(cells["bay"], cells["is_new"], strict=True):
             corner = (column[node] - 0.45 + 0.9 * bay / bays, rack - 0.42)
-            axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, ec="0.6", lw=0.2))
+            edge: dict[str, Any] = _NEW if is_new else {"ec": "0.6", "lw": 0.2}
+            axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, **edge))
         # Another job may lie between a job's GPUs, so its number goes on its longest stretch.
         held = np.sort(cells["bay"])
         stretch = max(np.split(held, np.flatnonzero(np.diff(held) > 1) + 1), key=len)
         if job >= 0 and len(stretch) * 2 >= bays:
             x = column[node] - 0.45 + 0.9 * (stretch.mean() + 0.5) / bays
-            shade = "black" if job < revealed else "0.45"
+            shade = "0.45" if is_masked else "black"
             axes.text(x, rack, job + 1, ha="center", va="center", fontsize=7, color=shade)
     loads = gpus.groupby("rack")["uplink_load"].first()
     axes.barh(loads.index, np.minimum(loads, 1.5), 0.4, left=width - 0.35, color=_LOAD)

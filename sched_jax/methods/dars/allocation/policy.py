@@ -12,8 +12,9 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from ....backend.lanes import select
 from ....backend.pytree import PyTreeNode
+from ....backend.rows import gather
 from ....errors import PolicyError
-from ....learn.actor import Actor
+from ....learn.actor import Actor, pick
 from ....learn.goals import Objective
 from ....learn.nets.sets import times
 from ....placement.placers import Following
@@ -31,6 +32,7 @@ from .inputs import Inputs
 from .masking import Behind, mask_jobs
 from .network import Denoiser
 from .reverse import Reverse
+from .sizes import KEEP
 
 # Takes the share of the steps that are done, and gives the share of the jobs that are revealed.
 Schedule = Callable[[Array], Array]
@@ -121,6 +123,16 @@ class AllocationDars(Actor):
         last, choices = reverse.run(start, key, records=key is not None)
         gpu_job = last.draft.gpu_job(observation, reverse.masked.slots)
         return memory, _decision(reverse, memory.queue, gpu_job), choices
+
+    def label(self, choices: Any, observation: Observation, decision: Decision) -> Any:
+        """Gives each job the size nearest to the teacher's. Its nodes stay its own choice."""
+        sizes, nodes = choices
+        counts = counts_of(decision.gpu_job, observation.num_slots)
+        taught = gather(counts, sizes.inputs.slot)[:, None]
+        options = jnp.arange(sizes.allowed.shape[1])
+        distance = jnp.abs(jnp.log((sizes.inputs.gpus + 0.1) / (taught + 0.1)))
+        distance -= 1e-3 * (2 * (options == KEEP) + (options == sizes.chosen[:, None]))
+        return pick(-distance, sizes.allowed, None), nodes.chosen
 
     def decide(
         self, memory: AllocationMemory, observation: Observation, key: PRNGKeyArray

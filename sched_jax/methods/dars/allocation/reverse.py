@@ -94,7 +94,10 @@ class Reverse:
             step,
             (_blank(like, MOST_MASKED), first),
         )
-        return last, (scored.choice, last.node_choices) if records else None
+        if not records:
+            return last, None
+        inputs = scored.choice.inputs.replace(slot=self.masked.slots, gpus=scored.gpus)
+        return last, (scored.choice.replace(inputs=inputs), last.node_choices)
 
     def _job(self, turn: Array) -> JobInputs:
         return JobInputs.of(self.observation, turn, get_row(self.masked.slots, turn))
@@ -155,7 +158,7 @@ class Reverse:
         seen, left = self.observation, self.steps - state.steps
         wants = gather(seen.is_new | (seen.gpus > 0), self.masked.slots) & (state.draft.gpus == 0)
         sure = jnp.maximum(jnp.sum(wants & state.is_masked, dtype=jnp.int32), 1)
-        return jnp.where(left > 1, -(-sure // left), MOST_MASKED)
+        return jnp.where(left > 1, -(-sure // left), MOST_MASKED).astype(jnp.int32)
 
     def _need(self, job: JobInputs, gpus: Array, option: Array) -> NodeNeed:
         seen = self.observation

@@ -1,0 +1,70 @@
+"""Finds the trainings in a folder, and joins those that differ only in their seed."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ..errors import InputError
+from ..learn.checkpoints import CHECKPOINT_FILE, read_weights
+from ..report.sweep import labels_of
+
+MAX_TRAININGS = 10_000
+# These follow from the seed.
+_DRAWN = ("seed", "initial_weights")
+
+
+class Training(NamedTuple):
+    path: Path  # of its checkpoint
+    seed: int
+    curve: list[dict[str, float]]
+
+
+def find_trainings(folder: Path) -> dict[str, list[Training]]:
+    """Groups the trainings by their settings. A label has those that set its group apart."""
+    # Hidden folders hold a launcher's logs, or what a killed run left half done.
+    paths = sorted(
+        path
+        for path in folder.rglob(CHECKPOINT_FILE)
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if len(paths) > MAX_TRAININGS:
+        raise InputError(f"{folder}: holds more than the limit of {MAX_TRAININGS:,} trainings")
+    headers = [read_weights(path, "config")[0] for path in paths]
+    groups: dict[str, list[Training]] = {}
+    for path, header, label in zip(
+        paths, headers, labels_of([*map(_settings, headers)]), strict=True
+    ):
+        training = Training(path, header["config"]["seed"], header.get("curve", []))
+        groups.setdefault(label or header["policy"], []).append(training)
+    # A copy of a training is no further evidence.
+    return {label: [*{own.seed: own for own in group}.values()] for label, group in groups.items()}
+
+
+def _settings(header: dict[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in header["config"].items() if key not in _DRAWN}
+    own, *_ = config.pop("policies").values()
+    # The weights that a training starts from may follow from its seed too.
+    knobs = {knob: value for knob, value in own.items() if knob != "params"}
+    return {"policy": {"name": header["policy"], **knobs}, **config}
+
+
+def seeds_in(folder: Path) -> list[Path]:
+    """Gives the checkpoints of a sweep over seeds, and refuses a sweep over anything else."""
+    groups = find_trainings(folder)
+    if len(groups) != 1:
+        found = "; ".join(list(groups)[:4]) or f"no {CHECKPOINT_FILE}"
+        raise InputError(
+            f"{folder}: must hold trainings that differ only in their seed, but holds {found}"
+        )
+    return [training.path for group in groups.values() for training in group]
+
+
+def curves_of(groups: dict[str, list[Training]]) -> pd.DataFrame:
+    """Gives a row for each training and validation."""
+    return pd.DataFrame(
+        {"training": label, "seed": own.seed, **row}
+        for label, group in groups.items()
+        for own in group
+        for row in own.curve
+    )
