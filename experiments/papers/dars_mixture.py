@@ -19,12 +19,12 @@ def _trace(path: Path, nodes: int, **changes: Any) -> Scenario:
     return make_scenario(trace=path, cluster=cluster, knowledge="online", **changes)
 
 
-def mixture(data: Path | None, *, stresses_elastic: bool = False) -> list[Entry]:
+def mixture(data: Path | None, *, stress: str | None = None) -> list[Entry]:
     """Lists each scenario with its own keys. Without `data`, Philly's jobs are left out.
 
     Where jobs are rigid the network imitates a heuristic, because reinforcement learning did not
-    cure it of leaving them waiting. With the stress, each elastic scenario counts twice, and the
-    presets have further courses.
+    cure it of leaving them waiting. A `stress` gives further courses to the `elastic` presets, or
+    to `llm`, which then learns by reinforcement. Under either, each elastic scenario counts twice.
     """
 
     def entries(name: str, keys: dict[str, Any], *clusters: Any, **changes: Any) -> list[Entry]:
@@ -43,22 +43,26 @@ def mixture(data: Path | None, *, stresses_elastic: bool = False) -> list[Entry]
         *entries("pollux", small, {}, {"nic_gbps": 10, "uplink_gbps": 10}, **online),
         *entries("pollux", large, {"nodes": 64}, **online),
     ]
-    if stresses_elastic:
+    if stress == "elastic":
         elastic += [
             *entries("contended", contended | {"loads": [1, 1.2]}, {}, {}, {}),
             *entries("contended", contended | {"loads": [1, 1.4]}, {}, {}, {}),
             *entries("genai", genai | {"loads": [1, 1.2]}, {}, {}),
             *entries("pollux", small | {"loads": [1, 1.2]}, {}, {}),
         ]
-        elastic *= 2
     cloned = {"method": "clone", "episode_jobs": 256, "loads": [1, 1.5]}
     rigid = entries("production", cloned | {"window": 128})
-    rigid += entries("llm", cloned | {"episode_jobs": 192})
+    if stress == "llm":
+        for most in (1.2, 1.5, 1.8):
+            keys = {"episode_jobs": 192, "loads": [1, most], "horizon": 3000}
+            rigid += entries("llm", keys, {}, {}, {})
+    else:
+        rigid += entries("llm", cloned | {"episode_jobs": 192})
     if data is not None:
         # An excerpt begins on an empty cluster, and needs a high load to fill it.
         philly = _trace(data / PHILLY, 4, read={"vc": _TRAINING_VCS}, load=1.5)
         rigid.append((philly, cloned | {"teacher": "srsf", "episode_jobs": 160, "loads": [1, 3]}))
-    return elastic + rigid
+    return elastic * (2 if stress else 1) + rigid
 
 
 def held_out(data: Path) -> dict[str, list[Scenario]]:

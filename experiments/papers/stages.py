@@ -51,11 +51,17 @@ STAGES: dict[tuple[str, str], list[dict[str, Any]]] = {
             | {"episodes": 6400, "rate": 0.004, "temperature": 0.002, "validations": 4},
         },
         {
-            "mixture": {"stresses_elastic": True},
+            "mixture": {"stress": "elastic"},
             "replicas": 24,
             "seed": 4,
             "recipe": _IN_THE_MIXTURE
             | {"episodes": 28_800, "rate": 0.004, "temperature": 0.001, "validations": 5},
+        },
+        {
+            "mixture": {"stress": "llm"},
+            "replicas": 24,
+            "seed": 5,
+            "recipe": _IN_THE_MIXTURE | {"episodes": 10_400, "rate": 0.002, "validations": 2},
         },
     ],
     ("meta", "interference"): [{}],

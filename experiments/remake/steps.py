@@ -35,20 +35,24 @@ TABLES = {
     "contended": "scenario=contended replicas=16 bound=true",
     "llm": "scenario=llm replicas=16 bound=true",
     "allocation_contended": "scenario=contended study=allocation replicas=128",
-    "allocation_genai": "scenario=genai study=allocation replicas=256",
-    "allocation_pollux": "scenario=pollux study=allocation replicas=128 data={data} "
-    "controls={controls}",
+    "allocation_genai": "scenario=genai study=allocation replicas=64",
+    "allocation_pollux": "scenario=pollux study=allocation replicas=256 data={data}",
+    "allocation_production": "scenario=production study=allocation replicas=32",
+    "allocation_llm": "scenario=llm study=allocation replicas=64",
     "meta_interference": "scenario=interference study=meta replicas=384 data={data}",
     "asrpt_pipeline": "scenario=pipeline study=asrpt replicas=32 data={data}",
 }
 _DARS = (
-    "policy=dars seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
-    "train.episodes=1600 train.loads=[1,2] train.window=32 train.validations=1 replicas=64"
+    "policy=dars scenario=contended seed=1,2,3 policy.objective=jct policy.bandwidth_weight=0 "
+    "train.episodes=4000 train.episode_jobs=128 train.window=96 train.teacher=forecaster "
+    "train.validations=4 replicas=32"
 )
 # The sweeps of `sched-jax train` that make the controls of DARS.
 CONTROLS = [
-    f"{_DARS} train.rate=0.008 policy.topology=true,false",
-    f"{_DARS} train.rate=0.02 policy.steps=1",
+    f"{_DARS} policy.steps=1,4,32",
+    f"{_DARS} policy.order=confidence",
+    f"{_DARS} policy.topology=false",
+    f"{_DARS} policy.steps=1 train.method=sac",
 ]
 # The keys of `sched-jax bench` for each page of docs/benchmarks.
 BENCHMARKS = {
@@ -72,7 +76,7 @@ def all_steps(shared: Path, peer: str | None) -> list[RemakeStep]:
     folders = {"shared": shared, "data": shared / "data", "docs": DOCS / "benchmarks"}
 
     def words(keys: str) -> list[str]:
-        values = folders | {"controls": _controls_folder(), "peer": json.dumps(peer)}
+        values = folders | {"peer": json.dumps(peer)}
         return [word.format(**values) for word in keys.split()]
 
     def table(keys: str) -> None:

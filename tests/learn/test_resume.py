@@ -79,3 +79,13 @@ def test_the_networks_in_a_placer_s_resume_file_of_version_1_are_found():
     header = {"format_version": 1, "config": {"policies": {"harmony": {}}}}
     _, arrays = migrate_resume(header, dict.fromkeys([*names, "1/network/head"], np.ones(1)))
     assert list(arrays) == ["0/params/head", "0/optimiser/mu/head", "1/head"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_dars_from_before_its_conditions_gets_zeros_for_their_weights(version):
+    header, arrays = resume.read_resume(STORED / "allocation_v3")
+    old = {name: array for name, array in arrays.items() if "/conditions/" not in name}
+    migrated = migrate_resume(header | {"format_version": version}, old)[1]
+    weights = {name for name in arrays if name.startswith(("0/params", "1"))}
+    assert all(migrated[name].shape == arrays[name].shape for name in weights)
+    assert len(added := weights - old.keys()) == 4 and not any(migrated[x].any() for x in added)

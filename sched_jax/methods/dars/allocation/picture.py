@@ -32,7 +32,7 @@ _MOST_JOBS = 20  # present, for a decision that is still legible
 _EVENTS = 200  # among which the decision is chosen
 _PANELS = 5
 _MASKED, _LOAD = "0.78", "firebrick"  # colours
-_NEW: dict[str, Any] = {"ec": "black", "lw": 0.7, "zorder": 1.5}
+_NEW: dict[str, Any] = {"ec": "black", "lw": 1.2, "fill": False, "zorder": 1.5}
 
 
 def revealing_steps(scenario: Scenario, dars: AllocationDars, seed: int) -> pd.DataFrame:
@@ -114,11 +114,13 @@ def draw_allocations(steps: pd.DataFrame) -> Figure:
         "free GPU": "white",
         "masked job": _MASKED,
         "revealed job": _colour(0),
-        "load on the rack's uplink": _LOAD,
+        "uplink's load": _LOAD,
     }
     handles = [Patch(label=label, edgecolor="0.4", facecolor=keys[label]) for label in keys]
-    handles.insert(3, Patch(label="taken in this step", fc="white", **_NEW))
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    handles.insert(3, Patch(label="just taken", **_NEW))
+    figure.legend(
+        handles=handles, loc="outside lower center", ncols=len(handles), fontsize=9, frameon=False
+    )
     return figure
 
 
@@ -137,10 +139,12 @@ def _draw_cluster(axes: Axes, gpus: pd.DataFrame) -> None:
     for (rack, node, job), cells in gpus.groupby(["rack", "node", "job"]):
         is_masked = cells["is_masked"].any()
         colour = "white" if job < 0 else _MASKED if is_masked else _colour(job)
-        for bay, is_new in zip(cells["bay"], cells["is_new"], strict=True):
+        for bay in cells["bay"]:
             corner = (column[node] - 0.45 + 0.9 * bay / bays, rack - 0.42)
-            edge: dict[str, Any] = _NEW if is_new else {"ec": "0.6", "lw": 0.2}
-            axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, **edge))
+            axes.add_patch(Rectangle(corner, 0.9 / bays, 0.84, fc=colour, ec="0.6", lw=0.2))
+        if len(new := cells["bay"][cells["is_new"]]):
+            corner = (column[node] - 0.45 + 0.9 * new.min() / bays, rack - 0.42)
+            axes.add_patch(Rectangle(corner, 0.9 * (np.ptp(new) + 1) / bays, 0.84, **_NEW))
         # Another job may lie between a job's GPUs, so its number goes on its longest stretch.
         held = np.sort(cells["bay"])
         stretch = max(np.split(held, np.flatnonzero(np.diff(held) > 1) + 1), key=len)
