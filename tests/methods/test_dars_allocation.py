@@ -213,9 +213,14 @@ def test_a_denoiser_and_a_schedule_of_one_s_own_train_and_load(tmp_path):
         sj.make_policy("dars", checkpoint=path, denoiser=Linear())
 
 
-def test_the_space_follows_the_checkpoint_and_the_knobs():
+def test_the_space_follows_the_scenario_the_checkpoint_and_the_knobs():
     old = STORED / "dars_v1/checkpoint.safetensors"
-    assert isinstance(sj.make_policy("dars"), AllocationDars)
+    large = sj.make_scenario(cluster={"nodes": 2048})
+    assert sj.make_policy("dars").space == "terms"
+    assert sj.make_policy("dars", large).space == "allocation"
+    assert sj.make_policy("dars", samples=2).space == "allocation"
+    for scenario in ("genai", "contended", "llm"):
+        assert isinstance(sj.make_policy("dars", scenario), AllocationDars)
     assert sj.make_policy("dars", "contended", checkpoint=old).space == "terms"
     assert sj.make_policy("dars", "contended", sampler="ddpm").space == "terms"
     for knobs, message in [
@@ -229,12 +234,15 @@ def test_the_space_follows_the_checkpoint_and_the_knobs():
             sj.make_policy("dars", **knobs)
 
 
-def test_what_ships_was_trained_by_the_recorded_last_stage():
-    config = read_network_file(shipped_file("allocation", None), "dars")[0]["config"]
-    stage = STAGES["dars", "mixture"][-1]
-    assert config["seed"] == stage["seed"] and config["train"].items() >= stage["recipe"].items()
-    trained_in = {own["scenario"] for own in config["mixture"]}
-    assert trained_in >= {"contended", "genai", "pollux", "production", "llm"}
+@pytest.mark.parametrize("home", ["mixture", "genai", "contended"])
+def test_what_ships_was_trained_by_the_recorded_last_stage(home):
+    config = read_network_file(shipped_file("allocation", home), "dars")[0]["config"]
+    stage = STAGES["allocation", home][-1]
+    trained_in = {own["scenario"] for own in config.get("mixture", [config])}
+    all_five = {"contended", "genai", "pollux", "production", "llm"}
+    assert trained_in == (all_five if home == "mixture" else {home})
+    assert config["seed"] == stage.get("seed", 0)
+    assert config["train"].items() >= stage["recipe"].items()
     assert 0 < config["train"]["utility_share"] < 1 and config["train"]["bandwidth_weight"] is None
 
 

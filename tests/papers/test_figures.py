@@ -28,7 +28,6 @@ from sched_jax.experiments.papers import (
 from sched_jax.experiments.papers.catalogue import FIGURES
 from sched_jax.experiments.papers.experiment import Setup
 from sched_jax.experiments.papers.meta_samples import FewSamples
-from sched_jax.experiments.papers.stages import STAGES
 from sched_jax.report import plots
 from sched_jax.report.charts import Chart, Panel
 from sched_jax.run.comparison import Comparison
@@ -150,12 +149,14 @@ def test_fgd_s_figure_judges_each_workload_by_its_worst_placer(shared, monkeypat
 
 
 def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkeypatch):
-    calls, stages = [], [f"dars_mixture_{n + 1}" for n in range(len(STAGES["dars", "mixture"]))]
+    calls = []
 
     def train(name, scenario, folder, **options):
         calls.append((folder.name, options.get("knobs", {}).get("checkpoint")))
         folder.mkdir()
-        shipped = trained_file(name, "interference")
+        is_allocation = folder.name.startswith("allocation")
+        preset = getattr(scenario, "preset", scenario)
+        shipped = trained_file("allocation" if is_allocation else name, preset)
         (folder / "checkpoint.safetensors").write_bytes(shipped.read_bytes())
 
     monkeypatch.setattr(networks, "train", train)
@@ -163,15 +164,20 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
     for name in ("dars", "dars", "least_interference", "srtf"):
         networks.Retrained(tmp_path).policy(name, "genai")
     assert [(label, start and start.parent.name) for label, start in calls] == [
-        *zip(stages, [None, *stages[:-1]], strict=True),
+        ("allocation", None),
+        ("allocation_genai_1", "allocation"),
         ("least_interference_interference_1", None),
     ]
     calls.clear()
-    (tmp_path / stages[-1] / "checkpoint.safetensors").write_bytes(b"cut")
+    (tmp_path / "allocation_genai_1/checkpoint.safetensors").write_bytes(b"cut")
     networks.Retrained(tmp_path).policy("dars", "genai")
     monkeypatch.setattr(networks, "versions", lambda: {"sched_jax_digest": "edited"})
     networks.Retrained(tmp_path).policy("dars", "genai")
-    assert [label for label, _ in calls] == [stages[-1], *stages]
+    assert [label for label, _ in calls] == [
+        "allocation_genai_1",
+        "allocation",
+        "allocation_genai_1",
+    ]
 
 
 @pytest.mark.parametrize(
