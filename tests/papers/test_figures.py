@@ -155,8 +155,9 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
         calls.append((folder.name, options.get("knobs", {}).get("checkpoint")))
         folder.mkdir()
         is_allocation = folder.name.startswith("allocation")
-        preset = getattr(scenario, "preset", scenario)
-        shipped = trained_file("allocation" if is_allocation else name, preset)
+        shipped = trained_file(
+            *("allocation", "genai") if is_allocation else (name, scenario.preset)
+        )
         (folder / "checkpoint.safetensors").write_bytes(shipped.read_bytes())
 
     monkeypatch.setattr(networks, "train", train)
@@ -177,6 +178,11 @@ def test_the_full_budget_trains_each_network_once_and_in_stages(tmp_path, monkey
         "allocation_genai_1",
         "allocation",
         "allocation_genai_1",
+    ]
+    calls.clear()
+    networks.Retrained(tmp_path).policy("dars", "genai", checkpoint="mixture")
+    assert [label for label, _ in calls] == [
+        f"allocation_{home}_{stage}" for home in ("contended", "mixture") for stage in (1, 2, 3)
     ]
 
 

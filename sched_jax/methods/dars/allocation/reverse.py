@@ -154,11 +154,11 @@ class Reverse:
     def _most_changes(self, state: ReverseState) -> Int[Array, ""]:
         """Spreads the changes that are sure to come, of new and evicted jobs, over the steps."""
         if self.revealed_after is not None:
-            return jnp.int32(MOST_MASKED)
+            return jnp.array(MOST_MASKED, jnp.int32)
         seen, left = self.observation, self.steps - state.steps
         wants = gather(seen.is_new | (seen.gpus > 0), self.masked.slots) & (state.draft.gpus == 0)
         sure = jnp.maximum(jnp.sum(wants & state.is_masked, dtype=jnp.int32), 1)
-        return jnp.where(left > 1, -(-sure // left), MOST_MASKED).astype(jnp.int32)
+        return jnp.asarray(jnp.where(left > 1, -(-sure // left), MOST_MASKED), jnp.int32)
 
     def _need(self, job: JobInputs, gpus: Array, option: Array) -> NodeNeed:
         seen = self.observation
