@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import InputError
 
+MAX_RUNS = 10_000
 _SCRATCH = re.compile(r"\.partial-(?:(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{32}")
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write, where the owner cannot be asked
 
@@ -158,3 +159,16 @@ def _host() -> str:
     with suppress(OSError):
         place += os.readlink("/proc/self/ns/pid")
     return hashlib.sha256(place.encode()).hexdigest()[:8]
+
+
+def folders_with(folder: Path, file: str, what: str) -> list[Path]:
+    """Finds the folders of a sweep that hold a file. `what` names them in a refusal."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        # Hidden folders hold a launcher's logs, or what a killed run left half done.
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if file in files:
+            found.append(Path(parent))
+        if len(found) > MAX_RUNS:
+            raise InputError(f"{folder}: holds more than the limit of {MAX_RUNS:,} {what}")
+    return found

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError
-from ..io.folders import check_new, claimed, staged
+from ..io.folders import check_new, claimed, folders_with, staged
 from ..report.curves import bands_of, draw_bands
 from ..report.page import OWN_FILES, PAGE, Report
 from ..report.plots import save
@@ -18,7 +18,6 @@ from .results import load_results, read_replicas, write_csv
 from .run_file import RUN_FILE, read_run, write_run
 from .trainings import curves_of, find_trainings
 
-MAX_RUNS = 10_000
 CURVES = "curves.csv"
 
 
@@ -61,7 +60,7 @@ def _write_report(folder: Path, out: Path, overwrite: bool) -> Report:
 
 
 def has_runs(folder: Path) -> bool:
-    return next(folder.rglob(RUN_FILE), None) is not None
+    return bool(folders_with(folder, RUN_FILE, "runs"))
 
 
 def write_training_report(folder: Path, out: Path, *, overwrite: bool) -> pd.DataFrame | None:
@@ -87,14 +86,7 @@ def _check_folder(folder: Path) -> None:
 
 def _read_all(folder: Path) -> dict[str, tuple[dict[str, Any], pd.DataFrame]]:
     _check_folder(folder)
-    found = []
-    for parent, folders, files in os.walk(folder):
-        # Hidden folders hold a launcher's logs, or what a killed run left half done.
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if RUN_FILE in files:
-            found.append(Path(parent))
-        if len(found) > MAX_RUNS:
-            raise InputError(f"{folder}: holds more than the limit of {MAX_RUNS:,} runs")
+    found = folders_with(folder, RUN_FILE, "runs")
     if not found:
         raise InputError(f"{folder}: holds no run.json, in it or below it")
     return {path.relative_to(folder).as_posix(): read_replicas(path) for path in found}

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..errors import InputError
+from ..io.folders import folders_with
 from ..learn.checkpoints import CHECKPOINT_FILE, read_weights
 from ..report.sweep import labels_of
 
-MAX_TRAININGS = 10_000
 # These follow from the seed.
 _DRAWN = ("seed", "initial_weights")
 
@@ -22,14 +22,7 @@ class Training(NamedTuple):
 
 def find_trainings(folder: Path) -> dict[str, list[Training]]:
     """Groups the trainings by their settings. A label has those that set its group apart."""
-    # Hidden folders hold a launcher's logs, or what a killed run left half done.
-    paths = sorted(
-        path
-        for path in folder.rglob(CHECKPOINT_FILE)
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    if len(paths) > MAX_TRAININGS:
-        raise InputError(f"{folder}: holds more than the limit of {MAX_TRAININGS:,} trainings")
+    paths = [own / CHECKPOINT_FILE for own in folders_with(folder, CHECKPOINT_FILE, "trainings")]
     headers = [read_weights(path, "config")[0] for path in paths]
     groups: dict[str, list[Training]] = {}
     for path, header, label in zip(
